@@ -1,0 +1,1 @@
+"""What travels on the bus and what is stored, with the rules for changing it. No I/O."""

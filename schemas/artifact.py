@@ -1,0 +1,51 @@
+"""An artifact's manifest, and what the quantizer learns about the model in it."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+Scheme = Literal["w8a8", "fp8", "w4a16", "none"]
+
+MANIFEST_NAME = "modelyard-manifest.json"
+ARTIFACT_FORMAT_VERSION = 1
+
+
+class ModelFacts(BaseModel, frozen=True):
+    """What later stages need to know about a model without opening its weights."""
+
+    architecture: str
+    num_parameters: int
+    context_length: int | None
+    kv_bytes_per_token: int | None
+    has_chat_template: bool
+
+
+class Fidelity(BaseModel, frozen=True):
+    """How far the quantized model is from the original."""
+
+    mean_relative_error: float | None = None
+    worst_relative_error: float | None = None
+    worst_tensor: str | None = None
+    kl: float | None = None
+    top1_agreement: float | None = None
+
+
+class StoredFile(BaseModel, frozen=True):
+    bytes: int
+    hash: str
+    """As `algorithm:hex`."""
+
+
+class Manifest(BaseModel, frozen=True):
+    """Written last, so an artifact is finished exactly when it has one."""
+
+    format_version: int = ARTIFACT_FORMAT_VERSION
+    digest: str
+    scheme: str
+    model: ModelFacts
+    files: dict[str, StoredFile]
+    fidelity: Fidelity
+
+    @property
+    def bytes(self) -> int:
+        return sum(file.bytes for file in self.files.values())

@@ -1,0 +1,105 @@
+"""How a submission turns a conversation into a prompt, and samples its reply."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from modelyard.schemas.templates import placeholders
+
+_NAMES = ("bot_name", "user_name")
+_Template = Annotated[str, Field(max_length=16_384)]
+_MessageTemplate = Annotated[
+    _Template, placeholders(allowed=(*_NAMES, "message"), required="message")
+]
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number, not true or false")
+    return value
+
+
+_Whole = Annotated[int, BeforeValidator(_not_boolean)]
+_Real = Annotated[float, BeforeValidator(_not_boolean)]
+
+LIGHT_DEFAULTS = {"max_input_tokens": 256, "max_output_tokens": 32, "best_of": 2}
+"""What replaces Chaiverse's defaults on one machine with no GPU."""
+
+
+class Formatter(BaseModel):
+    """The five templates. The prompt is memory, prompt, each message, then response.
+
+    The defaults are the Pygmalion format.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    memory_template: Annotated[_Template, placeholders(allowed=(*_NAMES, "memory"))] = (
+        "{bot_name}'s Persona: {memory}\n####\n"
+    )
+    prompt_template: Annotated[_Template, placeholders(allowed=(*_NAMES, "prompt"))] = (
+        "{prompt}\n<START>\n"
+    )
+    bot_template: _MessageTemplate = "{bot_name}: {message}\n"
+    user_template: _MessageTemplate = "{user_name}: {message}\n"
+    response_template: Annotated[_Template, placeholders(allowed=_NAMES)] = "{bot_name}:"
+    truncate_by_message: bool = False
+
+
+class GenerationParams(BaseModel):
+    """Sampling parameters, with Chaiverse's names and defaults."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    temperature: _Real = Field(default=1.0, ge=0)
+    top_p: _Real = Field(default=1.0, gt=0, le=1)
+    min_p: _Real = Field(default=0.0, ge=0, le=1)
+    top_k: _Whole = Field(default=40, ge=-1, description="0 or -1 turns it off.")
+    presence_penalty: _Real = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: _Real = Field(default=0.0, ge=-2, le=2)
+    repetition_penalty: _Real = Field(default=1.0, gt=0)
+    stopping_words: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(
+        default=["\n"], max_length=64
+    )
+    max_input_tokens: _Whole = Field(default=1024, ge=1)
+    max_output_tokens: _Whole = Field(default=64, ge=1)
+    best_of: _Whole = Field(default=8, ge=1, le=16)
+
+    def resolved(self, *, light: bool, context_length: int | None = None) -> Self:
+        """The parameters to use: what was set stays, and defaults shrink to machine and model.
+
+        Raises ValueError if what was set does not fit the model's context.
+        """
+        chosen = self.model_dump(exclude_unset=True)
+        values = self.model_dump() | (LIGHT_DEFAULTS if light else {}) | chosen
+        tokens_in, tokens_out = values["max_input_tokens"], values["max_output_tokens"]
+        if context_length is not None and tokens_in + tokens_out > context_length:
+            if "max_output_tokens" not in chosen:
+                room = context_length - chosen.get("max_input_tokens", context_length * 3 // 4)
+                tokens_out = max(1, min(tokens_out, room))
+            if "max_input_tokens" not in chosen:
+                tokens_in = max(1, min(tokens_in, context_length - tokens_out))
+            if tokens_in + tokens_out > context_length:
+                raise ValueError(
+                    f"max_input_tokens ({tokens_in}) plus max_output_tokens ({tokens_out}) is more "
+                    f"than the model's context of {context_length} tokens. Lower them."
+                )
+        return type(self)(
+            **values | {"max_input_tokens": tokens_in, "max_output_tokens": tokens_out}
+        )
+
+
+class Message(BaseModel, frozen=True):
+    sender: str
+    """`user`, or the conversation's `user_name`, for the user; anything else is the bot."""
+    message: str
+
+
+class Conversation(BaseModel, frozen=True):
+    """What a reply is asked for, in the fields of Chaiverse's chat route."""
+
+    memory: str = ""
+    prompt: str = ""
+    chat_history: list[Message] = []
+    bot_name: str = "Bot"
+    user_name: str = "You"

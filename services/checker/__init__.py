@@ -1,0 +1,1 @@
+"""Sends load to a running inference service."""

@@ -1,0 +1,1 @@
+"""Removes services and artifacts, and proves that they are gone."""

@@ -1,0 +1,1 @@
+"""Starts inference services and waits until they answer."""

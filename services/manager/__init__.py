@@ -1,0 +1,1 @@
+"""Admits submissions and repairs drift."""

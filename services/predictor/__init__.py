@@ -1,0 +1,1 @@
+"""The model server for machines without vLLM."""

@@ -1,0 +1,1 @@
+"""Quantize, deploy, stress-check, rank and tear down Hugging Face chat models."""

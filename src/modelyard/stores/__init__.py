@@ -1,0 +1,41 @@
+"""Where artifacts are kept. An artifact is a flat set of files under one key."""
+
+from pathlib import Path
+from typing import Protocol
+
+
+class ArtifactStore(Protocol):
+    """A place for artifacts. A file appears whole or not at all."""
+
+    def uri(self, key: str) -> str:
+        """Where an inference service finds the artifact."""
+
+    def scratch(self, key: str) -> Path:
+        """A local folder, not yet created, for work on this artifact. `delete` removes it too."""
+
+    async def move_in(self, key: str, name: str, file: Path) -> None:
+        """Store a local file, and remove the local copy."""
+
+    async def write(self, key: str, name: str, data: bytes) -> None:
+        """Store a small file."""
+
+    async def read(self, key: str, name: str) -> bytes | None:
+        """A small file's content, or None if there is no such file."""
+
+    async def fetch(self, key: str, into: Path) -> Path:
+        """A local folder with the artifact's files: the store's own, or else `into`, filled."""
+
+    async def files(self, key: str) -> dict[str, int]:
+        """The size of each stored file, by name."""
+
+    async def remove(self, key: str, name: str) -> None:
+        """Remove one file, if it is there."""
+
+    async def keys(self) -> set[str]:
+        """Every key under which anything is left, finished or not."""
+
+    async def exists(self, key: str) -> bool:
+        """Whether anything is left under this key, finished or not."""
+
+    async def delete(self, key: str) -> None:
+        """Remove everything under this key. Nothing there is success."""

@@ -1,0 +1,91 @@
+"""The artifact store of one machine: a folder per artifact."""
+
+import contextlib
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from modelyard.errors import BlockedError
+from modelyard.threads import off_loop
+
+T = TypeVar("T")
+
+_OPERATOR_MUST_FIX = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT}
+
+
+class FolderStore:
+    """Keeps the artifact `key` in `root/key`, and its scratch inside it, a rename away."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root.absolute()
+
+    def uri(self, key: str) -> str:
+        return (self.root / key).as_uri()
+
+    def scratch(self, key: str) -> Path:
+        return self.root / key / ".scratch"
+
+    async def move_in(self, key: str, name: str, file: Path) -> None:
+        await self._place(key, name, lambda partial: shutil.move(file, partial))
+
+    async def write(self, key: str, name: str, data: bytes) -> None:
+        await self._place(key, name, lambda partial: partial.write_bytes(data))
+
+    async def read(self, key: str, name: str) -> bytes | None:
+        with contextlib.suppress(FileNotFoundError):
+            return await self._run((self.root / key / name).read_bytes)
+        return None
+
+    async def fetch(self, key: str, into: Path) -> Path:
+        return self.root / key
+
+    async def files(self, key: str) -> dict[str, int]:
+        return await self._run(
+            lambda: {
+                file.name: file.stat().st_size
+                for file in (self.root / key).glob("[!.]*")
+                if file.is_file()
+            }
+        )
+
+    async def remove(self, key: str, name: str) -> None:
+        await self._run(lambda: (self.root / key / name).unlink(missing_ok=True))
+
+    async def keys(self) -> set[str]:
+        return await self._run(lambda: {folder.name for folder in self.root.glob("*/")})
+
+    async def exists(self, key: str) -> bool:
+        return await self._run((self.root / key).exists)
+
+    async def delete(self, key: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            await self._run(lambda: shutil.rmtree(self.root / key))
+
+    async def _place(self, key: str, name: str, fill: Callable[[Path], object]) -> None:
+        def place() -> None:
+            folder = self.root / key
+            folder.mkdir(parents=True, exist_ok=True)
+            partial = folder / f".partial-{uuid.uuid4().hex}"
+            try:
+                fill(partial)
+                partial.replace(folder / name)
+            finally:
+                partial.unlink(missing_ok=True)
+
+        await self._run(place)
+
+    async def _run(self, work: Callable[[], T]) -> T:
+        try:
+            return await off_loop(work)
+        except OSError as error:
+            if error.errno not in _OPERATOR_MUST_FIX:
+                raise
+            raise BlockedError(
+                "store_unusable",
+                f"The artifact folder {self.root} cannot be used: {os.strerror(error.errno)}. "
+                "Make it writable, with room to spare.",
+            ) from error
