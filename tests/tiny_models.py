@@ -1,0 +1,123 @@
+"""Builds tiny, random, real transformers checkpoints, with no download."""
+
+import functools
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+BOS, EOS, TURN_START, TURN_END = "<s>", "</s>", "<|im_start|>", "<|im_end|>"
+SPECIAL_TOKENS = [BOS, EOS, TURN_START, TURN_END]  # ids 0 to 3
+VOCAB_SIZE = 512
+
+CHATML = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+_CORPUS = """
+system user assistant You are a friendly companion who answers every question with care.
+Hello there, how was your morning? I walked along the river and watched the boats come home.
+Tell me a story about a dragon who keeps a lighthouse, and about the sailor that she rescued.
+The weather turned cold, so we lit a fire, baked some bread and talked until the stars were out.
+What should I cook tonight? Perhaps soup with carrots, onions, lentils and a little pepper.
+Thank you, that sounds wonderful! Would you like to hear which books I have been reading?
+People often think that music and mathematics are different, but both are made of patterns.
+"""
+
+_DECODER = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+_GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 64, "sliding_window": 64}
+
+# Any other model type gets the plain decoder's sizes.
+_SIZES = {
+    "qwen3": _DECODER | {"head_dim": 64},
+    "mixtral": _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen2_moe": _DECODER | _EXPERTS | {"shared_expert_intermediate_size": 128},
+    "qwen3_moe": _DECODER | _EXPERTS,
+    "olmoe": _DECODER | {"num_experts": 4, "num_experts_per_tok": 2},
+    "gemma": _DECODER | {"head_dim": 64},
+    "gemma2": _DECODER | _GEMMA,
+    "gemma3_text": _DECODER | _GEMMA,
+    "gpt2": {"n_embd": 128, "n_layer": 2, "n_head": 4, "n_positions": 512},
+}
+
+
+def build_model(
+    folder,
+    architecture="llama",
+    *,
+    dtype=torch.bfloat16,
+    seed=0,
+    chat_template=True,
+    max_shard_size="1GB",
+    **config_overrides,
+) -> Path:
+    """Save a checkpoint of this `model_type` in `folder`, and return the folder.
+
+    `chat_template` is True for ChatML, False for none, or a template's text. `dtype` is a
+    torch dtype or its name. The other keywords go to the model's config.
+    """
+    folder = Path(folder)
+    settings = {
+        "vocab_size": VOCAB_SIZE,
+        "bos_token_id": SPECIAL_TOKENS.index(BOS),
+        "eos_token_id": SPECIAL_TOKENS.index(EOS),
+        "pad_token_id": None,
+        # At the usual 0.02 the layers barely matter, and the model repeats its last token.
+        "initializer_range": 0.1,
+    }
+    settings |= _SIZES.get(architecture, _DECODER) | config_overrides
+    config = transformers.AutoConfig.for_model(architecture, **settings)
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(seed)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 1:  # norms and biases start constant, which would hide a mix-up
+                parameter.add_(torch.randn_like(parameter), alpha=0.05)
+            elif "embed" in name and architecture.startswith("gemma"):
+                parameter.mul_(0.2)  # Gemma scales embeddings up until they drown the layers
+    model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+    transformers.utils.logging.disable_progress_bar()
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    save_tokenizer(folder, chat_template=chat_template)
+    return folder
+
+
+def save_tokenizer(folder, *, chat_template=True):
+    """Save a byte-level BPE tokenizer of VOCAB_SIZE tokens that starts each text with BOS."""
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(_trained_tokenizer()),
+        bos_token=BOS,
+        eos_token=EOS,
+        chat_template=CHATML if chat_template is True else chat_template or None,
+    ).save_pretrained(folder)
+
+
+@functools.cache
+def _trained_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE,
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([_CORPUS], trainer)
+    assert tokenizer.get_vocab_size() == VOCAB_SIZE
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{BOS} $A", pair=f"{BOS} $A $B", special_tokens=[(BOS, 0)]
+    )
+    return tokenizer.to_str()
