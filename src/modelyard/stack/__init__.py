@@ -1,0 +1,1 @@
+"""The local stack: a nats-server and every service, as processes on one machine."""

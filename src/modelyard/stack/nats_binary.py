@@ -1,0 +1,140 @@
+"""Finds a nats-server that is new enough, and fetches one if the machine has none."""
+
+import os
+import re
+import shutil
+import subprocess
+from functools import partial
+from pathlib import Path
+
+import structlog
+from filelock import AsyncFileLock
+
+from modelyard.errors import ModelyardError, PermanentError
+from modelyard.stack import debian
+from modelyard.threads import off_loop
+
+_PROGRAM = "nats-server"
+_OLDEST = (2, 9)
+_SYSTEM_FOLDERS = ("/usr/sbin", "/usr/local/sbin")  # Debian's place, and not on a user's PATH
+_DEBIAN_SUITES = ("stable", "oldstable")  # the older build runs on an older C library
+_BY_HAND = (
+    "Install nats-server 2.9 or later (`sudo apt install nats-server`, `sudo dnf install "
+    "nats-server`, `brew install nats-server`, or a release from "
+    "https://github.com/nats-io/nats-server/releases), and put it on PATH or name it in the "
+    "settings."
+)
+
+log = structlog.get_logger()
+
+
+async def find_nats_server(configured: Path | None, cache: Path) -> Path:
+    """The configured program, else the machine's, else one that is fetched once into `cache`.
+
+    A configured program that is too old is an error. One that was merely found is passed over.
+    """
+    if configured is not None:
+        program = await off_loop(lambda: _locate(configured))
+        if problem := await off_loop(lambda: _problem(program)):
+            raise PermanentError("nats_server_unusable", f"{problem} {_BY_HAND}")
+        return program
+
+    folder = await off_loop(lambda: cache.expanduser().absolute() / _PROGRAM)
+    problems: list[str] = []
+    found = await off_loop(lambda: _first_usable(_installed(), problems))
+    try:
+        found = found or await _cached_or_fetched(folder, problems)
+    except OSError as error:
+        problems.append(f"The cache folder {folder} cannot be written: {error.strerror}.")
+    if found is None:
+        raise PermanentError(
+            "nats_server_missing",
+            f"No usable nats-server was found or fetched. {' '.join(problems)} {_BY_HAND}",
+        )
+    return found
+
+
+async def _cached_or_fetched(folder: Path, problems: list[str]) -> Path | None:
+    program = folder / _PROGRAM
+    if await off_loop(lambda: _problem(program)) is None:
+        return program
+    await off_loop(lambda: folder.mkdir(parents=True, exist_ok=True))
+    async with AsyncFileLock(folder / ".lock"):
+        if await off_loop(lambda: _problem(program)) is None:
+            return program
+        log.info("Fetching nats-server, once.", folder=str(folder))
+        for fetch in (_from_conda_forge, *(partial(_from_debian, s) for s in _DEBIAN_SUITES)):
+            try:
+                fetched = await fetch(folder)
+            except ModelyardError as error:
+                problems.append(error.message)
+                continue
+            if await off_loop(partial(_first_usable, [fetched], problems)):
+                await off_loop(partial(_link, program, fetched))
+                return program
+    return None
+
+
+async def _from_conda_forge(folder: Path) -> Path:
+    from modelyard.stack import conda_forge  # rattler is slow to import, and needed once
+
+    await conda_forge.install([_PROGRAM], folder / "conda-forge")
+    return folder / "conda-forge" / "bin" / _PROGRAM
+
+
+async def _from_debian(suite: str, folder: Path) -> Path:
+    content = await debian.fetch_program(_PROGRAM, suite)
+    program = folder / f"debian-{suite}"
+    await off_loop(lambda: program.write_bytes(content))
+    await off_loop(lambda: program.chmod(0o755))
+    return program
+
+
+def _link(link: Path, program: Path) -> None:
+    """The link is made last, so that a fetch that was cut short is never taken for a whole one."""
+    link.unlink(missing_ok=True)
+    link.symlink_to(program.relative_to(link.parent))
+
+
+def _locate(configured: Path) -> Path:
+    path = configured.expanduser()
+    return Path(shutil.which(path) or path).absolute()
+
+
+def _installed() -> list[Path]:
+    folders = dict.fromkeys([*os.get_exec_path(), *_SYSTEM_FOLDERS])
+    found = (shutil.which(_PROGRAM, path=folder) for folder in folders)
+    return [Path(program).absolute() for program in found if program]
+
+
+def _first_usable(programs: list[Path], problems: list[str]) -> Path | None:
+    for program in programs:
+        if (problem := _problem(program)) is None:
+            return program
+        problems.append(problem)
+    return None
+
+
+def _problem(program: Path) -> str | None:
+    """Why this program will not do, or None if it will."""
+    try:
+        answer = subprocess.run(
+            [program, "--version"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=30,
+            check=False,
+        )
+    except OSError as error:
+        return f"{program} cannot be run: {error.strerror}."
+    except subprocess.TimeoutExpired:
+        return f"{program} did not answer --version."
+    version = re.search(r"nats-server\D*((\d+)\.(\d+)\S*)", answer.stdout)
+    if version is None:
+        said = (answer.stderr or answer.stdout).strip()[:200]
+        return f"{program} gave no nats-server version, but {said!r}."
+    if (int(version[2]), int(version[3])) < _OLDEST:
+        return f"{program} is nats-server {version[1]}, which is too old."
+    return None
