@@ -8,7 +8,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 BOS, EOS, TURN_START, TURN_END = "<s>", "</s>", "<|im_start|>", "<|im_end|>"
-SPECIAL_TOKENS = [BOS, EOS, TURN_START, TURN_END]  # ids 0 to 3
+# Ids 0 to 4. Without the last, Qwen2Tokenizer would add it and outgrow the embedding.
+SPECIAL_TOKENS = [BOS, EOS, TURN_START, TURN_END, "<|endoftext|>"]
 VOCAB_SIZE = 512
 
 CHATML = (
