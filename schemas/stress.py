@@ -19,11 +19,11 @@ class StressCheck(BaseModel, frozen=True):
 
     passed: bool
     code: str | None = None
-    """Why it failed: `stress_requests_failed`, `stress_too_slow` or `stress_bad_replies`."""
+    """`stress_requests_failed`, `stress_too_slow`, `stress_bad_replies` or `bad_chat_template`."""
     reason: str | None = None
     """The same as a sentence, with the figures and the cure."""
     failures: int = 0
-    """Failed requests in the whole check: warm-up, rounds and burst."""
+    """Failed requests. The check ends with the first round or burst that has one."""
     mean: float | None = None
     percentiles: dict[str, float] | None = None
     """Keyed "5", "10", "20" … "90", "95" and "99", by linear interpolation."""

@@ -1,0 +1,30 @@
+"""Ends a text at its first stop word, whether it comes whole or piece by piece."""
+
+from collections.abc import Sequence
+
+
+def find_stop(text: str, words: Sequence[str]) -> tuple[int, int] | None:
+    """The start and end of the stop word that is complete first, as a server would meet it."""
+    found = [(start + len(word), start) for word in words if (start := text.find(word)) >= 0]
+    return min(found)[::-1] if found else None
+
+
+class StopFilter:
+    """Lets a stream's text through, holding back what may turn out to begin a stop word."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self._words = words
+        self._beginnings = {word[:end] for word in words for end in range(1, len(word))}
+        self._held = ""
+        self.stopped = False
+
+    def feed(self, piece: str, *, last: bool) -> str:
+        """The text that is now safe to show. Feed no more once `stopped` is set."""
+        text = self._held + piece
+        if stop := find_stop(text, self._words):
+            self.stopped = True
+            return text[: stop[0]]
+        doubtful = (at for at in range(len(text)) if text[at:] in self._beginnings)
+        safe = len(text) if last else next(doubtful, len(text))
+        self._held = text[safe:]
+        return text[:safe]
