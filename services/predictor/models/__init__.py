@@ -1,0 +1,56 @@
+"""What the engine asks of a model, whichever way it keeps its cache."""
+
+from dataclasses import dataclass
+from typing import Generic, Protocol, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+
+class Cache(Protocol):
+    """One prompt's state, and its samples'. The model has read `filled` of the prompt's tokens."""
+
+    prompt: list[int]
+    filled: int
+
+
+C = TypeVar("C", bound=Cache)
+
+
+@dataclass(frozen=True)
+class Feed(Generic[C]):
+    """One cache's tokens in a step: more of the prompt, or a token for each of `samples`."""
+
+    cache: C
+    tokens: list[int]
+    samples: list[int]
+    logit_rows: int
+
+    @classmethod
+    def prompt(cls, cache: C, count: int) -> Self:
+        """Read on in the prompt. Only its last token yields logits."""
+        end = cache.filled + count
+        return cls(cache, cache.prompt[cache.filled : end], [], int(end >= len(cache.prompt)))
+
+    @classmethod
+    def reply(cls, cache: C, tokens: dict[int, int]) -> Self:
+        """Extend these samples, by number. A sample that is left out has ended."""
+        return cls(cache, list(tokens.values()), list(tokens), len(tokens))
+
+
+class Model(Protocol[C]):
+    device: torch.device
+    vocab_size: int
+    context: int
+
+    def cache_bytes(self, prompt_length: int, n: int, max_tokens: int) -> int:
+        """The most memory that such a request's cache can take."""
+
+    def open(self, prompt: list[int], n: int, max_tokens: int) -> C:
+        """Start a cache, already filled as far as an earlier request allows."""
+
+    def forward(self, feeds: list[Feed[C]]) -> Tensor:
+        """Advance each cache, and return the feeds' `logit_rows` in order."""
+
+    def close(self, cache: C) -> None:
+        """Keep what a later request could start from."""

@@ -1,0 +1,144 @@
+"""Serves any other transformers model through its own cache, with a copy for each sample."""
+
+import copy
+import inspect
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from modelyard.services.predictor.models import Feed
+from modelyard.services.predictor.models.pretrained import rope_switch
+from modelyard.services.predictor.prefixes import Prefixes
+
+_PROBE_TOKENS = 12
+
+
+class Caching(Enum):
+    """How far a model's cache can be trusted, best first."""
+
+    CHUNKS = "a copied cache"
+    TOKENS = "a copied cache and whole prompts"
+    NONE = "no cache"
+
+
+@dataclass
+class CopiedCache:
+    """`state` is the model's own cache of the first `seen` tokens of each of `rows`."""
+
+    prompt: list[int]
+    filled: int = 0
+    seen: int = 0
+    state: Any = None
+    rows: dict[int, list[int]] = field(default_factory=dict)
+
+
+class CopiedModel:
+    def __init__(self, model: Any, context: int, prefix_bytes: int) -> None:
+        config = model.config.get_text_config(decoder=True)
+        self.device: torch.device = model.device
+        self.context = context
+        self.vocab_size: int = config.vocab_size
+        self._model = model
+        self._switch = rope_switch(config)
+        self._takes = inspect.signature(model.forward).parameters
+        self._prefixes: Prefixes[Any] = Prefixes(0, divisible=False)
+        for self._caching in Caching:
+            if self._caching is Caching.NONE or self._matches_a_plain_pass():
+                break
+        short, long = (_bytes(self._read(list(range(2, 2 + n))).state) for n in (2, _PROBE_TOKENS))
+        self._token_bytes = max(0, long - short) // (_PROBE_TOKENS - 2)
+        self._fixed_bytes = short
+        if self._caching is Caching.CHUNKS:
+            self._prefixes.capacity = prefix_bytes
+
+    def __str__(self) -> str:
+        return f"transformers' {type(self._model).__name__} with {self._caching.value}"
+
+    def cache_bytes(self, prompt_length: int, n: int, max_tokens: int) -> int:
+        return n * (self._fixed_bytes + self._token_bytes * (prompt_length + max_tokens))
+
+    def open(self, prompt: list[int], n: int, max_tokens: int) -> CopiedCache:
+        length, state = self._prefixes.find(prompt)
+        return CopiedCache(prompt, length, length, copy.deepcopy(state))
+
+    def forward(self, feeds: list[Feed[CopiedCache]]) -> Tensor:
+        return torch.cat([self._reply(f) if f.samples else self._prompt(f) for f in feeds])
+
+    def close(self, cache: CopiedCache) -> None:
+        """The prompt's state was kept before the samples changed it."""
+
+    def _prompt(self, feed: Feed[CopiedCache]) -> Tensor:
+        cache = feed.cache
+        cache.filled += len(feed.tokens)
+        if not feed.logit_rows and self._caching is not Caching.CHUNKS:
+            return torch.empty(0, self.vocab_size, device=self.device)
+        logits = self._run(cache, [cache.prompt[: cache.filled]])
+        if feed.logit_rows and 0 < (size := _bytes(cache.state)) <= self._prefixes.capacity:
+            self._prefixes.add(cache.prompt, copy.deepcopy(cache.state), size)
+        return logits[: feed.logit_rows]
+
+    def _reply(self, feed: Feed[CopiedCache]) -> Tensor:
+        cache = feed.cache
+        before = list(cache.rows)
+        sources = [before.index(sample) if before else 0 for sample in feed.samples]
+        if cache.state is not None and len(sources) != max(len(before), 1):
+            cache.state.reorder_cache(torch.tensor(sources, device=self.device))
+        cache.rows = {
+            sample: [*cache.rows.get(sample, cache.prompt), token]
+            for sample, token in zip(feed.samples, feed.tokens, strict=True)
+        }
+        return self._run(cache, list(cache.rows.values()))
+
+    def _run(self, cache: CopiedCache, rows: list[list[int]]) -> Tensor:
+        """Bring the cache up to the end of `rows`, and return the logits there."""
+        length = len(rows[0])
+        if cache.state is None or (self._switch and cache.seen <= self._switch < length):
+            cache.state, cache.seen = None, 0
+        arguments: dict[str, Any] = {"use_cache": self._caching is not Caching.NONE}
+        if cache.state is not None:
+            positions = torch.arange(cache.seen, length, device=self.device).expand(len(rows), -1)
+            arguments |= {"cache": cache.state, "position_ids": positions}
+        arguments["logits_to_keep"] = 1
+        output = self._model(
+            input_ids=torch.tensor([row[cache.seen :] for row in rows], device=self.device),
+            **{name: value for name, value in arguments.items() if name in self._takes},
+        )
+        cache.state = output.get("cache") if arguments["use_cache"] else None
+        cache.seen = length
+        logits: Tensor = output.logits[:, -1]
+        return logits
+
+    def _read(self, prompt: list[int], chunks: int = 1) -> CopiedCache:
+        cache = CopiedCache(prompt)
+        for _ in range(chunks):
+            self._prompt(Feed.prompt(cache, len(prompt) // chunks))
+        return cache
+
+    def _matches_a_plain_pass(self) -> bool:
+        """Try what serving does: read in chunks, copy, fork, and drop a sample."""
+        prompt = list(range(2, 2 + _PROBE_TOKENS))
+        plain = self._model(input_ids=torch.tensor([[*prompt, 7, 9]], device=self.device))
+        try:
+            cache = copy.deepcopy(self._read(prompt, chunks=2))
+            self._reply(Feed.reply(cache, {0: 5, 1: 7}))
+            logits = self._reply(Feed.reply(cache, {1: 9}))
+        except Exception:  # noqa: BLE001 - each model has its own way to refuse
+            return False
+        expected = plain.logits[:, -1]
+        error = (logits - expected).abs().max()
+        return cache.state is not None and bool(error <= 1e-4 * expected.abs().max())
+
+
+def _bytes(state: Any) -> int:
+    """The memory held by the tensors in a transformers cache."""
+    if isinstance(state, Tensor):
+        return state.untyped_storage().nbytes()
+    if isinstance(state, list | tuple):
+        return sum(map(_bytes, state))
+    if isinstance(state, dict):
+        return sum(map(_bytes, state.values()))
+    is_cache = type(state).__name__.endswith(("Cache", "Layer"))
+    return _bytes(vars(state)) if is_cache else 0

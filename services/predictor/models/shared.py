@@ -1,0 +1,56 @@
+"""Serves a network whose attention is ours: one pass a step, and one copy of each prompt."""
+
+import math
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from modelyard.services.predictor.models import Feed
+from modelyard.services.predictor.models.attention import Batch, SharedCache
+from modelyard.services.predictor.prefixes import Prefixes
+
+
+class Network(Protocol):
+    vocab_size: int
+    cache_shape: tuple[int, int, int]  # layers, key heads, channels
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """Return the logits of the batch's wanted rows."""
+
+
+class SharedModel:
+    def __init__(
+        self, network: Network, device: torch.device, context: int, prefix_bytes: int
+    ) -> None:
+        self.device, self.context, self.vocab_size = device, context, network.vocab_size
+        self._network = network
+        self._prefixes: Prefixes[Tensor] = Prefixes(prefix_bytes, divisible=True)
+
+    def __str__(self) -> str:
+        return f"{self._network} with a shared cache"
+
+    def cache_bytes(self, prompt_length: int, n: int, max_tokens: int) -> int:
+        return 4 * math.prod(self._shape(prompt_length + n * max_tokens))
+
+    def open(self, prompt: list[int], n: int, max_tokens: int) -> SharedCache:
+        slots = torch.empty(self._shape(len(prompt) + n * max_tokens), device=self.device)
+        length, earlier = self._prefixes.find(prompt)
+        if earlier is not None:
+            slots[:, :, :, :length] = earlier[:, :, :, :length]
+        return SharedCache(prompt, slots, length)
+
+    def forward(self, feeds: list[Feed[SharedCache]]) -> Tensor:
+        return self._network(Batch(feeds, self.device))
+
+    def close(self, cache: SharedCache) -> None:
+        # Of several replies there is no telling which the caller will go on with.
+        reply = next(iter(cache.replies.values())) if len(cache.replies) == 1 else []
+        tokens = cache.prompt[: cache.filled] + reply
+        tokens = tokens[: self._prefixes.capacity // self.cache_bytes(1, 0, 0)]
+        slots = cache.slots[:, :, :, : len(tokens)].clone(memory_format=torch.contiguous_format)
+        self._prefixes.add(tokens, slots, slots.nbytes)
+
+    def _shape(self, slots: int) -> tuple[int, ...]:
+        layers, heads, channels = self._network.cache_shape
+        return layers, 2, heads, slots, channels
