@@ -28,7 +28,8 @@ class ControlTokens:
         self._text = {id_: token.content for id_, token in tokens.items()}
         self.ids = {text: id_ for id_, text in self._text.items()}
         longest_first = sorted(self.ids, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        any_token = "|".join(map(re.escape, longest_first)) or "(?!)"
+        self._pattern = re.compile(f"(?:{any_token})(?!{_GUARD})")
         self._beginnings = {text[:end] for text in self.ids for end in range(1, len(text))}
         self._longest = max(map(len, self.ids), default=0)
 
@@ -48,7 +49,7 @@ class ControlTokens:
         The beginning of a control token at the text's end is guarded too, lest what follows
         complete it.
         """
-        text = self._pattern.sub(lambda found: _GUARD.join(found[0]), text)
+        text = self._pattern.sub(lambda found: _GUARD.join(found[0]) + _GUARD, text)
         end = len(text.rstrip())
         if any(text[start:end] in self._beginnings for start in range(end)[-self._longest :]):
             return text[:end] + _GUARD + text[end:]

@@ -63,9 +63,11 @@ async def _cached_or_fetched(folder: Path, problems: list[str]) -> Path | None:
         if await off_loop(lambda: _problem(program)) is None:
             return program
         log.info("Fetching nats-server, once.", folder=str(folder))
-        for fetch in (_from_conda_forge, *(partial(_from_debian, s) for s in _DEBIAN_SUITES)):
+        sources = [partial(_from_conda_forge, folder)]
+        sources += [partial(_from_debian, suite, folder) for suite in _DEBIAN_SUITES]
+        for fetch in sources:
             try:
-                fetched = await fetch(folder)
+                fetched = await fetch()
             except ModelyardError as error:
                 problems.append(error.message)
                 continue

@@ -1,0 +1,222 @@
+"""A scriptable stand-in for vLLM's OpenAI server, with the quirks that a client must survive.
+
+    async with VllmStandin(reply="Hello there.", latency=0.1) as server:
+        ...  # server.endpoint, server.requests, server.peak_concurrency
+
+It follows vLLM's source, and has never been compared with a running vLLM:
+
+- `best_of`, like any unknown field, is ignored.
+- More than four stop strings, `n` > 1 when greedy, a temperature over 2, an empty prompt and
+  a request beyond the context are each a 400. Another model's name is a 404.
+- Special tokens are left out of the text, so as stop strings they never fire.
+- Log-probabilities cover the token that ended the sample, though the text does not.
+- A failure in mid-stream is an event, after a status of 200.
+"""
+
+import asyncio
+import json
+import re
+from dataclasses import dataclass
+from itertools import cycle
+
+from aiohttp import web
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What the model would go on to say, if nothing stopped it. A list gives its very tokens."""
+
+    text: str | list[str]
+    logprob: float = -1.0
+
+
+@dataclass(frozen=True)
+class Fault:
+    """An error status, or with `drop` a closed connection; in a stream, `after` so many events."""
+
+    status: int = 500
+    message: str = "EngineCore encountered an issue"
+    drop: bool = False
+    after: int | None = None
+
+
+class VllmStandin:
+    """`reply`, `latency` and `fault` may be changed at any time.
+
+    Each is a value, or a function of the request's number (from 0) and body that gives one.
+    `reply` is a text, a Sample, or a list of those, dealt to the `n` samples in rotation.
+    `latency` is the seconds before the first token, and `token_latency` those for each token.
+    `special_tokens` gives the ids of the special tokens that replies hold.
+    """
+
+    def __init__(
+        self,
+        *,
+        reply="Hello there, it is good to see you.",
+        latency=0.0,
+        token_latency=0.0,
+        fault=None,
+        name=None,
+        special_tokens=None,
+        max_model_len=8192,
+        port=0,
+    ):
+        self.reply, self.latency, self.fault = reply, latency, fault
+        self.token_latency = token_latency
+        self.name = name  # None answers to any name
+        self.special_tokens = special_tokens or {}
+        self.max_model_len = max_model_len
+        self.port = port
+        self.healthy = True
+        self.requests = []
+        self.in_flight = self.peak_concurrency = 0
+
+    async def __aenter__(self):
+        app = web.Application()
+        app.router.add_post("/v1/completions", self._completions)
+        app.router.add_get("/health", self._health)
+        self._runner = web.AppRunner(
+            app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01
+        )
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
+        self.port = self._runner.addresses[0][1]
+        self.endpoint = f"http://127.0.0.1:{self.port}"
+        return self
+
+    async def __aexit__(self, *_):
+        await self.stop()
+
+    async def stop(self):
+        """Go away as a dead process does: connections are dropped, and new ones refused."""
+        if self._runner.server is not None:
+            await self._runner.cleanup()
+
+    async def _health(self, _):
+        return web.Response(status=200 if self.healthy else 503)
+
+    async def _completions(self, request):
+        body = await request.json()
+        reply, latency, fault = (
+            script(len(self.requests), body) if callable(script) else script
+            for script in (self.reply, self.latency, self.fault)
+        )
+        self.requests.append(body)
+        self.in_flight += 1
+        self.peak_concurrency = max(self.peak_concurrency, self.in_flight)
+        try:
+            if refusal := self._refusal(body):
+                return web.json_response(_error(refusal), status=refusal.status)
+            await asyncio.sleep(latency)
+            if fault and (fault.after is None or not body.get("stream")):
+                if fault.drop:
+                    request.transport.abort()
+                return web.json_response(_error(fault), status=fault.status)
+            scripts = cycle(reply if isinstance(reply, list) else [reply])
+            samples = [self._generate(next(scripts), body) for _ in range(body.get("n", 1))]
+            if body.get("stream"):
+                return await self._stream(request, body, samples, fault)
+            await asyncio.sleep(self.token_latency * max(map(len, samples)))
+            choices = [_choice(index, steps, body) for index, steps in enumerate(samples)]
+            return web.json_response({"choices": choices, "usage": _usage(body, samples)})
+        finally:
+            self.in_flight -= 1
+
+    def _refusal(self, body):
+        temperature = body.get("temperature", 1)
+        if self.name not in (None, body.get("model")):
+            return Fault(404, f"The model `{body.get('model')}` does not exist.")
+        rules = {
+            "stop may have at most 4 items.": len(_stop_strings(body)) > 4,
+            "n must be 1 when using greedy sampling.": temperature == 0 and body.get("n", 1) > 1,
+            f"temperature must be in [0, 2], got {temperature}.": not 0 <= temperature <= 2,
+            "The prompt cannot be empty.": not body.get("prompt"),
+            f"This model's maximum context length is {self.max_model_len} tokens.": (
+                _prompt_tokens(body) + body.get("max_tokens", 16) > self.max_model_len
+            ),
+        }
+        return next((Fault(400, message) for message, broken in rules.items() if broken), None)
+
+    def _generate(self, sample, body):
+        """A step for each token: (token, log-probability, new text, finish reason)."""
+        sample = sample if isinstance(sample, Sample) else Sample(sample)
+        tokens = sample.text
+        if isinstance(tokens, str):
+            pieces = [*map(re.escape, self.special_tokens), r" ?\w+", r"[\s\S]"]
+            tokens = re.findall("|".join(pieces), tokens)
+        source = cycle(tokens or ["."]) if body.get("ignore_eos") else [*tokens, None]
+        stops = _stop_strings(body)
+        held = max(map(len, stops), default=1) - 1
+        steps, text, sent = [], "", 0
+        for token in source:
+            finish = "length" if len(steps) + 1 == body.get("max_tokens", 16) else None
+            if token is None or self.special_tokens.get(token) in body.get("stop_token_ids", []):
+                finish = "stop"
+            elif token not in self.special_tokens:
+                text += token
+            if found := [text.index(stop) for stop in stops if stop in text]:
+                text, finish = text[: min(found)], "stop"
+            safe = len(text) if finish else max(sent, len(text) - held)
+            steps.append(
+                ("</s>" if token is None else token, sample.logprob, text[sent:safe], finish)
+            )
+            sent = safe
+            if finish:
+                break
+        return steps
+
+    async def _stream(self, request, body, samples, fault):
+        events = [
+            {"choices": [_choice(index, [steps[at]], body)]}
+            for at in range(max(map(len, samples)))
+            for index, steps in enumerate(samples)
+            if at < len(steps)
+        ]
+        if fault:
+            events = events[: fault.after] + ([] if fault.drop else [_error(fault)])
+        elif (body.get("stream_options") or {}).get("include_usage"):
+            events.append({"choices": [], "usage": _usage(body, samples)})
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        for event in events:
+            await response.write(f"data: {json.dumps(event)}\n\n".encode())
+            await asyncio.sleep(self.token_latency / len(samples))
+        if fault and fault.drop:
+            request.transport.abort()
+        else:
+            await response.write(b"data: [DONE]\n\n")
+        return response
+
+
+def _stop_strings(body):
+    stop = body.get("stop") or []
+    return [stop] if isinstance(stop, str) else stop
+
+
+def _prompt_tokens(body):
+    prompt = body.get("prompt") or []
+    return len(prompt.split() if isinstance(prompt, str) else prompt)
+
+
+def _choice(index, steps, body):
+    tokens, logprobs, texts, finishes = zip(*steps, strict=True)
+    scores = {"tokens": tokens, "token_logprobs": logprobs}
+    return {
+        "index": index,
+        "text": "".join(texts),
+        "logprobs": None if body.get("logprobs") is None else scores,
+        "finish_reason": finishes[-1],
+    }
+
+
+def _usage(body, samples):
+    prompt, completion = _prompt_tokens(body), sum(map(len, samples))
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+    }
+
+
+def _error(fault):
+    return {"error": {"message": fault.message, "type": "Error", "code": fault.status}}
