@@ -95,6 +95,12 @@ def test_there_is_exactly_one_bos(formatter, adds_bos):
     assert (ids[0], ids.count(BOS)) == (BOS, 1)
 
 
+@pytest.mark.parametrize("opening", ["\n ", "<s>", " <s>\n"])
+def test_white_space_or_another_bos_before_a_templates_bos_is_dropped(opening):
+    tokenizer = tiny_tokenizer(template=opening + CHATML)
+    assert build(chat("Hi"), tokenizer=tokenizer).token_ids == build(chat("Hi")).token_ids
+
+
 def test_a_model_that_uses_no_bos_gets_none():
     tokenizer = tiny_tokenizer(template=None, adds_bos=False)
     assert BOS not in build(chat("Hi"), tokenizer=tokenizer).token_ids

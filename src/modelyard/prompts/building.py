@@ -97,8 +97,10 @@ def _writer(
 def _encode(marked: str, tokenizer: ChatTokenizer) -> Prompt:
     ids = tokenizer.control.encode(marked)
     if (bos := tokenizer.bos_id) is not None:
-        start = next((at for at, id_ in enumerate(ids) if id_ != bos), len(ids))
-        ids = [bos, *ids[start:]]
+        # A template's own BOS may follow stray white space, and may be doubled.
+        while bos in ids and not tokenizer.decode(ids[: ids.index(bos)]).strip():
+            ids = ids[ids.index(bos) + 1 :]
+        ids = [bos, *ids]
     # No server takes an empty prompt, and the end of a text is the start of the next.
     ids = ids or list(tokenizer.eos_ids[:1]) or tokenizer.encode("\n")
     return Prompt(ids, tokenizer.control.unmark(marked))

@@ -21,8 +21,8 @@ _DEBIAN_SUITES = ("stable", "oldstable")  # the older build runs on an older C l
 _BY_HAND = (
     "Install nats-server 2.9 or later (`sudo apt install nats-server`, `sudo dnf install "
     "nats-server`, `brew install nats-server`, or a release from "
-    "https://github.com/nats-io/nats-server/releases), and put it on PATH or name it in the "
-    "settings."
+    "https://github.com/nats-io/nats-server/releases), and put it on PATH or set "
+    "MODELYARD_NATS_SERVER to it."
 )
 
 log = structlog.get_logger()
