@@ -45,6 +45,10 @@ class Manifest(BaseModel, frozen=True):
     model: ModelFacts
     files: dict[str, StoredFile]
     fidelity: Fidelity
+    relative_errors: dict[str, float] = {}
+    """Of each quantized tensor, on a sample of its rows."""
+    notes: list[str] = []
+    """What the submitter might not expect, such as layers that were left unquantized."""
 
     @property
     def bytes(self) -> int:

@@ -1,0 +1,87 @@
+"""Builds an artifact in a folder of the user's choice, harming nothing that is there."""
+
+import contextlib
+import itertools
+import shutil
+from pathlib import Path
+
+from modelyard.errors import BlockedError, PermanentError
+from modelyard.schemas.artifact import MANIFEST_NAME, Manifest
+from modelyard.services.quantizer.build import Progress, build_artifact, ensure_verified, verifies
+from modelyard.services.quantizer.devices import Device
+from modelyard.services.quantizer.plan import Plan
+from modelyard.stores.folder import FolderStore
+from modelyard.stores.manifests import read_manifest
+from modelyard.threads import off_loop
+
+# Inside the folder, which may be a mount with no room beside it.
+STAGING_NAME = ".modelyard-partial"
+
+
+async def export(
+    plan: Plan, out: Path, *, device: Device, verify: bool | None, progress: Progress
+) -> Manifest:
+    """Fill `out`, which must be new, empty, or this very artifact already.
+
+    A refused model leaves nothing. An interrupted job leaves hidden shards for the next to use.
+    """
+    out = await off_loop(out.resolve)
+    if await off_loop(lambda: _is_occupied(out)):
+        return await _reuse(plan, out, device, verify)
+    created = await off_loop(lambda: _absent_folders(out))
+    staging = out / STAGING_NAME
+    try:
+        manifest = await build_artifact(
+            plan, FolderStore(staging), "artifact", device=device, verify=verify, progress=progress
+        )
+    except (PermanentError, BlockedError):
+        await off_loop(lambda: _remove(staging, created))
+        raise
+    await off_loop(lambda: _publish(staging / "artifact", out, manifest))
+    return manifest
+
+
+async def _reuse(plan: Plan, out: Path, device: Device, verify: bool | None) -> Manifest:
+    store = FolderStore(out.parent)
+    manifest, sizes = await read_manifest(store, out.name), await store.files(out.name)
+    if (
+        manifest is None
+        or manifest.digest != plan.digest
+        or any(sizes.get(name) != file.bytes for name, file in manifest.files.items())
+    ):
+        raise PermanentError(
+            "out_not_empty",
+            f"{out} already holds other files, which modelyard will not overwrite. Give a new or "
+            "empty folder.",
+        )
+    if verifies(plan, verify):
+        return await ensure_verified(plan, store, out.name, manifest, device=device)
+    return manifest
+
+
+def _is_occupied(out: Path) -> bool:
+    try:
+        return any(path.name[0] != "." and path.name != "lost+found" for path in out.iterdir())
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        raise PermanentError(
+            "out_unusable", f"Cannot use {out}: {error.strerror}. Give a new or empty folder."
+        ) from error
+
+
+def _absent_folders(out: Path) -> list[Path]:
+    return list(itertools.takewhile(lambda folder: not folder.exists(), [out, *out.parents]))
+
+
+def _publish(built: Path, out: Path, manifest: Manifest) -> None:
+    for name in [*manifest.files, MANIFEST_NAME]:
+        (built / name).rename(out / name)
+    shutil.rmtree(built.parent)
+
+
+def _remove(staging: Path, created: list[Path]) -> None:
+    shutil.rmtree(staging, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        for folder in created:
+            folder.rmdir()

@@ -1,0 +1,270 @@
+"""The source that is a Hugging Face Hub repo: pinned to a commit, and read by byte range."""
+
+import asyncio
+import functools
+import json
+import os
+import random
+import urllib.request
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import aiohttp
+from huggingface_hub import constants, get_token, try_to_load_from_cache
+
+from modelyard.errors import PermanentError, TemporaryError
+from modelyard.services.quantizer.sources import (
+    Source,
+    SourceFile,
+    open_folder,
+    read_stretch,
+    write_at,
+)
+from modelyard.services.quantizer.tasks import together
+from modelyard.threads import off_loop
+
+T = TypeVar("T")
+
+ATTEMPTS = 5
+FIRST_PAUSE_SECONDS = 0.5
+LONGEST_PAUSE_SECONDS = 60.0
+SILENCE_SECONDS = 30.0
+
+_CONNECTIONS = 16
+_STREAMS = 4  # one connection rarely fills a data centre's link
+_SMALLEST_STREAM_BYTES = 32 << 20
+_WRITE_BYTES = 4 << 20
+_REMEMBERED_BYTES = 64 << 20
+
+# Headers and small files by content, so that a resubmission asks the Hub only for access.
+_remembered: dict[tuple[str, str, int, int], bytes] = {}
+
+
+class _BusyError(Exception):
+    def __init__(self, reason: str, retry_after: str = "") -> None:
+        super().__init__(reason)
+        self.seconds = float(retry_after) if retry_after.isdecimal() else 0.0
+
+
+class _Repo:
+    def __init__(self, url: str, name: str, revision: str, token: str | None) -> None:
+        self.url, self.name, self.revision = url, name, revision
+        self._headers = {"Accept-Encoding": "identity", "User-Agent": "modelyard"}
+        if token:
+            self._headers["Authorization"] = f"Bearer {token.strip()}"
+        self._users = 0
+
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator[None]:
+        if not self._users:
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=_CONNECTIONS),
+                timeout=aiohttp.ClientTimeout(
+                    sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS
+                ),
+                read_bufsize=1 << 20,
+                trust_env=bool(urllib.request.getproxies()),
+            )
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if not self._users:
+                await self._session.close()
+
+    async def api(self, route: str) -> Any:
+        """A JSON answer, with the pages of a list joined."""
+
+        async def get(url: str) -> tuple[Any, Any]:
+            async with self._session.get(url, headers=self._headers) as response:
+                self._check(response)
+                return json.loads(await response.read()), response.links.get("next", {}).get("url")
+
+        answer, more = await self._retried(lambda: get(f"{self.url}/api/models/{self.name}{route}"))
+        while more and str(more).startswith(f"{self.url}/"):
+            page, more = await self._retried(functools.partial(get, more))
+            answer += page
+        return answer
+
+    async def stream(
+        self, name: str, span: range, take: Callable[[int, bytes], Awaitable[None]]
+    ) -> None:
+        """Give `take` each offset and its bytes in order. A broken transfer goes on from there."""
+        url = f"{self.url}/{self.name}/resolve/{self.revision}/{quote(name)}"
+        position = span.start
+
+        async def transfer() -> None:
+            nonlocal position
+            headers = self._headers | {"Range": f"bytes={position}-{span.stop - 1}"}
+            async with self._session.get(url, headers=headers) as response:
+                self._check(response, name)
+                unwanted = 0 if response.status == 206 else position  # a mirror may ignore Range
+                while unwanted:
+                    unwanted -= len(await response.content.readexactly(min(unwanted, _WRITE_BYTES)))
+                while position < span.stop:
+                    count = min(span.stop - position, _WRITE_BYTES)
+                    await take(position, await response.content.readexactly(count))
+                    position += count
+
+        if span:
+            await self._retried(transfer, lambda: position)
+
+    async def _retried(
+        self, request: Callable[[], Awaitable[T]], progress: Callable[[], int] = int
+    ) -> T:
+        failures = 0
+        while True:
+            before = progress()
+            try:
+                return await request()
+            except (
+                _BusyError,
+                aiohttp.ClientError,
+                asyncio.IncompleteReadError,
+                json.JSONDecodeError,
+                TimeoutError,
+            ) as error:
+                failures = 1 if progress() > before else failures + 1
+                # aiohttp's own messages may hold a signed URL.
+                reason = str(error) if isinstance(error, _BusyError) else type(error).__name__
+                if failures == ATTEMPTS:
+                    raise TemporaryError(
+                        "hub_unavailable",
+                        f"The Hub failed {ATTEMPTS} times in a row on {self.name} ({reason}). "
+                        "Check the network and HF_ENDPOINT, or try again later.",
+                    ) from error
+                pause = FIRST_PAUSE_SECONDS * 2**failures * random.uniform(0.25, 0.5)
+                asked = error.seconds if isinstance(error, _BusyError) else 0.0
+                await asyncio.sleep(min(max(pause, asked), LONGEST_PAUSE_SECONDS))
+
+    def _check(self, response: aiohttp.ClientResponse, file: str | None = None) -> None:
+        status, code = response.status, response.headers.get("X-Error-Code")
+        if status < 300:
+            return
+        if status in (408, 429) or status >= 500:
+            raise _BusyError(f"HTTP {status}", response.headers.get("Retry-After", ""))
+        if code == "RevisionNotFound":
+            raise PermanentError(
+                "no_such_revision",
+                f"{self.name} has no revision {self.revision!r}. Give a branch, tag or commit "
+                "of that repo.",
+            )
+        if code == "GatedRepo" or (file and status in (401, 403)):
+            raise PermanentError(
+                "gated_model",
+                f"{self.name} is gated. Accept its terms on the Hub, and set HF_TOKEN to a token "
+                "of that account.",
+            )
+        if file:
+            raise PermanentError(
+                "missing_file",
+                f"The Hub lists {file} in {self.name} but answers HTTP {status} for it. Upload "
+                "it again.",
+            )
+        raise PermanentError(
+            "no_such_model",
+            f"{self.name} was not found on the Hub (HTTP {status}). Check the spelling; for a "
+            "private repo, set HF_TOKEN to a token that can read it.",
+        )
+
+
+@dataclass(eq=False)
+class HubFile(SourceFile):
+    repo: _Repo = field(kw_only=True)
+    object_id: str = field(kw_only=True)
+
+    async def read(self, offset: int, size: int) -> bytes:
+        if (path := self.path) is not None:
+            return await off_loop(lambda: read_stretch(path, offset, size))
+        key = self.repo.url, self.object_id, offset, size
+        data = _remembered.pop(key, None) or await self.fetch(offset, size)
+        _remembered[key] = data
+        while sum(map(len, _remembered.values())) > _REMEMBERED_BYTES:
+            del _remembered[next(iter(_remembered))]
+        return data
+
+    async def fetch(self, offset: int, size: int) -> bytes:
+        """A stretch of the file, from the Hub itself."""
+        pieces: list[bytes] = []
+
+        async def take(_: int, data: bytes) -> None:
+            pieces.append(data)
+
+        await self.repo.stream(self.name, range(offset, min(offset + size, self.size)), take)
+        return b"".join(pieces)
+
+    async def content_id(self) -> str:
+        return self.object_id
+
+    async def download(self, span: range, into: Path, advance: Callable[[int], None]) -> None:
+        with await off_loop(lambda: into.open("wb", buffering=0)) as file:
+
+            async def take(offset: int, data: bytes) -> None:
+                await off_loop(lambda: write_at(file.fileno(), data, offset - span.start))
+                advance(len(data))
+
+            step = max(-(-len(span) // _STREAMS), _SMALLEST_STREAM_BYTES)
+            await together(
+                self.repo.stream(self.name, span[start : start + step], take)
+                for start in range(0, len(span), step)
+            )
+
+
+async def open_repo(name: str, revision: str | None, token: str | None, url: str | None) -> Source:
+    """List the repo at the commit that `revision` names now, and prove that it can be read."""
+    if constants.HF_HUB_OFFLINE and url is None:
+        return await off_loop(lambda: _open_snapshot(name, revision))
+    url = url or os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
+    repo = _Repo(url.rstrip("/"), name, revision or "main", token or await off_loop(get_token))
+    async with repo.connected():
+        try:
+            listed = await _pin_and_list(repo)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise TemporaryError(
+                "hub_unavailable", f"The answer about {name} is not a Hub's. Check HF_ENDPOINT."
+            ) from error
+        files = await off_loop(lambda: [_hub_file(repo, *entry) for entry in listed])
+        # Anyone may list a gated repo and read its card, and the cache proves no right either.
+        if probe := next((file for file in files if file.name.endswith("config.json")), None):
+            await probe.fetch(0, 1)
+    return Source(name, repo.revision, {file.name: file for file in files}, repo.connected)
+
+
+async def _pin_and_list(repo: _Repo) -> list[tuple[str, int, str | None]]:
+    info = await repo.api(f"/revision/{quote(repo.revision, safe='')}?blobs=true")
+    repo.revision = info["sha"]
+    entries = info.get("siblings") or []
+    if not entries or any(entry.get("size") is None for entry in entries):  # as on some mirrors
+        tree = await repo.api(f"/tree/{repo.revision}")
+        entries = [entry for entry in tree if entry["type"] == "file"]
+    listed = []
+    for entry in entries:
+        name, lfs = entry.get("rfilename") or entry["path"], entry.get("lfs") or {}
+        object_id = lfs.get("sha256") or lfs.get("oid") or entry.get("blobId") or entry.get("oid")
+        if "/" not in name:
+            listed.append((name, entry["size"], object_id))
+    return listed
+
+
+def _hub_file(repo: _Repo, name: str, size: int, object_id: str | None) -> HubFile:
+    cached = try_to_load_from_cache(repo.name, name, revision=repo.revision)
+    whole = isinstance(cached, str) and Path(cached).stat().st_size == size
+    if not object_id or "*" in object_id:  # the Hub masks some ids with asterisks
+        object_id = f"{repo.name}@{repo.revision}/{name}"
+    return HubFile(name, size, Path(str(cached)) if whole else None, repo=repo, object_id=object_id)
+
+
+def _open_snapshot(name: str, revision: str | None) -> Source:
+    for config in ("config.json", "adapter_config.json"):
+        if isinstance(cached := try_to_load_from_cache(name, config, revision=revision), str):
+            snapshot = Path(cached).parent
+            return Source(name, snapshot.name, open_folder(str(snapshot)).files)
+    raise PermanentError(
+        "no_such_model",
+        f"{name} is not in the Hugging Face cache, and HF_HUB_OFFLINE is set. Unset it.",
+    )

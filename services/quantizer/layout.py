@@ -1,0 +1,41 @@
+"""What an architecture makes of a checkpoint's tensors."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from modelyard.services.quantizer.headers import Shape
+
+Shapes = dict[str, Shape | None]
+"""By tensor name. None stands for a packed tensor, whose shape is not the model's."""
+
+# Buffers that older versions of transformers saved, and that models now compute.
+OBSOLETE_BUFFERS = (
+    r"rotary_emb\.inv_freq$|(^|\.)position_ids$|\.(attn|attention)\.(masked_)?bias$|\.causal_mask$"
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A checkpoint that has passed its architecture's checks. Names are the artifact's."""
+
+    architecture: str
+    names: dict[str, str]
+    """From the checkpoint's name for each tensor that is kept."""
+    linear: frozenset[str]
+    """The weights of dense layers that may be quantized."""
+    experts: frozenset[str]
+    ignore: frozenset[str]
+    """Modules that a loader could take for quantized, and that never are."""
+    embedding: str
+    head: str | None
+    tied: bool
+    context_length: int | None
+    kv_bytes_per_token: int | None
+    notes: list[str] = field(default_factory=list)
+
+
+def kv_bytes_per_token(layers: Any, kv_heads: Any, head_dim: Any) -> int | None:
+    """Of a 16-bit cache of keys and values, where the model has one."""
+    if not all(isinstance(size, int) for size in (layers, kv_heads, head_dim)):
+        return None
+    return int(2 * 2 * layers * kv_heads * head_dim)

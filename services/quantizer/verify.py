@@ -1,0 +1,207 @@
+"""Runs the original and the artifact on built-in text, and measures how far they disagree.
+
+Only one decoder layer is in memory at a time, so this works for a model larger than memory.
+"""
+
+import asyncio
+import concurrent.futures
+import json
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Coroutine
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+from transformers.core_model_loading import convert_and_load_state_dict_in_model
+from transformers.modeling_utils import LoadStateDictConfig
+from transformers.utils.logging import disable_progress_bar
+
+from modelyard.errors import ModelyardError, PermanentError
+from modelyard.services.quantizer.adapters import read_factors
+from modelyard.services.quantizer.architecture import Skeleton
+from modelyard.services.quantizer.checkpoint import read_tensors
+from modelyard.services.quantizer.codes import as_floats, decode, read_bits
+from modelyard.services.quantizer.headers import FLOAT_NAMES, Stored
+from modelyard.services.quantizer.plan import Plan
+from modelyard.services.quantizer.schemes import Encoding
+from modelyard.services.quantizer.sources import open_folder
+from modelyard.services.quantizer.tasks import together
+from modelyard.services.quantizer.torch_kernel import add_product, quantize
+from modelyard.services.quantizer.weights import Weight
+from modelyard.threads import off_loop
+
+_PASSAGE_TOKENS = 128
+_PATIENCE_SECONDS = 0.1
+
+Reader = Callable[[Weight], Coroutine[Any, Any, torch.Tensor]]
+
+
+class _StoppedError(Exception):
+    pass
+
+
+async def compare(plan: Plan, artifact: Path, device: str) -> tuple[float, float]:
+    """The mean KL from the original in nats a token, and the share of equal top tokens."""
+    written = await read_tensors(await off_loop(lambda: open_folder(str(artifact))))
+    loop, stop = asyncio.get_running_loop(), threading.Event()
+
+    def measure() -> tuple[float, float]:
+        ids = passages(plan.small_files["tokenizer.json"], plan.model.context_length).to(device)
+        original = _Streamed(plan, _read_original, device, loop, stop).log_probabilities(ids)
+        streamed = _Streamed(plan, lambda w: _read_written(w, written), device, loop, stop)
+        streamed.quantize_activations()
+        quantized = streamed.log_probabilities(ids)
+        kl = (original.exp() * (original - quantized)).sum(dim=-1).mean().item()
+        agreement = (original.argmax(dim=-1) == quantized.argmax(dim=-1)).float().mean().item()
+        if not math.isfinite(kl):
+            raise ArithmeticError("its output is NaN or infinite")
+        return max(kl, 0.0), agreement
+
+    try:
+        return await off_loop(measure, stop)
+    except ModelyardError:
+        raise
+    except Exception as error:
+        raise PermanentError(
+            "cannot_verify",
+            f"The model could not be run to verify it: {error}. Check that it runs in "
+            "transformers, or turn verify off.",
+        ) from error
+
+
+def passages(tokenizer_json: bytes, context_length: int | None) -> torch.Tensor:
+    """The built-in text as rows of token ids, each cut to the same length."""
+    text = resources.files(__package__).joinpath("verify_text.txt").read_text("utf-8")
+    tokenizer = Tokenizer.from_buffer(tokenizer_json)
+    rows = [tokenizer.encode(passage.strip()).ids for passage in text.split("\n\n\n")]
+    length = min(_PASSAGE_TOKENS, context_length or _PASSAGE_TOKENS, *map(len, rows))
+    return torch.tensor([row[:length] for row in rows])
+
+
+class _Streamed:
+    """A float32 model whose layers load their weights just before they run, then drop them."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        read: Reader,
+        device: str,
+        loop: asyncio.AbstractEventLoop,
+        stop: threading.Event,
+    ) -> None:
+        self._plan, self._read, self._device = plan, read, device
+        self._loop, self._stop = loop, stop
+        self._skeleton = Skeleton(json.loads(plan.small_files["config.json"]))
+        self._model = self._skeleton.model.eval()
+
+    def quantize_activations(self) -> None:
+        """Round each quantized layer's input per token, as the serving kernels do."""
+        for weight in self._plan.weights:
+            slot = self._skeleton.slot(weight.name)
+            if weight.encoding and weight.encoding.quantizes_activations and not slot.piece:
+                self._model.get_submodule(
+                    slot.parameter.removesuffix(".weight")
+                ).register_forward_pre_hook(
+                    lambda _, inputs, encoding=weight.encoding: _rounded(inputs[0], encoding)
+                )
+
+    @torch.no_grad()
+    def log_probabilities(self, ids: torch.Tensor) -> torch.Tensor:
+        model = self._model
+        for module in model.modules():
+            module.register_forward_pre_hook(lambda *_: self._check_stop())
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, torch.zeros_like(buffer, device=self._device))
+        model.initialize_weights()  # computes the buffers that are not saved, such as rotations
+
+        by_layer = self._weights_by_layer()
+        self._load(by_layer.pop("", []))
+        for alias, original in model.all_tied_weights_keys.items():
+            owner, _, name = alias.rpartition(".")
+            if model.get_parameter(alias).is_meta:
+                setattr(model.get_submodule(owner), name, model.get_parameter(original))
+        for path, weights in by_layer.items():
+            layer = model.get_submodule(path)
+            layer.register_forward_pre_hook(lambda *_, weights=weights: self._load(weights))
+            layer.register_forward_hook(lambda layer, *_: _unload(layer))
+        logits: torch.Tensor = model(input_ids=ids, use_cache=False).logits
+        return logits.log_softmax(dim=-1)
+
+    def _weights_by_layer(self) -> dict[str, list[Weight]]:
+        """Under each decoder layer's path, and under "" for those outside the layers."""
+        layers = [
+            path
+            for path, module in self._model.named_modules()
+            if type(module).__name__ in (self._model._no_split_modules or ())
+            and path.rpartition(".")[2].isdigit()
+        ]
+        by_layer = defaultdict(list)
+        for weight in self._plan.weights:
+            parameter = self._skeleton.slot(weight.name).parameter
+            if parameter in self._skeleton.parameters:
+                owner = next((path for path in layers if parameter.startswith(f"{path}.")), "")
+                by_layer[owner].append(weight)
+        return by_layer
+
+    def _load(self, weights: list[Weight]) -> None:
+        reading = asyncio.run_coroutine_threadsafe(together(map(self._read, weights)), self._loop)
+        while not concurrent.futures.wait([reading], _PATIENCE_SECONDS).done:
+            if self._stop.is_set():
+                reading.cancel()
+                raise _StoppedError
+        state = dict(zip((weight.name for weight in weights), reading.result(), strict=True))
+        settings = LoadStateDictConfig(
+            device_map={"": self._device},
+            dtype=torch.float32,
+            weight_mapping=self._skeleton.conversions,
+        )
+        disable_progress_bar()
+        convert_and_load_state_dict_in_model(self._model, state, settings)
+
+    def _check_stop(self) -> None:
+        if self._stop.is_set():
+            raise _StoppedError
+
+
+def _unload(layer: torch.nn.Module) -> None:
+    for module in layer.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            setattr(module, name, torch.nn.Parameter(parameter.to("meta"), requires_grad=False))
+
+
+def _rounded(inputs: torch.Tensor, encoding: Encoding) -> torch.Tensor:
+    codes, scales = quantize(inputs.reshape(-1, inputs.shape[-1]).contiguous(), encoding)
+    values = codes.view(torch.int8 if encoding.kind == "int" else torch.float8_e4m3fn)
+    return (values.float() * scales).view(inputs.shape)
+
+
+async def _read_original(weight: Weight) -> torch.Tensor:
+    dtype, bits = weight.stored.dtype, await read_bits(weight.stored)
+    factors = await read_factors(weight.delta) if weight.delta else None
+
+    def convert() -> torch.Tensor:
+        merged = bits if dtype in FLOAT_NAMES and not factors else bits.copy()
+        if factors:
+            add_product(merged, dtype, *factors)
+        if dtype in (*FLOAT_NAMES, "F64"):
+            return torch.from_numpy(np.asarray(as_floats(merged, dtype)))
+        return torch.from_numpy(merged.view(f"<i{merged.itemsize}"))
+
+    return await off_loop(convert)
+
+
+async def _read_written(weight: Weight, written: dict[str, Stored]) -> torch.Tensor:
+    tensors = [written[name] for name, _, _ in weight.outputs]
+    if (encoding := weight.encoding) is None:
+        return await _read_original(Weight(weight.name, tensors[0]))
+    codes, scales = await read_bits(tensors[0]), await read_bits(tensors[1])
+    return await off_loop(
+        lambda: torch.from_numpy(
+            decode(codes.view(np.uint8), as_floats(scales, tensors[1].dtype), encoding)
+        )
+    )

@@ -1,0 +1,201 @@
+"""Decides where each of an artifact's weights comes from, and how it is encoded."""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from modelyard.errors import PermanentError
+from modelyard.schemas.artifact import Scheme
+from modelyard.services.quantizer.adapters import Adapter, Delta, check_fit, wrong_base
+from modelyard.services.quantizer.families import known_layout
+from modelyard.services.quantizer.headers import FLOAT_NAMES, Shape, Stored
+from modelyard.services.quantizer.layout import Layout, Shapes
+from modelyard.services.quantizer.schemes import Encoding, choose_encodings, quantization_config
+
+# What compressed-tensors keeps beside a weight.
+_COMPANION = re.compile(r"\.(weight|input|output|[qkv])_(\w*scale|zero_point|shape|g_idx)$")
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    stored: Stored
+    delta: Delta | None = None
+    encoding: Encoding | None = None
+
+    @property
+    def outputs(self) -> list[tuple[str, str, Shape]]:
+        """The name, dtype and shape of what is written: values, then any scales, then any shape."""
+        if (encoding := self.encoding) is None:
+            return [(self.name, self.stored.dtype, self.stored.shape)]
+        rows, width = self.stored.shape
+        scales = f"{self.name}_scale", self.stored.dtype, (rows, width // (encoding.group or width))
+        if not encoding.packed:
+            return [
+                (self.name, "I8" if encoding.kind == "int" else "F8_E4M3", (rows, width)),
+                scales,
+            ]
+        packed = f"{self.name}_packed", "I32", (rows, width * encoding.bits // 32)
+        return [packed, scales, (f"{self.name}_shape", "I64", (2,))]
+
+
+@dataclass
+class Model:
+    """The artifact's config and weights, while they are being worked out."""
+
+    config: dict[str, Any]
+    layout: Layout
+    weights: dict[str, Weight]
+    notes: list[str]
+
+    @property
+    def vocabulary(self) -> int | None:
+        embedding = self.weights.get(self.layout.embedding)
+        return embedding.stored.shape[0] if embedding else None
+
+    @property
+    def num_parameters(self) -> int:
+        total = 0
+        for name, weight in self.weights.items():
+            if name.endswith(".weight_packed"):
+                total += weight.stored.nbytes * 8 // self._packed_bits
+            elif not _COMPANION.search(name) and not (
+                self.layout.tied and name == self.layout.head
+            ):
+                total += weight.stored.elements
+        return total
+
+    @property
+    def _packed_bits(self) -> int:
+        found = re.search(r"'weights': \{[^}]*'num_bits': ([1-8])\b", str(self.config))
+        return int(found[1]) if found else 4
+
+
+def check_model(config: dict[str, Any], tensors: dict[str, Stored]) -> Model:
+    """The checkpoint as it is, once its tensors are known to fit its architecture."""
+    compressed = bool(config.get("quantization_config"))
+    shapes = (
+        _uncompressed_shapes(tensors) if compressed else {n: t.shape for n, t in tensors.items()}
+    )
+    layout = known_layout(config, shapes)
+    if layout is None:
+        from modelyard.services.quantizer.architecture import derive_layout
+
+        layout = derive_layout(config, shapes)
+    names = {name: name for name in tensors} if compressed else layout.names
+    weights = {new: Weight(new, tensors[old]) for old, new in names.items()}
+    if not compressed:
+        _refuse_coded_weights(weights, layout)
+    if layout.tied and layout.head in weights:
+        # Many loaders read only the embedding. A head with bytes of its own is kept, since
+        # transformers uses it if it differs.
+        head = weights[layout.head].stored
+        if weights.setdefault(layout.embedding, Weight(layout.embedding, head)).stored == head:
+            del weights[layout.head]
+
+    config = {key: value for key, value in config.items() if key != "auto_map"}
+    config["architectures"] = config.get("architectures") or [layout.architecture]
+    if not (config.get("dtype") or config.get("torch_dtype")) and layout.embedding in weights:
+        # Else a loader guesses from the first tensor, which may now be a code.
+        config["dtype"] = FLOAT_NAMES.get(weights[layout.embedding].stored.dtype, "float32")
+    return Model(config, layout, weights, list(layout.notes))
+
+
+def merge_adapter(model: Model, adapter: Adapter) -> None:
+    if model.config.get("quantization_config"):
+        raise wrong_base(f"{adapter.base} is already quantized, so nothing can be merged into it")
+    layout, weights = model.layout, model.weights
+    replacements = {layout.names.get(n, n): tensor for n, tensor in adapter.replacements.items()}
+    deltas = {layout.names.get(name, name): delta for name, delta in adapter.deltas.items()}
+    ends = {layout.embedding, layout.head}
+    if layout.tied and layout.head and ends & {*replacements, *deltas}:
+        _untie(model, layout.head, replacements, deltas, adapter)
+
+    vocabulary = model.vocabulary
+    for name, tensor in replacements.items():
+        base = weights[name].stored.shape if name in weights else None
+        if base is None or tensor.shape[name in ends :] != base[name in ends :]:
+            found = f"it as {list(base)}" if base else "no such tensor"
+            raise wrong_base(
+                f"The adapter has {name} as {list(tensor.shape)}; its base has {found}"
+            )
+        weights[name] = Weight(name, tensor)
+    if len({weights[name].stored.shape[0] for name in ends if name in weights}) > 1:
+        raise PermanentError(
+            "bad_adapter",
+            f"The adapter resizes only one of {layout.embedding} and {layout.head}. Train with "
+            "both in modules_to_save.",
+        )
+    if model.vocabulary != vocabulary:
+        model.config.get("text_config", model.config)["vocab_size"] = model.vocabulary
+    for name, delta in deltas.items():
+        check_fit(name, delta, weights[name].stored if name in weights else None)
+        weights[name] = dataclasses.replace(weights[name], delta=delta)
+
+
+def assign_encodings(model: Model, scheme: Scheme) -> None:
+    layout, weights = model.layout, model.weights
+    widths = {name: weights[name].stored.shape[1] for name in layout.linear | layout.experts}
+    dense, experts = choose_encodings(scheme, widths.values())
+    left = []
+    for name, width in sorted(widths.items()):
+        encoding = experts if name in layout.experts else dense
+        if encoding.fits(width):
+            weights[name] = dataclasses.replace(weights[name], encoding=encoding)
+        elif name in layout.experts:  # loaders need all of a layer's experts alike
+            raise PermanentError(
+                "unsupported_width",
+                f"{name} is {width} wide, which {scheme} cannot pack. Use the scheme fp8.",
+            )
+        else:
+            left.append(name.removesuffix(".weight"))
+    if left:
+        model.notes.append(
+            f"Left {len(left)} layers unquantized, such as {left[0]}: no group fits their width."
+        )
+    elif not widths:
+        model.notes.append(
+            f"Nothing was quantized: {layout.architecture} has no layer that compressed-tensors "
+            "loaders can read quantized."
+        )
+    ignore = sorted({*layout.ignore, *left})
+    model.config["quantization_config"] = quantization_config(
+        dense, experts if layout.experts else dense, ignore
+    )
+
+
+def _untie(
+    model: Model,
+    head: str,
+    replacements: dict[str, Stored],
+    deltas: dict[str, Delta],
+    adapter: Adapter,
+) -> None:
+    """PEFT trains the two ends of a tied model apart, unless it is told to keep them tied."""
+    embedding = model.layout.embedding
+    if adapter.config.get("ensure_weight_tying") and embedding in {*replacements, *deltas}:
+        for changes in (replacements, deltas, model.weights):
+            changes.pop(head, None)
+        return
+    model.weights.setdefault(head, Weight(head, model.weights[embedding].stored))
+    model.layout = dataclasses.replace(model.layout, tied=False)
+    for config in (model.config, model.config.get("text_config", {})):
+        config["tie_word_embeddings"] = False
+
+
+def _uncompressed_shapes(tensors: dict[str, Stored]) -> Shapes:
+    return {
+        name.removesuffix("_packed"): None if name.endswith("_packed") else tensor.shape
+        for name, tensor in tensors.items()
+        if not _COMPANION.search(name)
+    }
+
+
+def _refuse_coded_weights(weights: dict[str, Weight], layout: Layout) -> None:
+    for name in sorted(layout.linear | layout.experts):
+        if (dtype := weights[name].stored.dtype) not in FLOAT_NAMES:
+            raise PermanentError(
+                "unsupported_dtype",
+                f"{name} is stored as {dtype}. Submit a bf16, fp16 or fp32 checkpoint.",
+            )

@@ -1,0 +1,116 @@
+"""`modelyard quantize`: the quantizer alone, with no bus."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+if TYPE_CHECKING:
+    from modelyard.schemas.artifact import Manifest
+
+_PROGRESS_LINES = 4
+
+
+def quantize(
+    model: Annotated[str, typer.Argument(help="A Hub id or URL, id@revision, or a folder.")],
+    out: Annotated[Path, typer.Argument(help="A new or empty folder for the artifact.")],
+    scheme: Annotated[
+        Literal["w8a8", "fp8", "w4a16", "none"] | None,
+        typer.Option(
+            case_sensitive=False,
+            help="By default fp8 if the compute_capability setting is 8.9 or more, else w8a8.",
+        ),
+    ] = None,
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"] | None,
+        typer.Option(case_sensitive=False, help="Where to compute. By default, auto."),
+    ] = None,
+    verify: Annotated[
+        bool | None,
+        typer.Option(help="Measure KL from the original. By default, only for w4a16."),
+    ] = None,
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Quantize a model into a folder that transformers and vLLM load."""
+    import asyncio
+    import json
+
+    from modelyard.services.quantizer.export import export
+    from modelyard.services.quantizer.plan import make_plan
+    from modelyard.services.quantizer.schemes import default_scheme
+    from modelyard.settings import Settings
+
+    started, settings = time.monotonic(), Settings()
+    out = out.expanduser().absolute()
+    source = str(Path(model).absolute()) if model and Path(model).exists() else model
+
+    async def work() -> "tuple[Manifest, str | None]":
+        plan = await make_plan(
+            source,
+            revision=revision,
+            scheme=scheme or default_scheme(settings.compute_capability),
+            max_bytes=settings.max_model_bytes,
+        )
+        with _progress_on_stderr() as progress:
+            manifest = await export(
+                plan,
+                out,
+                device=device or settings.quantize_device,
+                verify=settings.verify if verify is None else verify,
+                progress=progress,
+            )
+        return manifest, plan.revision
+
+    manifest, commit = asyncio.run(work())
+    seconds = time.monotonic() - started
+    if as_json:
+        facts = {"path": str(out), "revision": commit, "bytes": manifest.bytes, "seconds": seconds}
+        typer.echo(json.dumps(facts | manifest.model_dump(mode="json"), indent=2))
+    else:
+        typer.echo("\n".join(_summary(manifest, out, seconds)))
+
+
+def _summary(manifest: "Manifest", out: Path, seconds: float) -> Iterator[str]:
+    model, fidelity = manifest.model, manifest.fidelity
+    yield (
+        f"{out} holds {model.architecture} ({model.num_parameters:,} parameters) as "
+        f"{manifest.scheme}: {manifest.bytes / 1e6:,.1f} MB, in {seconds:.1f} s."
+    )
+    if fidelity.worst_tensor is not None:
+        yield (
+            f"Relative error: {fidelity.mean_relative_error:.2%} on average, "
+            f"{fidelity.worst_relative_error:.2%} at worst, in {fidelity.worst_tensor}."
+        )
+    if fidelity.kl is not None:
+        yield (
+            f"Against the original: KL {fidelity.kl:.3g}, "
+            f"top-1 agreement {fidelity.top1_agreement:.1%}."
+        )
+    yield from manifest.notes
+
+
+@contextmanager
+def _progress_on_stderr() -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal; elsewhere, a few lines."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import DownloadColumn, Progress
+
+        columns = (*Progress.get_default_columns(), DownloadColumn())
+        with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task("Quantizing", total=None)
+            yield lambda done, total: bar.update(task, completed=done, total=total)
+        return
+    shown = {0}
+
+    def report(done: int, total: int) -> None:
+        if (step := done * _PROGRESS_LINES // max(total, 1)) not in shown:
+            shown.add(step)
+            typer.echo(f"Quantized {done / 1e6:,.1f} of {total / 1e6:,.1f} MB", err=True)
+
+    yield report
