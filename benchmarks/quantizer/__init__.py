@@ -1,0 +1,1 @@
+"""The quantizer beside llm-compressor and cp. Run `python -m benchmarks.quantizer --help`."""

@@ -1,0 +1,91 @@
+"""Generates Llama checkpoints of real sizes, with random bf16 weights, in little memory."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import snapshot_download
+
+from modelyard.services.quantizer.headers import Shape, write_header
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+# Hidden size, inner size, layers and key-value heads. 1B has TinyLlama's layers.
+_SIZES = {"0.5B": (1024, 4096, 26, 4), "1B": (2048, 5632, 21, 4), "5B": (4096, 11008, 26, 16)}
+_VOCABULARY, _HEAD_DIM = 49152, 64
+_POOL = 1 << 24
+
+
+def real_model() -> Path:
+    return Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors"]))
+
+
+def generate(root: Path, size: str, shards: int = 1) -> Path:
+    """The folder of a checkpoint with the real model's tokenizer, made if it is not there."""
+    folder = root / f"{size}-in-{shards}"
+    if (folder / "config.json").exists():
+        return folder
+    folder.mkdir(parents=True, exist_ok=True)
+    hidden, inner, layers, kv_heads = _SIZES[size]
+    shapes = _shapes(hidden, inner, layers, kv_heads * _HEAD_DIM)
+    total, so_far, index = sum(map(np.prod, shapes.values())), 0, {}
+    for name, shape in shapes.items():
+        number = (so_far + np.prod(shape) // 2) * shards // total + 1
+        index[name] = f"model-{number:05}-of-{shards:05}" if shards > 1 else "model"
+        index[name] += ".safetensors"
+        so_far += np.prod(shape)
+    for seed, file in enumerate(dict.fromkeys(index.values())):
+        _write(folder / file, {name: shapes[name] for name in index if index[name] == file}, seed)
+    if shards > 1:
+        document = {"metadata": {}, "weight_map": index}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(document))
+    real = real_model()
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(real / name, folder / name)
+    config = json.loads((real / "config.json").read_text()) | {
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": hidden // _HEAD_DIM,
+        "num_key_value_heads": kv_heads,
+        "tie_word_embeddings": False,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def _shapes(hidden: int, inner: int, layers: int, keys: int) -> dict[str, Shape]:
+    block = {
+        "input_layernorm": (hidden,),
+        "post_attention_layernorm": (hidden,),
+        "self_attn.q_proj": (hidden, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, hidden),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    return {
+        "model.embed_tokens.weight": (_VOCABULARY, hidden),
+        **{
+            f"model.layers.{number}.{name}.weight": shape
+            for number in range(layers)
+            for name, shape in block.items()
+        },
+        "model.norm.weight": (hidden,),
+        "lm_head.weight": (_VOCABULARY, hidden),
+    }
+
+
+def _write(path: Path, shapes: dict[str, Shape], seed: int) -> None:
+    """Each stretch is a random window on one pool of normal values, which is quicker to make."""
+    random = np.random.default_rng(seed)
+    normal = random.standard_normal(2 * _POOL, dtype=np.float32) * np.float32(0.02)
+    pool = (normal.view(np.uint32) >> 16).astype(np.uint16)
+    header, _, size = write_header((name, "BF16", shape) for name, shape in shapes.items())
+    with path.open("wb") as file:
+        file.write(header)
+        while left := (size - file.tell()) // 2:
+            file.write(pool[random.integers(_POOL) :][: min(left, _POOL)].data)
