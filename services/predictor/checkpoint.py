@@ -71,7 +71,7 @@ class Checkpoint:
         except Exception as error:  # tokenizers raises nothing narrower
             raise self.error(f"tokenizer.json is damaged ({error})") from error
         generation = self._json("generation_config.json", optional=True)
-        eos_ids = []
+        eos_ids: list[Any] = []
         for config in (self.config, self.config.get("text_config") or {}, generation):
             given = config.get("eos_token_id")
             eos_ids += given if isinstance(given, list) else [given]

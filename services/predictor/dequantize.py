@@ -57,6 +57,8 @@ def read_matrix(weight: Tensor, parts: dict[str, Tensor], quantization: dict[str
         if not weight.is_floating_point() or weight.element_size() == 1:
             raise ValueError("its weight_scale is missing")
         return Matrix(weight)
+    if not parts["weight_scale"].is_floating_point():
+        raise ValueError("its scales are exponents, which the predictor does not read")
     scale = torch.atleast_2d(parts["weight_scale"].to(torch.float32))
     zero = parts.get("weight_zero_point")
     if "weight_packed" in parts:
@@ -91,7 +93,7 @@ def _unpack(words: Tensor, bits: int, columns: int) -> Tensor:
     octets = words.contiguous().view(torch.uint8)
     fields = [(octets >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
     unsigned = torch.stack(fields, dim=-1).flatten(1)[:, :columns]
-    return (unsigned - 2 ** (bits - 1)).view(torch.int8)
+    return unsigned.sub(1 << (bits - 1)).view(torch.int8)
 
 
 def _spread(

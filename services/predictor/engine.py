@@ -20,7 +20,7 @@ from modelyard.services.predictor.sampling import sample
 from modelyard.services.predictor.text import Vocabulary
 
 # Prompt tokens in one step, by device: while no job is replying, and while one is.
-_PREFILL_TOKENS = {"cpu": (512, 128), "cuda": (4096, 1024)}
+_PREFILL_TOKENS = {"cpu": (256, 128), "cuda": (4096, 1024)}
 # Below this many weights, waking a second thread costs more than it saves.
 _ONE_THREAD_WEIGHTS = 5_000_000
 _IDLE_SECONDS = 1.0
@@ -69,10 +69,11 @@ class Engine:
         self._check_ids("stop_token_ids", request.stop_token_ids)
         jobs = []
         for number, prompt in enumerate(request.prompts):
-            if isinstance(prompt, str):
-                ids = self._vocabulary.encode(prompt, add_special_tokens=request.add_special_tokens)
-            else:
-                ids = prompt
+            ids = (
+                self._vocabulary.encode(prompt, add_special_tokens=request.add_special_tokens)
+                if isinstance(prompt, str)
+                else prompt
+            )
             self._check_ids("prompt", ids)
             job = Job(
                 request,

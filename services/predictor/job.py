@@ -130,7 +130,9 @@ class Job:
 
 def _describe(sample: Sample, token: int, scores: dict[int, float]) -> Logprobs:
     texts = {id_: sample.detokenizer.spell(id_) for id_ in scores}
-    top = {texts[id_]: score for id_, score in scores.items()} | {texts[token]: scores[token]}
+    top: dict[str, float] = {}
+    for id_, score in scores.items():  # best first, since parts of characters are all spelt alike
+        top.setdefault(texts[id_], score)
     offset = sample.characters
     sample.characters += len(texts[token])
     return Logprobs(texts[token], scores[token], top, offset)

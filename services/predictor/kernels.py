@@ -77,7 +77,8 @@ def ranked() -> list[Kernel]:
     generator = torch.Generator().manual_seed(0)
     matrix = Matrix(torch.randn(_PROBE_SHAPE, generator=generator).bfloat16())
     x = torch.randn(_PROBE_ROWS, _PROBE_SHAPE[1], generator=generator)
-    seconds = {kernel: _probe(kernel, matrix, x) for kernel in (fbgemm_fp16, onednn_fp32, plain)}
+    known: list[Kernel] = [fbgemm_fp16, onednn_fp32, plain]
+    seconds = {kernel: _probe(kernel, matrix, x) for kernel in known}
     # The probe's matrix stays in the processor's cache. A model's does not, so size counts too.
     seconds[fbgemm_fp16] /= 2
     return sorted((k for k in seconds if seconds[k] < math.inf), key=seconds.__getitem__)

@@ -29,7 +29,7 @@ class CompletionRequest(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     model: str | None = None
-    prompts: list[str] | list[list[int]] = Field(alias="prompt", max_length=256)
+    prompts: list[str | list[int]] = Field(alias="prompt", max_length=256)
     n: int = Field(1, ge=1)
     max_tokens: int | None = Field(16, ge=1)
     min_tokens: int = Field(0, ge=0)

@@ -36,21 +36,13 @@ def can_hook(config: Any, context: int) -> bool:
 
 class HookedNetwork:
     def __init__(self, model: Any, checkpoint: Checkpoint) -> None:
-        config = model.config
+        self.vocab_size: int = model.config.vocab_size
         self._model = model
-        self._windows = [
-            layer.sliding_window if layer.is_sliding else None
-            for layer in transformers.DynamicCache(config=config).layers
-        ]
-        self.vocab_size: int = config.vocab_size
-        heads = config.num_attention_heads
-        self.cache_shape = (
-            config.num_hidden_layers,
-            getattr(config, "num_key_value_heads", None) or heads,
-            getattr(config, "head_dim", None) or config.hidden_size // heads,
-        )
+        layers = transformers.DynamicCache(config=model.config).layers
+        self._windows = [getattr(layer, "sliding_window", None) for layer in layers]
+        self.cache_shape = self._measure_cache()
         transformers.AttentionInterface.register(_ATTENTION, _attend)
-        config._attn_implementation = _ATTENTION
+        model.config._attn_implementation = _ATTENTION
         if model.device.type == "cpu":
             _use_kernels(model, checkpoint)
 
@@ -67,6 +59,13 @@ class HookedNetwork:
         )
         logits: Tensor = output.logits[0]
         return logits
+
+    def _measure_cache(self) -> tuple[int, int, int]:
+        """Look at a real cache, since a config may hold sizes that its family ignores."""
+        token = torch.zeros(1, 1, dtype=torch.long, device=self._model.device)
+        layers = self._model(input_ids=token, use_cache=True).cache.layers
+        _, heads, _, channels = layers[0].keys.shape
+        return len(layers), heads, channels
 
 
 def _attend(

@@ -8,13 +8,15 @@ from torch import Tensor
 
 from modelyard.services.predictor.checkpoint import Checkpoint
 
+_CAUSAL_MODELS: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
 
 def load_pretrained(checkpoint: Checkpoint, device: torch.device) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = _config(checkpoint)
     weights = {name: _Unread(checkpoint, name) for name in checkpoint.names}
-    model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+    model, report = _CAUSAL_MODELS[type(config)].from_pretrained(
         None,
         config=config,
         state_dict=weights,
@@ -47,9 +49,9 @@ def _config(checkpoint: Checkpoint) -> Any:
     config_class = transformers.CONFIG_MAPPING[family]
     settings = config_class._decode_special_floats(_without(checkpoint.config, dropped))
     config = config_class.from_dict(settings)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if type(config) not in _CAUSAL_MODELS:
         raise checkpoint.error(f"a {family} model is not a causal language model")
-    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model_class = _CAUSAL_MODELS[type(config)]
     if model_class.config_class is config.sub_configs.get("text_config"):
         return config.get_text_config()
     return config

@@ -47,8 +47,10 @@ class SharedModel:
         # Of several replies there is no telling which the caller will go on with.
         reply = next(iter(cache.replies.values())) if len(cache.replies) == 1 else []
         tokens = cache.prompt[: cache.filled] + reply
-        tokens = tokens[: self._prefixes.capacity // self.cache_bytes(1, 0, 0)]
-        slots = cache.slots[:, :, :, : len(tokens)].clone(memory_format=torch.contiguous_format)
+        slots = cache.slots
+        if len(tokens) < slots.shape[3] // 2 or slots.nbytes > self._prefixes.capacity:
+            tokens = tokens[: self._prefixes.capacity // self.cache_bytes(1, 0, 0)]
+            slots = slots[:, :, :, : len(tokens)].clone(memory_format=torch.contiguous_format)
         self._prefixes.add(tokens, slots, slots.nbytes)
 
     def _shape(self, slots: int) -> tuple[int, ...]:

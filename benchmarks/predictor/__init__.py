@@ -1,0 +1,1 @@
+"""The predictor beside transformers and llama.cpp: `python -m benchmarks.predictor --help`."""

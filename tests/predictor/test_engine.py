@@ -1,0 +1,103 @@
+import gc
+import weakref
+
+import pytest
+
+from modelyard.services.predictor import engine
+from modelyard.services.predictor.protocol import RequestError
+from tests.predictor.harness import Stepper, some_tokens
+
+
+def test_a_seed_gives_the_same_samples_alone_in_a_crowd_and_from_the_cache(llama):
+    prompt, fields = some_tokens(200), {"n": 4, "top_p": 0.95, "stop_token_ids": [*range(40)]}
+    stepper = Stepper(llama)
+    stepper.submit(some_tokens(9), n=2, max_tokens=6, top_p=0.95)
+    stepper.engine.step()
+    crowded = stepper.submit(prompt, seed=7, **fields)
+    stepper.complete(some_tokens(500, seed=1), temperature=0.5)
+    cached = stepper.complete(prompt, seed=7, **fields)
+
+    assert cached.jobs[0].reused == 199
+    assert (
+        crowded.tokens == cached.tokens == Stepper(llama).complete(prompt, seed=7, **fields).tokens
+    )
+    assert len(set(map(len, cached.tokens))) > 1, "the samples should end at different steps"
+    assert stepper.complete(prompt, seed=8, **fields).tokens != cached.tokens
+
+
+def test_without_a_seed_samples_differ(llama):
+    stepper = Stepper(llama)
+    tokens = stepper.complete("Hi", n=2).tokens + stepper.complete("Hi", n=2).tokens
+    assert len(set(map(tuple, tokens))) == 4
+
+
+def test_a_reply_gets_a_token_at_every_step_of_a_long_prefill(llama):
+    stepper = Stepper(llama)
+    talker = stepper.submit("Hi", max_tokens=100)
+    stepper.engine.step()
+    reader = stepper.submit(some_tokens(1000))
+    steps = 1
+    while not reader.deltas:
+        stepper.engine.step()
+        steps += 1
+    assert len(talker.deltas) == steps > 5
+
+
+def test_a_short_prompt_overtakes_a_long_one_but_cannot_starve_it(llama):
+    stepper = Stepper(llama)
+    long = stepper.submit(some_tokens(1000))
+    short = stepper.submit("Hi")
+    stepper.engine.step()
+    assert short.deltas
+    assert not long.deltas
+    for seed in range(1, 16):
+        stepper.submit(some_tokens(130, seed), max_tokens=1)
+        stepper.engine.step()
+    assert long.deltas
+
+
+def test_a_finished_sample_frees_its_row_for_a_waiting_request(llama):
+    stepper = Stepper(llama, max_num_seqs=2)
+    fields = {"n": 2, "seed": 0, "max_tokens": 30}
+    early = stepper.complete("Hi", **fields).tokens[0][3]
+    pair, third = stepper.submit("Hi", stop_token_ids=[early], **fields), stepper.submit("Ho")
+    for _ in range(4):
+        stepper.engine.step()
+    assert not third.deltas
+    stepper.engine.step()
+    assert third.deltas
+    assert [choice["finish_reason"] for choice in pair.choices] == ["stop", None]
+
+
+def test_a_cancelled_request_leaves_at_the_next_step_and_nothing_holds_it(llama):
+    stepper = Stepper(llama, max_num_seqs=1)
+    running, waiting = stepper.submit("Hi"), stepper.submit("Ho")
+    stepper.engine.step()
+    stepper.engine.cancel(running.jobs + waiting.jobs)
+    stepper.engine.step()
+    assert (stepper.engine.running, stepper.engine.waiting) == (0, 0)
+    assert (len(running.deltas), len(waiting.deltas)) == (1, 0)
+    jobs = [weakref.ref(call.jobs.pop()) for call in (running, waiting)]
+    gc.collect()
+    assert [job() for job in jobs] == [None, None]
+
+
+def test_requests_wait_for_memory_and_one_that_can_never_fit_is_refused(llama, monkeypatch):
+    monkeypatch.setattr(engine, "free_memory", lambda _: 0)
+    stepper = Stepper(llama, max_model_len=100)
+    calls = [stepper.submit("Hi", max_tokens=60) for _ in range(2)]
+    stepper.engine.step()
+    assert (stepper.engine.running, stepper.engine.waiting) == (1, 1)
+    stepper.finish()
+    assert [len(call.deltas) for call in calls] == [60, 60]
+    with pytest.raises(RequestError, match="do not fit in memory"):
+        stepper.submit("Hi", n=2, max_tokens=60)
+
+
+@pytest.mark.parametrize(("megabytes", "reused"), [(512, 1515), (1, 1024), (0, 0)])
+def test_the_next_turn_reuses_as_much_as_the_cache_may_hold(llama, megabytes, reused):
+    stepper, history = Stepper(llama, prefix_cache_mb=megabytes), some_tokens(1500)
+    history += stepper.complete(history).tokens[0] + some_tokens(10, seed=1)
+    call = stepper.complete(history, temperature=0)
+    assert call.jobs[0].reused == reused
+    assert call.tokens == Stepper(llama).complete(history, temperature=0).tokens
