@@ -1,24 +1,16 @@
 """The layout of any causal language model, from transformers' own model on the meta device."""
 
-import copy
 import re
-import threading
+from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import transformers
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    rename_source_key,
     revert_weight_conversion,
 )
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from modelyard.errors import PermanentError
-from modelyard.services.quantizer.checkpoint import not_causal
 from modelyard.services.quantizer.headers import Shape
 from modelyard.services.quantizer.layout import (
     OBSOLETE_BUFFERS,
@@ -26,43 +18,11 @@ from modelyard.services.quantizer.layout import (
     Shapes,
     kv_bytes_per_token,
 )
+from modelyard.services.quantizer.skeleton import Skeleton, Slot
 
 _ROUTER = re.compile(r"(^|\.)(gate|router|\w+_router|\w*expert_gate)(\.|$)")
 _EXPERT = re.compile(r"\.experts\.\d+\.\w+\.weight$")
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
-
-# Building a model sets torch's default dtype for the whole process.
-_building = threading.Lock()
-
-
-class Slot(NamedTuple):
-    """Where a saved tensor goes: a parameter, and which piece of it if several are joined."""
-
-    parameter: str
-    piece: tuple[str, ...] = ()
-
-
-class Skeleton:
-    """A model without weights, and the way that transformers loads a checkpoint into it."""
-
-    def __init__(self, config: dict[str, Any]) -> None:
-        self.model = _meta_model(config)
-        self.parameters: dict[str, torch.Tensor] = self.model.state_dict()
-        self.conversions = get_model_conversion_mapping(self.model)
-        self._renamings = [step for step in self.conversions if isinstance(step, WeightRenaming)]
-        self._converters = [step for step in self.conversions if isinstance(step, WeightConverter)]
-
-    def slot(self, name: str) -> Slot:
-        prefix = self.model.base_model_prefix
-        parameter, pattern = rename_source_key(
-            name, self._renamings, self._converters, prefix, self.parameters
-        )
-        if parameter not in self.parameters and name in self.parameters:
-            return Slot(name)
-        return Slot(parameter, (pattern, *re.findall(r"\.(\d+)\.", name)) if pattern else ())
-
-    def name_of(self, wanted: torch.nn.Module | None) -> str | None:
-        return next((name for name, found in self.model.named_modules() if found is wanted), None)
 
 
 def derive_layout(config: dict[str, Any], shapes: Shapes) -> Layout:
@@ -71,6 +31,11 @@ def derive_layout(config: dict[str, Any], shapes: Shapes) -> Layout:
     model = skeleton.model
     saved = revert_weight_conversion(model, dict(skeleton.parameters))
     expected = {skeleton.slot(name): (name, tuple(tensor.shape)) for name, tensor in saved.items()}
+    stacks = _stacked_experts(skeleton, expected, shapes)
+    shapes = {name: shape for name, shape in shapes.items() if name not in stacks}
+    shapes |= {
+        name: expected[skeleton.slot(name)][1] for names in stacks.values() for name in names
+    }
     slots = {name: skeleton.slot(name) for name in shapes}
     known = {
         name: slot
@@ -100,6 +65,11 @@ def derive_layout(config: dict[str, Any], shapes: Shapes) -> Layout:
     by_parameter |= {slot.parameter: name for name, slot in kept.items()}
     ignore = _left_alone(skeleton, kept, linear | experts)
     ignore |= {_module(name) for name in extras if len(shapes[name] or ()) == 2}
+    if fused := [name for name in known if "expert" in name and len(shapes[name] or ()) == 3]:
+        notes.append(
+            f"Left the experts unquantized, such as {fused[0]}: transformers reads this "
+            "architecture's only as they are."
+        )
 
     text = model.config.get_text_config()
     heads, hidden = getattr(text, "num_attention_heads", None), getattr(text, "hidden_size", None)
@@ -120,50 +90,26 @@ def derive_layout(config: dict[str, Any], shapes: Shapes) -> Layout:
             getattr(text, "num_key_value_heads", None) or heads,
             getattr(text, "head_dim", None) or (hidden // heads if even else None),  # type: ignore[operator]
         ),
+        stacks=stacks,
         notes=notes,
     )
 
 
-def load_config(config: dict[str, Any]) -> Any:
-    """transformers' reading of config.json, with no quantization and no remote code."""
-    kind = config["model_type"]
-    if kind not in transformers.CONFIG_MAPPING:
-        if "auto_map" in config:
-            raise PermanentError(
-                "needs_remote_code",
-                f"config.json's model type {kind!r} needs the repo's own code (auto_map), and "
-                "modelyard runs no remote code. Submit an architecture that transformers has.",
-            )
-        raise PermanentError(
-            "unknown_architecture",
-            f"config.json's model type {kind!r} is unknown to transformers "
-            f"{transformers.__version__}. Correct it, or have the operator upgrade transformers.",
-        )
-    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        raise not_causal(f"{kind} model")
-    plain = {key: value for key, value in config.items() if key != "quantization_config"}
-    try:
-        return transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(plain))
-    except Exception as error:
-        raise _bad_config(error) from error
-
-
-def _meta_model(config: dict[str, Any]) -> Any:
-    loaded = load_config(config)
-    try:
-        with _building, torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(
-                loaded, dtype=torch.float32, trust_remote_code=False
-            )
-    except Exception as error:
-        raise _bad_config(error) from error
-
-
-def _bad_config(error: Exception) -> PermanentError:
-    cause = " ".join(str(error).split()).rstrip(".")
-    return PermanentError(
-        "bad_config", f"transformers cannot build a model from config.json: {cause}. Correct it."
-    )
+def _stacked_experts(
+    skeleton: Skeleton, expected: dict[Slot, tuple[str, Shape]], shapes: Shapes
+) -> dict[str, list[str]]:
+    """Experts that were saved as transformers holds them, and their usual names in order."""
+    pieces = defaultdict(list)
+    for slot, (name, _) in expected.items():
+        if slot.piece and _EXPERT.search(name) and slot.parameter in shapes:
+            pieces[slot.parameter].append((skeleton.stacking_order(slot), name))
+    for name in pieces:
+        _check_shape(name, shapes[name], tuple(skeleton.parameters[name].shape))
+    return {
+        parameter: [name for _, name in sorted(named)]
+        for parameter, named in pieces.items()
+        if all(order is not None for order, _ in named)
+    }
 
 
 def _check_complete(

@@ -31,6 +31,8 @@ class Layout:
     tied: bool
     context_length: int | None
     kv_bytes_per_token: int | None
+    stacks: dict[str, list[str]] = field(default_factory=dict)
+    """Tensors that hold a matrix for each expert, and the names that those take, in order."""
     notes: list[str] = field(default_factory=list)
 
 

@@ -93,6 +93,14 @@ def scheme_of(config: dict[str, Any]) -> str:
         return "compressed-tensors"
 
 
+def packed_bits(config: dict[str, Any]) -> int:
+    """The width of packed codes under an existing `quantization_config`: its narrowest weights'."""
+    try:
+        return max(1, min(int(g["weights"]["num_bits"]) for g in config["config_groups"].values()))
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return 4
+
+
 def _config_group(encoding: Encoding, target: str) -> dict[str, Any]:
     numbers = {"num_bits": encoding.bits, "type": encoding.kind, "symmetric": True}
     weights = {

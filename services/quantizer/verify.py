@@ -23,12 +23,12 @@ from transformers.utils.logging import disable_progress_bar
 
 from modelyard.errors import ModelyardError, PermanentError
 from modelyard.services.quantizer.adapters import read_factors
-from modelyard.services.quantizer.architecture import Skeleton
 from modelyard.services.quantizer.checkpoint import read_tensors
 from modelyard.services.quantizer.codes import as_floats, decode, read_bits
 from modelyard.services.quantizer.headers import FLOAT_NAMES, Stored
 from modelyard.services.quantizer.plan import Plan
 from modelyard.services.quantizer.schemes import Encoding
+from modelyard.services.quantizer.skeleton import Skeleton
 from modelyard.services.quantizer.sources import open_folder
 from modelyard.services.quantizer.tasks import together
 from modelyard.services.quantizer.torch_kernel import add_product, quantize

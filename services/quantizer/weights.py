@@ -9,9 +9,14 @@ from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import Scheme
 from modelyard.services.quantizer.adapters import Adapter, Delta, check_fit, wrong_base
 from modelyard.services.quantizer.families import known_layout
-from modelyard.services.quantizer.headers import FLOAT_NAMES, Shape, Stored
+from modelyard.services.quantizer.headers import FLOAT_NAMES, ITEM_BYTES, Shape, Stored
 from modelyard.services.quantizer.layout import Layout, Shapes
-from modelyard.services.quantizer.schemes import Encoding, choose_encodings, quantization_config
+from modelyard.services.quantizer.schemes import (
+    Encoding,
+    choose_encodings,
+    packed_bits,
+    quantization_config,
+)
 
 # What compressed-tensors keeps beside a weight.
 _COMPANION = re.compile(r"\.(weight|input|output|[qkv])_(\w*scale|zero_point|shape|g_idx)$")
@@ -59,17 +64,12 @@ class Model:
         total = 0
         for name, weight in self.weights.items():
             if name.endswith(".weight_packed"):
-                total += weight.stored.nbytes * 8 // self._packed_bits
+                total += weight.stored.nbytes * 8 // packed_bits(self.config["quantization_config"])
             elif not _COMPANION.search(name) and not (
                 self.layout.tied and name == self.layout.head
             ):
                 total += weight.stored.elements
         return total
-
-    @property
-    def _packed_bits(self) -> int:
-        found = re.search(r"'weights': \{[^}]*'num_bits': ([1-8])\b", str(self.config))
-        return int(found[1]) if found else 4
 
 
 def check_model(config: dict[str, Any], tensors: dict[str, Stored]) -> Model:
@@ -83,6 +83,8 @@ def check_model(config: dict[str, Any], tensors: dict[str, Stored]) -> Model:
         from modelyard.services.quantizer.architecture import derive_layout
 
         layout = derive_layout(config, shapes)
+    for name, pieces in layout.stacks.items():
+        tensors = tensors | dict(zip(pieces, _unstack(tensors[name], len(pieces)), strict=True))
     names = {name: name for name in tensors} if compressed else layout.names
     weights = {new: Weight(new, tensors[old]) for old, new in names.items()}
     if not compressed:
@@ -182,6 +184,25 @@ def _untie(
     model.layout = dataclasses.replace(model.layout, tied=False)
     for config in (model.config, model.config.get("text_config", {})):
         config["tie_word_embeddings"] = False
+
+
+def _unstack(stack: Stored, count: int) -> list[Stored]:
+    """`count` equal matrices: each expert's rows, in one piece or several."""
+    experts, rows, width = stack.shape
+    strides, height = stack.strides or (rows * width, width, 1), experts * rows // count
+    starts = [
+        e * strides[0] + r * strides[1] for e in range(experts) for r in range(0, rows, height)
+    ]
+    return [
+        Stored(
+            stack.file,
+            stack.offset + start * ITEM_BYTES[stack.dtype],
+            stack.dtype,
+            (height, width),
+            stack.strides and stack.strides[1:],
+        )
+        for start in starts
+    ]
 
 
 def _uncompressed_shapes(tensors: dict[str, Stored]) -> Shapes:

@@ -1,0 +1,120 @@
+"""transformers' own model for a config, on the meta device, and how it takes a checkpoint in."""
+
+import copy
+import re
+import threading
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+)
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from modelyard.errors import PermanentError
+from modelyard.services.quantizer.checkpoint import not_causal
+
+_COUNT = re.compile(r"(layers?|experts|blocks)$")
+_LARGEST_COUNT = 10_000
+
+# Building a model sets torch's default dtype for the whole process.
+_building = threading.Lock()
+
+
+class Slot(NamedTuple):
+    """Where a saved tensor goes: a parameter, and which piece of it if several are joined."""
+
+    parameter: str
+    piece: tuple[str, ...] = ()
+
+
+class Skeleton:
+    """A model without weights, and the way that transformers loads a checkpoint into it."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.model = _meta_model(config)
+        self.parameters: dict[str, torch.Tensor] = self.model.state_dict()
+        self.conversions = get_model_conversion_mapping(self.model)
+        self._renamings = [step for step in self.conversions if isinstance(step, WeightRenaming)]
+        self._converters = [step for step in self.conversions if isinstance(step, WeightConverter)]
+
+    def slot(self, name: str) -> Slot:
+        prefix = self.model.base_model_prefix
+        parameter, pattern = rename_source_key(
+            name, self._renamings, self._converters, prefix, self.parameters
+        )
+        if parameter not in self.parameters and name in self.parameters:
+            return Slot(name)
+        return Slot(parameter, (pattern, *re.findall(r"\.(\d+)\.", name)) if pattern else ())
+
+    def stacking_order(self, slot: Slot) -> tuple[int, int] | None:
+        """A piece's place in its parameter, if the pieces simply lie one after another."""
+        pattern, *numbers = slot.piece
+        converter = next(step for step in self._converters if pattern in step.source_patterns)
+        steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+        if steps not in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]):
+            return None
+        return int(numbers[-1]), converter.source_patterns.index(pattern)
+
+    def name_of(self, wanted: torch.nn.Module | None) -> str | None:
+        return next((name for name, found in self.model.named_modules() if found is wanted), None)
+
+
+def _load_config(config: dict[str, Any]) -> Any:
+    """transformers' reading of config.json, with no quantization and no remote code."""
+    kind = config["model_type"]
+    if kind not in transformers.CONFIG_MAPPING:
+        if "auto_map" in config:
+            raise PermanentError(
+                "needs_remote_code",
+                f"config.json's model type {kind!r} needs the repo's own code (auto_map), and "
+                "modelyard runs no remote code. Submit an architecture that transformers has.",
+            )
+        raise PermanentError(
+            "unknown_architecture",
+            f"config.json's model type {kind!r} is unknown to transformers "
+            f"{transformers.__version__}. Correct it, or have the operator upgrade transformers.",
+        )
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise not_causal(f"{kind} model")
+    _check_counts(config)
+    plain = {key: value for key, value in config.items() if key != "quantization_config"}
+    try:
+        return transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(plain))
+    except Exception as error:
+        raise _bad_config(error) from error
+
+
+def _check_counts(config: dict[str, Any]) -> None:
+    """Even without weights, a billion layers would take all of the service's memory."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _check_counts(value)
+        elif _COUNT.search(key) and isinstance(value, int) and value > _LARGEST_COUNT:
+            raise PermanentError(
+                "bad_config", f"config.json's {key} is {value:,}, which no model has. Correct it."
+            )
+
+
+def _meta_model(config: dict[str, Any]) -> Any:
+    loaded = _load_config(config)
+    try:
+        with _building, torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(
+                loaded, dtype=torch.float32, trust_remote_code=False
+            )
+    except Exception as error:
+        raise _bad_config(error) from error
+
+
+def _bad_config(error: Exception) -> PermanentError:
+    cause = " ".join(str(error).split()).rstrip(".")
+    return PermanentError(
+        "bad_config", f"transformers cannot build a model from config.json: {cause}. Correct it."
+    )

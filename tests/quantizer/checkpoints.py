@@ -1,0 +1,88 @@
+"""What the quantizer's tests do with checkpoints: edit, quantize, load and compare them."""
+
+import json
+import shutil
+from contextlib import contextmanager
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from modelyard.errors import PermanentError
+from modelyard.services.quantizer.build import build_artifact
+from modelyard.services.quantizer.plan import make_plan
+from modelyard.stores.folder import FolderStore
+
+Q_PROJ = "model.layers.0.self_attn.q_proj.weight"
+EMBEDDING = "model.embed_tokens.weight"
+PROMPT = torch.arange(5, 45)[None]
+
+
+async def plan_for(model, scheme="w8a8", revision=None, **options):
+    return await make_plan(str(model), revision=revision, scheme=scheme, **options)
+
+
+async def quantize(model, out, scheme="w8a8", verify=False, **options):
+    plan = await plan_for(model, scheme, **options)
+    return await build_artifact(plan, FolderStore(out.parent), out.name, verify=verify)
+
+
+async def refusal(model, scheme="w8a8", **options):
+    """The message with which the plan refuses the model, so before any weight has moved."""
+    with pytest.raises(PermanentError) as caught:
+        await plan_for(model, scheme, **options)
+    return caught.value.message
+
+
+def copy_of(folder, to):
+    return shutil.copytree(folder, to)
+
+
+def tensors_of(folder):
+    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+
+
+def json_of(file):
+    return json.loads(file.read_text())
+
+
+def edit_json(file, **changes):
+    """An ellipsis removes its key."""
+    document = json_of(file) | changes
+    file.write_text(json.dumps({key: value for key, value in document.items() if value is not ...}))
+
+
+@contextmanager
+def edited_tensors(folder, name="model.safetensors"):
+    tensors = {key: tensor.clone() for key, tensor in load_file(folder / name).items()}
+    yield tensors
+    save_file(tensors, folder / name, {"format": "pt"})
+
+
+def assert_same_tensors(folder, other):
+    ours, theirs = tensors_of(folder), tensors_of(other)
+    assert ours.keys() == theirs.keys()
+    for name, tensor in ours.items():
+        assert tensor.dtype == theirs[name].dtype, name
+        assert torch.equal(tensor.view(torch.uint8), theirs[name].view(torch.uint8)), name
+
+
+def load(folder):
+    """By stock transformers, which must find every key in its place."""
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+@torch.no_grad()
+def logits_of(model):
+    return model(PROMPT).logits[0]
+
+
+def distance(model, reference):
+    """The relative difference of two models' logits. Unrelated models are 1.4 apart."""
+    ours, theirs = logits_of(model), logits_of(reference)
+    return ((ours - theirs).norm() / theirs.norm()).item()

@@ -1,0 +1,81 @@
+"""`modelyard quantize`, as a user runs it."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from modelyard.cli import app
+from modelyard.errors import PermanentError, TemporaryError
+from modelyard.schemas.artifact import MANIFEST_NAME
+from tests.quantizer.checkpoints import Q_PROJ, edited_tensors
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, ["quantize", *map(str, arguments)], catch_exceptions=False)
+
+
+def test_a_common_model_needs_neither_torch_nor_transformers(model, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-c", "from modelyard.cli import main; main()"]
+    arguments = ["quantize", "model", "new/out", "--device", "cpu", "--json"]
+    done = subprocess.run(
+        [*command, *arguments], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
+    result = json.loads(done.stdout)
+    assert (result["scheme"], result["path"]) == ("w8a8", str(tmp_path / "new" / "out"))
+    assert {path.name for path in (tmp_path / "new/out").iterdir()} == {
+        *result["files"],
+        MANIFEST_NAME,
+    }
+    assert "Quantized 0.9 of 0.9 MB" in done.stderr
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "numpy" in imported
+    assert not imported & {"torch", "transformers", "aiohttp"}
+
+
+def test_the_default_scheme_follows_the_serving_hardware(model, out, monkeypatch):
+    monkeypatch.setenv("MODELYARD_COMPUTE_CAPABILITY", "9.0")
+    summary = run(model, out).stdout
+    assert "as fp8" in summary
+    assert "at worst, in model.layers." in summary
+
+
+def test_a_refused_model_leaves_nothing_behind(model, tmp_path):
+    with edited_tensors(model) as tensors:
+        tensors[Q_PROJ][0, 0] = float("nan")
+    (tmp_path / "empty").mkdir()
+    for out in (tmp_path / "empty", tmp_path / "empty" / "new" / "out"):
+        with pytest.raises(PermanentError, match="NaN"):
+            run(model, out)
+        assert not list((tmp_path / "empty").iterdir())
+
+
+def test_files_that_are_there_are_never_overwritten(model, out):
+    run(model, out)
+    for folder in (model, out):
+        before = {path: path.read_bytes() for path in folder.iterdir()}
+        with pytest.raises(PermanentError, match="already holds other files"):
+            run(model, folder, "--scheme", "fp8")
+        assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    with pytest.raises(PermanentError, match="Not a directory"):
+        run(model, model / "config.json")
+
+
+def test_running_again_reuses_the_artifact_and_can_verify_it(model, out):
+    run(model, out)
+    written = (out / "model.safetensors").stat().st_mtime_ns
+    assert "Against the original: KL" in run(model, out, "--verify").stdout
+    assert (out / "model.safetensors").stat().st_mtime_ns == written
+
+
+def test_an_interrupted_download_goes_on_from_its_finished_shards(hub, sharded, out):
+    commit, names = hub.publish("org/model", sharded), sorted(sharded.glob("*.safetensors"))
+    hub.faults = [None] * (len(names) + 6) + [503] * 5
+    with pytest.raises(TemporaryError):
+        run("org/model", out)
+    hub.sent.clear()
+    assert json.loads(run("org/model", out, "--json").stdout)["revision"] == commit
+    assert names[0].name not in hub.sent
+    assert not list(out.glob(".*"))
