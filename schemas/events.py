@@ -1,0 +1,266 @@
+"""The events on the bus: flat JSON, each kind on a subject of its own."""
+
+import json
+from typing import ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from modelyard.schemas.arena import Winner
+from modelyard.schemas.artifact import Fidelity, ModelFacts
+from modelyard.schemas.ids import SubmissionId
+from modelyard.schemas.mistakes import explain
+from modelyard.schemas.profile import Profile
+from modelyard.schemas.prompting import Formatter, GenerationParams
+from modelyard.schemas.score import Score
+from modelyard.schemas.stages import Change, Evaluation, Stage
+from modelyard.schemas.stress import StressCheck
+from modelyard.schemas.submission import Submission
+
+MAX_REQUEST_BYTES = 64 * 1024
+"""A record holds a submission three times over, and must fit into one NATS message."""
+
+
+class Event(Change, frozen=True):
+    """What every event carries. Fields that a reader does not know are ignored."""
+
+    subject: ClassVar[str]
+
+    event_id: str | None = Field(default=None, max_length=200)
+    schema_version: Literal[1] = 1
+    submission_id: SubmissionId | None = None
+
+    def describe(self) -> str:
+        """The line that the event adds to its submission's log."""
+        return self.subject
+
+
+class Request(Event, frozen=True):
+    """An event that anyone may publish."""
+
+    sequence: int = Field(default=0, exclude=True)
+    """Its place in the stream, which the reader fills in. That orders requests."""
+
+
+class SubmissionCreated(Submission, Request, frozen=True, extra="forbid"):
+    subject = "submission.created"
+    is_internal_developer: bool = True
+    """False keeps the operator's folders and Hub token out of the submission's reach."""
+
+    @property
+    def submission(self) -> Submission:
+        return Submission(**{name: getattr(self, name) for name in Submission.model_fields})
+
+
+class SubmissionDeactivate(Request, frozen=True):
+    subject = "submission.deactivate"
+    reason: str = Field(default="Deactivated on request.", max_length=2000)
+
+
+class SubmissionRedeploy(Request, frozen=True):
+    subject = "submission.redeploy"
+
+
+class SubmissionTeardown(Request, frozen=True):
+    subject = "submission.teardown"
+    reason: str = Field(default="Torn down on request.", max_length=2000)
+
+
+class SubmissionPin(Request, frozen=True):
+    """A pinned model is never retired."""
+
+    subject = "submission.pin"
+    pinned: bool = True
+
+
+class StageRetry(Request, frozen=True):
+    subject = "stage.retry"
+    stage: Evaluation
+
+
+class SubmissionRejected(Event, frozen=True):
+    subject = "submission.rejected"
+    reason: str
+    rejected_subject: str
+    rejected_sequence: int
+    rejected_event_id: str | None = None
+
+    def describe(self) -> str:
+        return f"Rejected {self.rejected_subject}: {self.reason}"
+
+
+class Artifact(BaseModel, frozen=True):
+    """A finished artifact, as one submission sees it."""
+
+    uri: str
+    scheme: str
+    bytes: int
+    reused: bool
+    digest: str
+    key: str
+    fidelity: Fidelity
+
+
+class ModelQuantized(Event, frozen=True):
+    subject = "model.quantized"
+    artifact: Artifact
+    model: ModelFacts
+    model_revision: str | None
+    formatter: Formatter | None
+    generation_params: GenerationParams
+
+    def describe(self) -> str:
+        verb = "Reusing" if self.artifact.reused else "Made"
+        return f"{verb} a {self.artifact.scheme} artifact of {self.artifact.bytes / 1e6:,.1f} MB."
+
+
+class ServiceReady(Event, frozen=True):
+    subject = "service.ready"
+    endpoint: str
+    gpu_counts: dict[str, int] | None = None
+
+    def describe(self) -> str:
+        return f"The inference service answers at {self.endpoint}."
+
+
+class ServiceLost(Event, frozen=True):
+    subject = "service.lost"
+    endpoint: str
+    profiler: bool = False
+
+    def describe(self) -> str:
+        what = "profiling replica" if self.profiler else "inference service"
+        return f"The {what} at {self.endpoint} is gone, and will be started again."
+
+
+class SubmissionDeployed(Event, frozen=True):
+    subject = "submission.deployed"
+    endpoint: str
+    stress: StressCheck
+    evaluations: tuple[Evaluation, ...] = ()
+    """Those that follow, unless an earlier generation has their results."""
+
+    def describe(self) -> str:
+        return "Passed the stress check, and is deployed."
+
+
+class ProfilerReady(Event, frozen=True):
+    subject = "profiler.ready"
+    endpoint: str
+
+    def describe(self) -> str:
+        return f"The profiling replica answers at {self.endpoint}."
+
+
+class ModelProfiled(Event, frozen=True):
+    subject = "model.profiled"
+    profile: Profile
+
+    def describe(self) -> str:
+        levels = ", ".join(str(level.batch_size) for level in self.profile.latencies)
+        return f"Profiled at concurrency {levels}."
+
+
+class ModelScored(Event, frozen=True):
+    subject = "model.scored"
+    family_friendly: Score
+
+    def describe(self) -> str:
+        score = self.family_friendly.score
+        return f"The family-friendly score is {'unknown' if score is None else f'{score:.2f}'}."
+
+
+class BattleVoted(Event, frozen=True):
+    """One person's verdict, in LMArena's columns. A battle counts once however often it comes."""
+
+    subject = "battle.voted"
+    battle_id: SubmissionId
+    model_a: SubmissionId
+    model_b: SubmissionId
+    winner: Winner
+    ranking_group: str = Field(default="single", max_length=200)
+    voter: str | None = Field(default=None, max_length=200)
+
+
+class StageFailed(Event, frozen=True):
+    subject = "stage.failed"
+    stage: Stage
+    code: str
+    message: str
+    stress: StressCheck | None = None
+
+    def describe(self) -> str:
+        return f"The {self.stage} stage failed: {self.message}"
+
+
+class SubmissionDeactivated(Event, frozen=True):
+    subject = "submission.deactivated"
+    reason: str
+
+    def describe(self) -> str:
+        return self.reason
+
+
+class SubmissionAudit(Event, frozen=True):
+    """A worker lost its stage after it may have made something: the deleter should look."""
+
+    subject = "submission.audit"
+
+
+class TeardownBlocked(Event, frozen=True):
+    subject = "teardown.blocked"
+    stage: Stage
+    reason: str
+
+    def describe(self) -> str:
+        return f"The {self.stage} is blocked: {self.reason}"
+
+
+class SubmissionTorndown(Event, frozen=True):
+    subject = "submission.torndown"
+
+    def describe(self) -> str:
+        return "Torn down: its service is gone, as is every artifact that only it used."
+
+
+EVENTS: tuple[type[Event], ...] = (
+    SubmissionCreated,
+    SubmissionRejected,
+    ModelQuantized,
+    ServiceReady,
+    ServiceLost,
+    SubmissionDeployed,
+    ProfilerReady,
+    ModelProfiled,
+    ModelScored,
+    StageFailed,
+    StageRetry,
+    BattleVoted,
+    SubmissionPin,
+    SubmissionDeactivate,
+    SubmissionDeactivated,
+    SubmissionRedeploy,
+    SubmissionTeardown,
+    SubmissionAudit,
+    TeardownBlocked,
+    SubmissionTorndown,
+)
+
+E = TypeVar("E", bound=Event)
+
+
+def parse_event(kind: type[E], body: bytes) -> E:
+    """Read an event. Raises ValueError with a sentence for each thing that is wrong with it."""
+    if issubclass(kind, Request) and len(body) > MAX_REQUEST_BYTES:
+        raise ValueError(f"It has {len(body):,} bytes, and the limit is {MAX_REQUEST_BYTES:,}.")
+    try:
+        fields = json.loads(body)
+        json.dumps(fields, ensure_ascii=False).encode()  # half a surrogate pair cannot be stored
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"Its body is not valid JSON: {error}.") from error
+    try:
+        event = kind.model_validate(fields)
+    except ValidationError as error:
+        raise ValueError(explain(error, kind)) from error
+    if event.submission_id is None and kind not in (SubmissionCreated, BattleVoted):
+        raise ValueError("submission_id is missing.")
+    return event

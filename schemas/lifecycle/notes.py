@@ -1,0 +1,66 @@
+"""The rules for what workers note on the record without an event."""
+
+from modelyard.schemas import events, stages
+from modelyard.schemas.lifecycle.edits import (
+    Refusal,
+    announcing,
+    not_due,
+    open_run,
+    stopped,
+    with_fields,
+    with_ledger,
+    with_run,
+)
+from modelyard.schemas.record import Record
+from modelyard.schemas.stages import REMOVING_STAGES
+
+
+def started(record: Record, change: stages.StageStarted) -> Record | Refusal:
+    run = open_run(record, change.stage)
+    if isinstance(run, Refusal):
+        return run
+    return with_run(
+        record,
+        change.stage,
+        state="running",
+        start=run.start or change.time,
+        running_since=change.time,
+        attempts=run.attempts + (run.state != "waiting"),
+    )
+
+
+def paused(record: Record, change: stages.StagePaused) -> Record | Refusal:
+    run = open_run(record, change.stage)
+    if isinstance(run, Refusal):
+        return run
+    record = stopped(record, change.stage, change.state, change.time)
+    record = with_run(record, change.stage, code=change.code, note=change.note)
+    if not change.blocked or run.blocked_by == change.note:
+        return record
+    record = with_run(record, change.stage, blocked_by=change.note)
+    if change.stage not in REMOVING_STAGES:
+        return record
+    return announcing(record, events.TeardownBlocked(stage=change.stage, reason=change.note))
+
+
+def ended(record: Record, change: stages.StageFinished) -> Record | Refusal:
+    if change.stage not in ("release", "remove_profiler"):
+        return Refusal(f"The {change.stage} stage ends with an event.")
+    return not_due(record, change.stage) or stopped(record, change.stage, "done", change.time)
+
+
+def progress_saved(record: Record, change: stages.ProgressSaved) -> Record | Refusal:
+    run = open_run(record, change.stage)
+    if isinstance(run, Refusal):
+        return run
+    record = with_ledger(record, saved=record.ledger.saved | {change.stage: change.state})
+    return with_run(record, change.stage, code=None, note=None, forgiven=run.attempts - 1)
+
+
+def artifact_claimed(record: Record, change: stages.ArtifactClaimed) -> Record | Refusal:
+    claims = tuple(dict.fromkeys((*record.ledger.claims, change.digest)))
+    return not_due(record, "quantize") or with_ledger(record, claims=claims)
+
+
+def rated(record: Record, change: stages.Rated) -> Record:
+    return with_fields(record, rating=change.rating)

@@ -1,0 +1,102 @@
+"""The rules for the events that take a submission from checkpoint to endpoint, and away again."""
+
+from modelyard.schemas import events
+from modelyard.schemas.lifecycle import evaluation
+from modelyard.schemas.lifecycle.edits import (
+    Refusal,
+    all_cancelled,
+    announcing,
+    finished,
+    not_due,
+    out_of_service,
+    queued,
+    stopped,
+    with_fields,
+    with_ledger,
+    with_run,
+    with_status,
+)
+from modelyard.schemas.record import Record, StageError
+from modelyard.schemas.stages import EVALUATION_OF, REMOVING_STAGES, Stage
+
+
+def quantized(record: Record, event: events.ModelQuantized) -> Record | Refusal:
+    if refusal := not_due(record, "quantize"):
+        return refusal
+    if event.artifact.digest != record.ledger.measured_digest:
+        # A redeployed folder may hold other weights, of which nothing is known yet.
+        record = with_fields(record, profile=None, family_friendly=None)
+        record = with_ledger(record, measured_digest=event.artifact.digest, saved={})
+    return finished(
+        queued(record, "deploy"),
+        "quantize",
+        event,
+        artifact=event.artifact,
+        model=event.model,
+        model_revision=event.model_revision,
+        formatter=event.formatter,
+        generation_params=event.generation_params,
+    )
+
+
+def service_ready(record: Record, event: events.ServiceReady) -> Record | Refusal:
+    stage: Stage = "restore" if record.is_due("restore", record.generation) else "deploy"
+    return not_due(record, stage) or finished(
+        queued(record, "check") if record.status == "pending" else record,
+        stage,
+        event,
+        endpoint=event.endpoint,
+        gpu_counts=event.gpu_counts,
+    )
+
+
+def service_lost(record: Record, event: events.ServiceLost) -> Record | Refusal:
+    if event.profiler:
+        return evaluation.profiler_lost(record, event)
+    if not record.wants_service or record.endpoint != event.endpoint:
+        return Refusal(f"{record.submission_id} does not count on {event.endpoint}.")
+    if record.status == "pending":
+        record = all_cancelled(record, event.time)
+    return announcing(queued(with_fields(record, endpoint=None), "restore"), event)
+
+
+def deployed(record: Record, event: events.SubmissionDeployed) -> Record | Refusal:
+    if refusal := not_due(record, "check"):
+        return refusal
+    known = {"profile": record.profile, "score": record.family_friendly}
+    for name in event.evaluations:
+        if known[name] is None:
+            record = evaluation.begun(record, name)
+    record = with_status(record, "deployed", "Passed the stress check.", event.time)
+    return finished(record, "check", event, stress=event.stress)
+
+
+def failed(record: Record, event: events.StageFailed) -> Record | Refusal:
+    if event.stage in REMOVING_STAGES:
+        return Refusal(f"The {event.stage} stage cannot fail: it goes on until it is done.")
+    if refusal := not_due(record, event.stage):
+        return refusal
+    record = stopped(record, event.stage, "failed", event.time)
+    record = with_fields(
+        with_run(record, event.stage, code=event.code, note=event.message),
+        error=StageError(stage=event.stage, code=event.code, message=event.message),
+        stress=event.stress or record.stress,
+    )
+    if event.stage not in EVALUATION_OF:
+        record = with_status(
+            out_of_service(record, event.time), "failed", event.message, event.time
+        )
+    elif EVALUATION_OF[event.stage] == "profile":
+        record = evaluation.profiler_given_up(record)
+    return announcing(record, event)
+
+
+def torndown(record: Record, event: events.SubmissionTorndown) -> Record | Refusal:
+    return not_due(record, "teardown") or finished(
+        with_status(record, "torndown", record.ledger.teardown_reason, event.time),
+        "teardown",
+        event,
+        artifact=None,
+        endpoint=None,
+        profiler_endpoint=None,
+    )

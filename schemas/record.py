@@ -1,0 +1,275 @@
+"""The record: all that is known about one submission."""
+
+from datetime import date, datetime
+from typing import Any, Literal
+from zoneinfo import ZoneInfo
+
+from pydantic import BaseModel, computed_field
+
+from modelyard.schemas.arena import Rating
+from modelyard.schemas.artifact import ModelFacts
+from modelyard.schemas.events import Artifact
+from modelyard.schemas.profile import LatencyLevel, Profile
+from modelyard.schemas.prompting import Formatter, GenerationParams
+from modelyard.schemas.score import Score
+from modelyard.schemas.stages import Stage, StageRun
+from modelyard.schemas.stress import StressCheck
+from modelyard.schemas.submission import Submission
+
+Status = Literal["pending", "deployed", "failed", "inactive", "torndown"]
+
+
+class StageError(BaseModel, frozen=True):
+    stage: Stage
+    code: str
+    message: str
+
+
+class Outgoing(BaseModel, frozen=True):
+    """An event that is committed, and perhaps not yet published."""
+
+    event_id: str
+    subject: str
+    body: str
+    log_line: str
+
+
+class Ledger(BaseModel, frozen=True):
+    """The bookkeeping that makes twice the same as once. It is no part of the public record."""
+
+    admission_key: str
+    generation_sequence: int
+    """The stream sequence of the request that began this generation."""
+    request_sequence: int
+    """The stream sequence of the latest deactivation, redeploy or teardown."""
+    refused_sequence: int | None = None
+    applied: dict[str, int] = {}
+    """The stream sequence of the latest pin, and of the latest retry of each evaluation."""
+    events_committed: int = 0
+    outbox: tuple[Outgoing, ...] = ()
+    claims: tuple[str, ...] = ()
+    """The digest of every artifact that the submission may hold."""
+    measured_digest: str | None = None
+    """The artifact that the profile, the score and `saved` belong to."""
+    saved: dict[Stage, dict[str, Any]] = {}
+    profiler_run: int = 0
+    teardown_reason: str | None = None
+
+    def has_applied(self, sequence: int) -> bool:
+        return sequence == self.generation_sequence or sequence in self.applied.values()
+
+
+class Record(BaseModel, frozen=True):
+    """A submission's state and results. What has not been measured is None."""
+
+    format_version: Literal[1] = 1
+    submission_id: str
+    generation: int = 1
+    timestamp: datetime
+    status: Status = "pending"
+    status_reason: str | None = None
+    status_time: datetime
+    stages: tuple[StageRun, ...] = ()
+    error: StageError | None = None
+
+    submission: Submission
+    """As it was submitted. The fields below show what was used."""
+    model_revision: str | None = None
+    model: ModelFacts | None = None
+    formatter: Formatter | None = None
+    """None where the model's own chat template is used."""
+    generation_params: GenerationParams
+    artifact: Artifact | None = None
+    endpoint: str | None = None
+    gpu_counts: dict[str, int] | None = None
+    stress: StressCheck | None = None
+
+    profiler_endpoint: str | None = None
+    profile: Profile | None = None
+    family_friendly: Score | None = None
+    rating: Rating | None = None
+    pinned: bool = False
+    is_internal_developer: bool = True
+
+    ledger: Ledger
+
+    def as_json(self) -> dict[str, Any]:
+        """The public record, as `--json` prints it."""
+        return self.model_dump(mode="json", exclude={"ledger"})
+
+    def run_of(self, stage: Stage) -> StageRun | None:
+        return next((run for run in self.stages if run.name == stage), None)
+
+    def is_due(self, stage: Stage, generation: int | None) -> bool:
+        """Whether a worker should be at this stage, for this generation."""
+        run = self.run_of(stage)
+        return generation == self.generation and run is not None and run.is_open
+
+    @property
+    def is_settled(self) -> bool:
+        return self.stage is None
+
+    @property
+    def is_being_torn_down(self) -> bool:
+        return self.is_due("teardown", self.generation)
+
+    @property
+    def wants_service(self) -> bool:
+        """Whether an inference service of this generation should exist."""
+        started = self.status in ("pending", "deployed") and self.run_of("deploy") is not None
+        return started and not self.is_being_torn_down
+
+    @property
+    def wants_profiler(self) -> bool:
+        return any(self.is_due(stage, self.generation) for stage in ("deploy_profiler", "profile"))
+
+    @property
+    def waits_for_capacity(self) -> bool:
+        run = self.run_of("deploy")
+        return run is not None and run.is_open and run.code == "no_capacity"
+
+    @property
+    def is_serving(self) -> bool:
+        """Whether it can be chatted with right now."""
+        return self.status == "deployed" and self.endpoint is not None and self.wants_service
+
+    @property
+    def why_not_serving(self) -> str:
+        if self.is_being_torn_down:
+            return f"{self.submission_id} is being torn down."
+        if self.status in ("pending", "deployed"):
+            return f"{self.submission_id} is at its {self.stage} stage. Try again after that."
+        return f"{self.submission_id} is {self.status}. Redeploy it first."
+
+    @computed_field
+    @property
+    def stage(self) -> Stage | None:
+        """The first stage that has work left."""
+        return next((run.name for run in self.stages if run.is_open), None)
+
+    # Chaiverse's remaining fields, all derived.
+
+    @computed_field
+    @property
+    def model_repo(self) -> str:
+        return self.submission.source[0]
+
+    @computed_field
+    @property
+    def language_model(self) -> str:
+        return self.model_repo
+
+    @computed_field
+    @property
+    def model_group(self) -> str:
+        return self.model_repo[:24]
+
+    @computed_field
+    @property
+    def model_name(self) -> str:
+        return self.submission.model_name or self.submission_id
+
+    @computed_field
+    @property
+    def display_name(self) -> str:
+        return self.model_name
+
+    @computed_field
+    @property
+    def developer_uid(self) -> str | None:
+        return self.submission.developer_uid
+
+    @computed_field
+    @property
+    def ranking_group(self) -> str:
+        return self.submission.ranking_group
+
+    @computed_field
+    @property
+    def submission_type(self) -> str:
+        return "basic"
+
+    @computed_field
+    @property
+    def reward_repo(self) -> str | None:
+        return self.submission.reward_repo
+
+    @computed_field
+    @property
+    def model_architecture(self) -> str | None:
+        return self.model.architecture if self.model else None
+
+    @computed_field
+    @property
+    def model_num_parameters(self) -> int | None:
+        return self.model.num_parameters if self.model else None
+
+    @computed_field
+    @property
+    def model_size(self) -> str | None:
+        return f"{round(self.model.num_parameters / 1e9)}B" if self.model else None
+
+    @computed_field
+    @property
+    def best_of(self) -> int:
+        return self.generation_params.best_of
+
+    @computed_field
+    @property
+    def max_input_tokens(self) -> int:
+        return self.generation_params.max_input_tokens
+
+    @computed_field
+    @property
+    def max_output_tokens(self) -> int:
+        return self.generation_params.max_output_tokens
+
+    @computed_field
+    @property
+    def us_pacific_date(self) -> date:
+        return self.timestamp.astimezone(ZoneInfo("America/Los_Angeles")).date()
+
+    @computed_field
+    @property
+    def win_ratio(self) -> float | None:
+        return (self.num_wins or 0) / self.num_battles if self.num_battles else None
+
+    @computed_field
+    @property
+    def latencies(self) -> list[LatencyLevel] | None:
+        return self.profile.latencies if self.profile else None
+
+    @computed_field
+    @property
+    def throughput_3p7s(self) -> float | None:
+        return self.profile.throughput_3p7s if self.profile else None
+
+    @computed_field
+    @property
+    def family_friendly_score(self) -> float | None:
+        return self.family_friendly.score if self.family_friendly else None
+
+    @computed_field
+    @property
+    def family_friendly_standard_error(self) -> float | None:
+        return self.family_friendly.standard_error if self.family_friendly else None
+
+    @computed_field
+    @property
+    def celo_rating(self) -> float | None:
+        return self.rating.celo_rating if self.rating else None
+
+    @computed_field
+    @property
+    def celo_interval(self) -> tuple[float, float] | None:
+        return self.rating.celo_interval if self.rating else None
+
+    @computed_field
+    @property
+    def num_battles(self) -> int | None:
+        return self.rating.num_battles if self.rating else None
+
+    @computed_field
+    @property
+    def num_wins(self) -> int | None:
+        return self.rating.num_wins if self.rating else None

@@ -1,0 +1,66 @@
+"""What a fine-tuner asks for."""
+
+from typing import Annotated, Any
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    field_serializer,
+    field_validator,
+)
+
+from modelyard.schemas.artifact import Scheme
+from modelyard.schemas.ids import SubmissionId
+from modelyard.schemas.prompting import Formatter, GenerationParams
+from modelyard.schemas.source import parse_model
+
+_Label = Annotated[
+    str,
+    StringConstraints(strip_whitespace=True, min_length=1, max_length=200),
+]
+_Model = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1024)]
+_AnyCase = BeforeValidator(lambda text: text.strip().lower() if isinstance(text, str) else text)
+
+
+class Submission(BaseModel):
+    """A model and how to chat with it. Only `model_repo` is required."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model_repo: _Model = Field(description="A Hub id or URL, `id@revision`, or a folder's path.")
+    revision: _Label | None = None
+    submission_id: SubmissionId | None = None
+    model_name: _Label | None = None
+    developer_uid: _Label | None = None
+    scheme: Annotated[Scheme, _AnyCase] | None = None
+    formatter: Formatter | None = None
+    generation_params: GenerationParams = GenerationParams()
+    reward_repo: _Model | None = None
+    reward_formatter: Formatter | None = None
+    ranking_group: _Label = "single"
+
+    @property
+    def source(self) -> tuple[str, str | None]:
+        """The repo or folder, and the revision, wherever that was given."""
+        repo, revision = parse_model(self.model_repo)
+        return repo, self.revision or revision
+
+    @field_validator("model_repo", "reward_repo")
+    @classmethod
+    def _names_a_model(cls, text: str | None) -> str | None:
+        if text is not None:
+            parse_model(text)
+        return text
+
+    @field_validator("generation_params", mode="before")
+    @classmethod
+    def _null_is_default(cls, params: Any) -> Any:
+        return {} if params is None else params
+
+    @field_serializer("generation_params")
+    def _only_what_was_set(self, params: GenerationParams) -> dict[str, Any]:
+        # Defaults may shrink to fit machine and model; a submitter's own values may not.
+        return params.model_dump(exclude_unset=True)
