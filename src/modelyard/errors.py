@@ -23,3 +23,7 @@ class TemporaryError(ModelyardError):
 
 class BlockedError(ModelyardError):
     """The operator must change something. The stage says so once, then resumes by itself."""
+
+
+class BusyError(ModelyardError):
+    """What the stage needs is in use. It waits its turn, and that counts as no attempt."""

@@ -1,0 +1,71 @@
+"""Each submission's own log, and the progress of its running stage."""
+
+import contextlib
+import uuid
+from collections.abc import AsyncGenerator
+from datetime import datetime
+from typing import Any, Literal
+
+import nats.errors
+from pydantic import BaseModel, Field
+
+from modelyard.bus.layout import LOG_SUBJECT
+from modelyard.bus.streams import Stream
+from modelyard.schemas.stages import Stage, now
+
+Level = Literal["INFO", "WARNING", "ERROR"]
+
+_PROGRESS_SUBJECT = "modelyard.progress"
+
+
+class LogLine(BaseModel, frozen=True):
+    format_version: Literal[1] = 1
+    timestamp: datetime = Field(default_factory=now)
+    level: Level = "INFO"
+    entry: str
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"format_version"})
+
+
+class Progress(BaseModel, frozen=True):
+    stage: Stage
+    done: int
+    total: int
+    unit: str
+
+
+class Journal:
+    """Log lines are stored. Progress only goes to whoever watches, so it crowds out no line."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._nats = stream.link.nats
+
+    async def write(self, submission_id: str, line: LogLine, *, once: str | None = None) -> None:
+        """Add a line. Lines with the same `once` are stored as one."""
+        await self._stream.append(
+            f"{LOG_SUBJECT}.{submission_id}",
+            line.model_dump_json().encode(),
+            message_id=once or uuid.uuid4().hex,
+        )
+
+    async def lines(self, submission_id: str, *, follow: bool = False) -> AsyncGenerator[LogLine]:
+        messages = self._stream.read(f"{LOG_SUBJECT}.{submission_id}", follow=follow)
+        async with contextlib.aclosing(messages):
+            async for message in messages:
+                yield LogLine.model_validate_json(message.data)
+
+    async def report(self, submission_id: str, progress: Progress) -> None:
+        with contextlib.suppress(nats.errors.Error):
+            subject = f"{_PROGRESS_SUBJECT}.{submission_id}"
+            await self._nats.publish(subject, progress.model_dump_json().encode())
+
+    async def progress(self, submission_id: str) -> AsyncGenerator[Progress]:
+        subscription = await self._nats.subscribe(f"{_PROGRESS_SUBJECT}.{submission_id}")
+        try:
+            async for message in subscription.messages:
+                yield Progress.model_validate_json(message.data)
+        finally:
+            with contextlib.suppress(nats.errors.Error):
+                await subscription.unsubscribe()

@@ -1,0 +1,88 @@
+"""The streams and buckets that modelyard keeps in JetStream, and how long each keeps things."""
+
+from functools import partial
+from typing import TypeVar
+
+from nats.js import api
+from nats.js.errors import NotFoundError
+from nats.js.kv import KeyValue
+from pydantic import BaseModel
+
+from modelyard.bus.link import Link
+from modelyard.bus.tables import Table
+from modelyard.errors import TemporaryError
+from modelyard.schemas.events import EVENTS
+from modelyard.settings import Settings
+
+M = TypeVar("M", bound=BaseModel)
+
+EVENT_STREAM = "modelyard_events"
+LOG_STREAM = "modelyard_logs"
+LOG_SUBJECT = "modelyard.logs"
+LEASES = "leases"
+
+
+async def create_layout(link: Link, settings: Settings) -> None:
+    """Create the streams, if they are missing. Any number of services may do this at once."""
+    events = api.StreamConfig(
+        name=EVENT_STREAM,
+        subjects=[kind.subject for kind in EVENTS],
+        duplicate_window=3600,
+    )
+    logs = api.StreamConfig(
+        name=LOG_STREAM,
+        subjects=[f"{LOG_SUBJECT}.*"],
+        max_msgs_per_subject=2000,
+        max_msgs=2_000_000,
+    )
+    for config in (events, logs):
+        await link.patiently(partial(_ensure_stream, link, config))
+    # The services set how long a lease lasts. A client that opens the bucket leaves that alone.
+    leases = await link.patiently(partial(_bucket, link, LEASES, ttl=settings.lease_seconds))
+    config = (await link.patiently(leases.status)).stream_info.config
+    if config.max_age != settings.lease_seconds:
+        config = config.evolve(max_age=settings.lease_seconds, duplicate_window=1)
+        await link.patiently(partial(link.jetstream.update_stream, config))
+
+
+async def open_table(
+    link: Link, name: str, model: type[M], *, ttl: float | None = None, in_memory: bool = False
+) -> Table[M]:
+    """The bucket `modelyard_NAME`, made if it is missing. `ttl` drops entries left that long."""
+    bucket = await link.patiently(partial(_bucket, link, name, ttl=ttl, in_memory=in_memory))
+    return Table(link, f"modelyard_{name}", bucket, model)
+
+
+async def require_layout(link: Link) -> None:
+    try:
+        await link.patiently(partial(link.jetstream.stream_info, EVENT_STREAM))
+    except NotFoundError as error:
+        raise TemporaryError(
+            "bus_empty", "No modelyard service has ever run on this NATS. Start them first."
+        ) from error
+
+
+async def _ensure_stream(link: Link, wanted: api.StreamConfig) -> None:
+    try:
+        config = (await link.jetstream.stream_info(wanted.name or "")).config
+    except NotFoundError:
+        await link.jetstream.add_stream(wanted)
+        return
+    # Subjects are only ever added, so an older service cannot undo a newer one's.
+    missing = [
+        subject for subject in wanted.subjects or [] if subject not in (config.subjects or [])
+    ]
+    if missing:
+        await link.jetstream.update_stream(config, subjects=[*(config.subjects or []), *missing])
+
+
+async def _bucket(link: Link, name: str, *, ttl: float | None, in_memory: bool = False) -> KeyValue:
+    try:
+        return await link.jetstream.key_value(f"modelyard_{name}")
+    except NotFoundError:
+        return await link.jetstream.create_key_value(
+            bucket=f"modelyard_{name}",
+            ttl=ttl,
+            storage=api.StorageType.MEMORY if in_memory else api.StorageType.FILE,
+            direct=False,  # or a replica that lags behind could answer a read
+        )

@@ -1,0 +1,96 @@
+"""The connection to NATS, which rides out the moments when the server is away."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Self, TypeVar
+from urllib.parse import urlsplit
+
+import nats.errors
+import nats.js.errors
+from nats.aio.client import Client
+
+from modelyard.errors import BlockedError, TemporaryError
+from modelyard.settings import Settings
+
+T = TypeVar("T")
+
+_PASSING = (
+    TimeoutError,
+    nats.errors.NoRespondersError,
+    nats.errors.OutboundBufferLimitError,
+    nats.js.errors.NoStreamResponseError,
+    nats.js.errors.ServiceUnavailableError,
+)
+
+
+class Link:
+    """One connection. A call gives up after `patience` seconds without an answer."""
+
+    def __init__(self, servers: list[str], patience: float) -> None:
+        self.nats = Client()
+        self.jetstream = self.nats.jetstream(timeout=3)
+        self.closed = asyncio.Event()
+        self._patience = patience
+        self._address = ", ".join(urlsplit(url).netloc.rpartition("@")[2] for url in servers)
+
+    @classmethod
+    async def connect(
+        cls, settings: Settings, url: str, *, name: str, patience: float = math.inf
+    ) -> Self:
+        """Connect or fail at once. From then on the link reconnects without end."""
+        servers = [part if "://" in part else f"nats://{part}" for part in url.split(",")]
+        link = cls(servers, patience)
+        errors: deque[Exception] = deque(maxlen=16)
+
+        async def remember(error: Exception) -> None:
+            errors.append(error)
+
+        async def note_closed() -> None:
+            link.closed.set()
+
+        try:
+            await link.nats.connect(
+                servers,
+                name=name,
+                error_cb=remember,
+                closed_cb=note_closed,
+                max_reconnect_attempts=1,
+                reconnect_time_wait=0.2,  # type: ignore[arg-type]
+                ping_interval=5,
+            )
+        except (OSError, nats.errors.Error) as error:
+            if any("authorization" in str(each).lower() for each in errors):
+                message = f"NATS at {link._address} refused the credentials. Check nats_url."
+                raise BlockedError("bus_refused", message) from error
+            raise link._unreachable(errors[0] if errors else error) from error
+        # Set only now, because with no bound the first connect would block for ever too.
+        link.nats.options["max_reconnect_attempts"] = -1
+        return link
+
+    async def patiently(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Repeat `call`, which must be safe to repeat, while NATS does not answer."""
+        deadline = time.monotonic() + self._patience
+        cause: Exception = nats.errors.ConnectionReconnectingError()
+        while not self.nats.is_closed and time.monotonic() < deadline:
+            if self.nats.is_connected:
+                try:
+                    return await call()
+                except _PASSING as error:
+                    cause = error
+            await asyncio.sleep(0.1)
+        raise self._unreachable(cause) from cause
+
+    async def close(self) -> None:
+        with contextlib.suppress(OSError, nats.errors.Error):
+            await self.nats.close()
+
+    def _unreachable(self, cause: Exception) -> TemporaryError:
+        return TemporaryError(
+            "bus_unreachable",
+            f"NATS at {self._address} does not answer ({cause or type(cause).__name__}). "
+            "Check that it runs, with JetStream on.",
+        )

@@ -1,0 +1,95 @@
+"""Key-value buckets of pydantic models, changed only by compare-and-swap."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Callable
+from functools import partial
+from typing import Generic, TypeVar
+
+from nats.js.errors import BadRequestError, KeyNotFoundError, KeyWrongLastSequenceError
+from nats.js.kv import KeyValue
+from pydantic import BaseModel, ValidationError
+
+from modelyard.bus.link import Link
+from modelyard.bus.streams import Stream
+from modelyard.errors import BlockedError
+
+M = TypeVar("M", bound=BaseModel)
+
+_WRONG_LAST_SEQUENCE = (10071, 10164)
+
+
+class Table(Generic[M]):
+    def __init__(self, link: Link, name: str, bucket: KeyValue, model: type[M]) -> None:
+        self._link = link
+        self._name = name
+        self._bucket = bucket
+        self._model = model
+
+    async def get(self, key: str) -> M | None:
+        return (await self._read(key))[0]
+
+    async def create(self, key: str, value: M) -> M:
+        """Store `value` unless the key has one. Returns whichever is stored."""
+        return await self.change(key, lambda current: current or value)
+
+    async def change(self, key: str, edit: Callable[[M | None], M]) -> M:
+        """Replace the value with `edit(value)`, again on a fresh read if another write came first.
+
+        `edit` may raise to leave the value alone.
+        """
+        attempted: M | None = None
+        while True:
+            current, revision = await self._read(key)
+            if current is not None and current == attempted:
+                return current  # the write arrived, and only its answer was lost
+            attempted = edit(current)
+            if attempted == current or await self._swap(key, attempted, revision):
+                return attempted
+
+    async def delete(self, key: str, only_if: Callable[[M], bool] = lambda _: True) -> None:
+        while True:
+            current, revision = await self._read(key)
+            if current is None or not only_if(current):
+                return
+            try:
+                await self._link.patiently(partial(self._bucket.delete, key, last=revision))
+            except BadRequestError as error:
+                if error.err_code not in _WRONG_LAST_SEQUENCE:
+                    raise
+
+    async def entries(
+        self, keys: str = ">", *, follow: bool = False
+    ) -> AsyncGenerator[tuple[str, M]]:
+        """Each matching key with its value and, to `follow`, again whenever that changes."""
+        prefix = f"$KV.{self._name}."
+        changes = Stream(self._link, f"KV_{self._name}").read(prefix + keys, follow=follow)
+        async with contextlib.aclosing(changes):
+            async for message in changes:
+                if message.data:  # a deletion's marker has none
+                    key = message.subject.removeprefix(prefix)
+                    yield key, self._parse(key, message.data)
+
+    async def _read(self, key: str) -> tuple[M | None, int]:
+        try:
+            entry = await self._link.patiently(partial(self._bucket.get, key))
+        except KeyNotFoundError as missing:
+            return None, missing.entry.revision if missing.entry else 0
+        return self._parse(key, entry.value or b""), entry.revision or 0
+
+    async def _swap(self, key: str, value: M, revision: int) -> bool:
+        body = value.model_dump_json().encode()
+        try:
+            await self._link.patiently(partial(self._bucket.update, key, body, last=revision))
+        except KeyWrongLastSequenceError:
+            return False
+        return True
+
+    def _parse(self, key: str, body: bytes) -> M:
+        try:
+            return self._model.model_validate_json(body)
+        except ValidationError as error:
+            raise BlockedError(
+                "unknown_format",
+                f"{key} in the bucket {self._name} has a format that this version of modelyard "
+                "does not know. If a newer version wrote it, upgrade.",
+            ) from error

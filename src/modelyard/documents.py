@@ -1,0 +1,102 @@
+"""Reads the JSON, YAML and TOML files that people write, however their editor saved them."""
+
+import codecs
+import json
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from modelyard.errors import PermanentError
+
+MAX_DOCUMENT_BYTES = 256 * 1024
+MAX_DOCUMENT_VALUES = 10_000
+MAX_DOCUMENT_DEPTH = 16
+
+SYNTAXES = {".json": "json", ".yaml": "yaml", ".yml": "yaml", ".toml": "toml"}
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_document(path: Path, *, syntax: str | None = None) -> dict[str, Any]:
+    """The file's keys and values, with its top-level keys in `snake_case`."""
+    syntax = syntax or SYNTAXES.get(path.suffix.lower())
+    try:
+        if syntax is None:
+            raise ValueError("its name should end in .json, .yaml or .toml")
+        with path.open("rb") as file:
+            data = file.read(MAX_DOCUMENT_BYTES + 1)
+        if len(data) > MAX_DOCUMENT_BYTES:
+            raise ValueError(f"it is larger than {MAX_DOCUMENT_BYTES // 1024} KiB")
+        document = _parse(decode_text(data), syntax)
+        if not isinstance(document, dict):
+            raise ValueError("it should hold keys and values")
+        _check_extent(document)
+        return snake_keys(document)
+    except OSError as error:
+        raise PermanentError("bad_file", f"Cannot read {path}: {error.strerror}.") from error
+    except RecursionError as error:
+        raise PermanentError("bad_file", f"Cannot read {path}: it is nested too deeply.") from error
+    except ValueError as error:
+        raise PermanentError("bad_file", f"Cannot read {path}: {error}.") from error
+
+
+def decode_text(data: bytes) -> str:
+    """Text with `\\n` line ends, from UTF-8 or from whatever its byte order mark says."""
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8. Save the file as UTF-8") from error
+    return re.sub(r"\r+\n?", "\n", text)
+
+
+def snake_keys(mapping: dict[Any, Any]) -> dict[str, Any]:
+    """`Model Repo`, `model-repo` and `modelRepo` all become `model_repo`."""
+
+    def snake(key: Any) -> str:
+        parted = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key).strip())
+        return re.sub(r"[-\s]+", "_", parted).lower()
+
+    return unique_keys((snake(key), value) for key, value in mapping.items())
+
+
+def unique_keys(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    mapping: dict[Any, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key {key} is given twice")
+        mapping[key] = value
+    return mapping
+
+
+def _parse(text: str, syntax: str) -> Any:
+    if syntax == "json":
+        return json.loads(text, object_pairs_hook=unique_keys)
+    if syntax == "toml":
+        return tomllib.loads(text)
+    from modelyard.plain_yaml import load_yaml  # PyYAML would slow every command's start
+
+    return load_yaml(text)
+
+
+def _check_extent(document: Any) -> None:
+    """Refuse what is small on disk and huge in memory, as YAML's aliases allow."""
+    pending = [(document, 1)]
+    for _ in range(MAX_DOCUMENT_VALUES):
+        if not pending:
+            return
+        value, depth = pending.pop()
+        if depth > MAX_DOCUMENT_DEPTH:
+            raise RecursionError
+        if isinstance(value, dict | list):
+            inner = value.values() if isinstance(value, dict) else value
+            pending += [(each, depth + 1) for each in inner]
+    raise ValueError(f"it holds more than {MAX_DOCUMENT_VALUES:,} values")

@@ -1,0 +1,125 @@
+"""Settings, from arguments, then `MODELYARD_*` variables, then a TOML file."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic_settings import (
+    BaseSettings,
+    InitSettingsSource,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+    SettingsError,
+)
+
+from modelyard.documents import read_document
+from modelyard.errors import PermanentError
+from modelyard.schemas.mistakes import did_you_mean, explain
+from modelyard.settings.arena import ArenaSettings
+from modelyard.settings.bus import BusSettings
+from modelyard.settings.cluster import ClusterSettings
+from modelyard.settings.evaluation import EvaluationSettings
+from modelyard.settings.gateway import GatewaySettings
+from modelyard.settings.pipeline import PipelineSettings
+from modelyard.settings.sections import OnCluster
+from modelyard.settings.serving import ServingSettings
+
+PREFIX = "MODELYARD_"
+_DEFAULT_HOME = "~/.modelyard"
+
+
+def has_gpu() -> bool:
+    """Whether this machine offers an NVIDIA GPU, told without importing torch."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    driver = Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()
+    return driver and not hidden and shutil.which("nvidia-smi") is not None
+
+
+class Settings(
+    BusSettings,
+    PipelineSettings,
+    ServingSettings,
+    ClusterSettings,
+    EvaluationSettings,
+    GatewaySettings,
+    ArenaSettings,
+    BaseSettings,
+):
+    """Every setting. `Settings(lease_seconds=5)` wins over `MODELYARD_LEASE_SECONDS`."""
+
+    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, extra="forbid")
+
+    home: Path = Path(_DEFAULT_HOME)
+    """The local stack's data: records, artifacts and logs."""
+    config: Path | None = None
+    """The TOML file of settings. Unset, it is `config.toml` in the home folder, if there."""
+    cache: Path = Field(
+        default_factory=lambda: Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "modelyard")
+    )
+    """Where fetched programs are kept. Unset, it is `~/.cache/modelyard`."""
+
+    @classmethod
+    def load(cls, **given: Any) -> Self:
+        """Read the settings, and report every mistake in them as one error."""
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            raise PermanentError("bad_settings", f"Bad settings: {explain(error, cls)}") from error
+        except SettingsError as error:
+            raise PermanentError("bad_settings", f"Bad settings: {error}. Give JSON.") from error
+
+    @classmethod
+    def check_names(cls, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in cls.model_fields:
+                hint = did_you_mean(name, cls.model_fields)
+                raise PermanentError("bad_settings", f"There is no setting {name}.{hint}")
+
+    @property
+    def light(self) -> bool:
+        return not has_gpu() if self.light_defaults is None else self.light_defaults
+
+    def as_environment(self) -> dict[str, str]:
+        """Variables that give a child process these very settings."""
+        plain = self.model_dump(mode="json", exclude_none=True)
+        plain |= {name: v.get_secret_value() for name, v in self if isinstance(v, SecretStr)}
+        return {
+            f"{PREFIX}{name.upper()}": value if isinstance(value, str) else json.dumps(value)
+            for name, value in plain.items()
+        }
+
+    @field_validator("home", "config", "cache", "nats_server")
+    @classmethod
+    def _absolute(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser().absolute()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _cluster_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("serving") != "kserve":
+            return given
+        return {
+            name: mark.default
+            for name, field in cls.model_fields.items()
+            for mark in field.metadata
+            if isinstance(mark, OnCluster)
+        } | given
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        given = env_settings() | init_settings()
+        usual = Path(given.get("home") or _DEFAULT_HOME, "config.toml").expanduser()
+        file = given.get("config") or (usual if usual.exists() else None)
+        from_file = read_document(Path(file).expanduser(), syntax="toml") if file else {}
+        return init_settings, env_settings, InitSettingsSource(settings_cls, from_file)

@@ -1,0 +1,22 @@
+"""Settings of where models are served and stored, and of how drift is repaired."""
+
+from typing import Annotated, Literal
+
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from modelyard.settings.sections import OnCluster, Section
+
+
+class ServingSettings(Section):
+    serving: Literal["process"] = "process"
+    """What runs inference services."""
+    engine: Literal["auto", "predictor", "vllm"] = "auto"
+    """The server of a `process` service. `auto` is vLLM where it is installed beside a GPU."""
+    repair_seconds: Annotated[PositiveFloat, OnCluster(30.0)] = 2.0
+    """How often the manager looks for lost services and unpublished events."""
+    sweep_seconds: Annotated[PositiveFloat, OnCluster(300.0)] = 60.0
+    """How often the deleter looks for orphans."""
+    orphan_grace_seconds: Annotated[NonNegativeFloat, OnCluster(600.0)] = 60.0
+    """How long something that no record knows of is left before it is removed."""
+    teardown_grace_seconds: Annotated[NonNegativeFloat, OnCluster(86_400.0)] = 604_800.0
+    """How long a failed or inactive submission keeps its artifact."""

@@ -1,0 +1,48 @@
+"""Runs work beside the tasks that guard it."""
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine, Iterable
+from typing import Any, NoReturn, TypeVar
+
+T = TypeVar("T")
+
+
+async def guarded(work: Coroutine[Any, Any, T], *guards: Coroutine[Any, Any, NoReturn]) -> T:
+    """The result of `work`, unless a guard raises first: then `work` is cancelled.
+
+    However this ends, `work` has wholly stopped before the guards do, so a heartbeat goes on
+    while a cancelled job cleans up.
+    """
+    worker = asyncio.create_task(work)
+    watchers = [asyncio.create_task(guard) for guard in guards]
+    try:
+        await asyncio.wait([worker, *watchers], return_when=asyncio.FIRST_COMPLETED)
+        for watcher in watchers:
+            if watcher.done():
+                watcher.result()
+        return worker.result()
+    finally:
+        try:
+            await stop([worker])
+        finally:
+            await stop(watchers)
+
+
+async def stop(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Cancel the tasks and wait until they have ended, even if cancelled meanwhile."""
+    running = list(tasks)
+    interrupted = False
+    while pending := [task for task in running if not task.done()]:
+        for task in pending:
+            task.cancel()
+        try:
+            # Python 3.11's wait_for, which nats-py uses, can swallow a cancellation.
+            await asyncio.wait(pending, timeout=2)
+        except asyncio.CancelledError:
+            interrupted = True
+    for task in running:
+        with contextlib.suppress(asyncio.CancelledError):
+            task.exception()  # retrieved, so that asyncio does not report it as lost
+    if interrupted:
+        raise asyncio.CancelledError

@@ -1,0 +1,50 @@
+"""The worker loop that every service runs, and what a service gives to it."""
+
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from modelyard.schemas.events import Event
+from modelyard.schemas.stages import Change, Stage
+from modelyard.worker.job import Job
+
+__all__ = ["Chore", "Job", "Reaction", "Route", "Service", "StageRoute"]
+
+
+@dataclass(frozen=True)
+class StageRoute:
+    """When `event` comes and `stage` is due, run `handler` and commit what it returns."""
+
+    event: type[Event]
+    stage: Stage
+    handler: Callable[[Job], Coroutine[Any, Any, Change]]
+    slots: int = 1
+    """How many of these events one replica works on at once."""
+
+
+@dataclass(frozen=True)
+class Reaction:
+    """When `event` comes, call `handler`, if any. An outside request is applied first."""
+
+    event: type[Event]
+    handler: Callable[[Any], Awaitable[None]] | None = None
+    slots: int = 1
+
+
+Route = StageRoute | Reaction
+
+
+@dataclass(frozen=True)
+class Chore:
+    """Work that no event asks for: done at the start, and then every `seconds`."""
+
+    work: Callable[[], Awaitable[None]]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Service:
+    routes: Sequence[Route]
+    chores: Sequence[Chore] = ()
+    daemons: Sequence[Callable[[], Coroutine[Any, Any, NoReturn]]] = ()
+    """Run for as long as the service does. If one raises, the service ends."""

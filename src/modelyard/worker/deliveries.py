@@ -1,0 +1,88 @@
+"""What happens to one delivered event. This is the only place that acks."""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass
+from typing import NoReturn
+
+import nats.errors
+import structlog
+from nats.aio.msg import Msg
+
+from modelyard.bus import Bus
+from modelyard.bus.intake import Envelope
+from modelyard.schemas.events import Event, Request, parse_event
+from modelyard.settings import Settings
+from modelyard.tasks import guarded
+from modelyard.worker import Reaction, Route
+from modelyard.worker.setbacks import backoff
+from modelyard.worker.stages import StageRunner
+
+log = structlog.get_logger()
+
+# A request can overtake the admission, or the other request, that it depends on.
+_REQUEST_TRIES = 7
+_REQUEST_PAUSE = 0.5
+
+
+@dataclass(frozen=True)
+class Deliveries:
+    bus: Bus
+    settings: Settings
+    stages: StageRunner
+
+    async def handle(self, route: Route, message: Msg) -> None:
+        """Ack the event once all that follows from it is committed; else have it come again."""
+        structlog.contextvars.bind_contextvars(subject=message.subject)
+        try:
+            again_in = await guarded(self._act(route, message), self._heartbeat(message))
+        except Exception:
+            log.exception("The event could not be handled, and will come again.")
+            again_in = backoff(message.metadata.num_delivered, self.settings.max_backoff_seconds)
+        with contextlib.suppress(nats.errors.Error):  # then it comes again, which is harmless
+            await (message.ack() if again_in is None else message.nak(delay=again_in))
+
+    async def _act(self, route: Route, message: Msg) -> float | None:
+        deliveries = message.metadata.num_delivered
+        envelope = Envelope(message.subject, message.data, message.metadata.sequence.stream)
+        try:
+            event = parse_event(route.event, message.data)
+        except ValueError as mistake:
+            log.warning("Rejected an event.", reason=str(mistake))
+            await self.bus.intake.reject(envelope, str(mistake))
+            return None
+        if isinstance(event, Request):
+            final = deliveries >= _REQUEST_TRIES
+            receipt = await self.bus.intake.accept(envelope, event, final=final)
+            if receipt is None:
+                return _REQUEST_PAUSE
+            if receipt.refusal is not None:
+                log.warning("Rejected a request.", reason=receipt.refusal)
+                return None
+            event = event.model_copy(update={"submission_id": receipt.submission_id})
+        structlog.contextvars.bind_contextvars(submission_id=event.submission_id)
+        return await self._dispatch(route, event, deliveries)
+
+    async def _dispatch(self, route: Route, event: Event, deliveries: int) -> float | None:
+        if isinstance(route, Reaction):
+            if route.handler is not None:
+                await route.handler(event)
+            return None
+        record = await self.bus.records.get(event.submission_id or "")
+        if record is None:
+            log.warning("Dropped an event of a submission that has no record.")
+            return None
+        await self.bus.records.send_outbox(record)  # an earlier delivery may have died before it
+        # A request is judged when it is applied. After that it is only a reason to look.
+        generation = record.generation if isinstance(event, Request) else event.generation
+        if not record.is_due(route.stage, generation):
+            log.debug("Dropped an event whose stage is not due.")
+            return None
+        structlog.contextvars.bind_contextvars(stage=route.stage, generation=generation)
+        return await self.stages.run(route, record, deliveries)
+
+    async def _heartbeat(self, message: Msg) -> NoReturn:
+        while True:
+            await asyncio.sleep(self.settings.lease_seconds / 5)
+            with contextlib.suppress(nats.errors.Error):
+                await message.in_progress()

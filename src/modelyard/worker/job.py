@@ -1,0 +1,74 @@
+"""One attempt at one stage of one submission, as its handler sees it."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import structlog
+
+from modelyard.bus import Bus
+from modelyard.bus.journal import Level, LogLine, Progress
+from modelyard.bus.leases import stage_lease
+from modelyard.schemas.lifecycle import Refusal
+from modelyard.schemas.record import Record
+from modelyard.schemas.stages import BUILDING_STAGES, Change, ProgressSaved, Stage
+
+log = structlog.get_logger()
+
+_WATCH_SECONDS = 0.25
+
+
+class WithdrawnError(Exception):
+    """The stage is no longer due: its submission was torn down, or has moved on without it."""
+
+
+class Job:
+    def __init__(self, bus: Bus, record: Record, stage: Stage) -> None:
+        self.record = record
+        self.stage = stage
+        self._bus = bus
+        self._progress: Progress | None = None
+
+    async def say(self, entry: str, level: Level = "INFO") -> None:
+        """Add a line to the submission's log."""
+        getattr(log, level.lower())(entry)
+        await self._bus.journal.write(self.record.submission_id, LogLine(level=level, entry=entry))
+
+    def progress(self, done: int, total: int, unit: str = "requests") -> None:
+        """Say how far the work is. Cheap enough to call at any rate."""
+        self._progress = Progress(stage=self.stage, done=done, total=total, unit=unit)
+
+    async def commit(self, change: Change) -> None:
+        """Commit `change` for this job's generation. Raises WithdrawnError if it is refused."""
+        change = change.model_copy(update={"generation": self.record.generation})
+        result = await self._bus.records.commit(self.record.submission_id, change)
+        if isinstance(result, Refusal):
+            raise WithdrawnError(result.reason)
+        self.record = result
+
+    @property
+    def saved(self) -> dict[str, Any] | None:
+        """What an earlier attempt at this stage saved."""
+        return self.record.ledger.saved.get(self.stage)
+
+    async def save(self, state: dict[str, Any]) -> None:
+        """Keep a little JSON on the record, for the next attempt to go on from."""
+        await self.commit(ProgressSaved(stage=self.stage, state=state))
+
+    async def builders_stopped(self, stages: Iterable[Stage] = BUILDING_STAGES) -> None:
+        """Wait until no worker can still be making something for this submission."""
+        for stage in stages:
+            lease = stage_lease(self.record.submission_id, stage)
+            while await self._bus.leases.is_held(lease):  # noqa: ASYNC110 (a lapse sends no signal)
+                await asyncio.sleep(0.05)
+
+    async def watch(self) -> NoReturn:
+        """Pass progress on, and raise WithdrawnError once the stage is no longer due."""
+        submission_id = self.record.submission_id
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            if self._progress is not None:
+                await self._bus.journal.report(submission_id, self._progress)
+            current = await self._bus.records.get(submission_id)
+            if current is None or not current.is_due(self.stage, self.record.generation):
+                raise WithdrawnError(f"The {self.stage} stage is no longer due.")

@@ -1,0 +1,102 @@
+"""A service as a process of its own: its logging, its connection and its signals."""
+
+import asyncio
+import logging
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from typing import NoReturn
+
+import structlog
+
+from modelyard.bus import Bus
+from modelyard.bus.endpoints import find_bus
+from modelyard.bus.layout import create_layout
+from modelyard.bus.link import Link
+from modelyard.errors import TemporaryError
+from modelyard.settings import Settings
+from modelyard.tasks import guarded
+from modelyard.worker import Service
+from modelyard.worker.loop import Worker
+
+log = structlog.get_logger()
+
+OpenService = Callable[[Settings, Bus], AbstractAsyncContextManager[Service]]
+"""Each service has one such function, which wires its handlers to what they need."""
+
+
+async def serve(name: str, open_service: OpenService, settings: Settings) -> None:
+    """Run the service until SIGINT or SIGTERM."""
+    _set_up_logging(name, settings)
+    stopping = asyncio.Event()
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(signal_number, stopping.set)
+    try:
+        await guarded(_serve(name, open_service, settings, stopping), _overdue(stopping, settings))
+    except _OverdueError:
+        log.warning("Stopped while still waiting for NATS or a job.")
+    else:
+        log.info("Stopped.")
+
+
+async def _serve(
+    name: str, open_service: OpenService, settings: Settings, stopping: asyncio.Event
+) -> None:
+    link = await _connect(name, settings, stopping)
+    if link is None:
+        return
+    try:
+        await create_layout(link, settings)
+        bus = await Bus.open(link, settings)
+        async with open_service(settings, bus) as service:
+            await Worker(name, service, bus, settings).run(stopping)
+    finally:
+        await link.close()
+
+
+async def _connect(name: str, settings: Settings, stopping: asyncio.Event) -> Link | None:
+    url = find_bus(settings)
+    complained = False
+    while not stopping.is_set():
+        try:
+            return await Link.connect(settings, url, name=f"modelyard-{name}")
+        except TemporaryError as error:
+            if not complained:
+                log.warning("Waiting for NATS.", reason=error.message)
+            complained = True
+            await asyncio.sleep(0.5)
+    return None
+
+
+class _OverdueError(Exception):
+    pass
+
+
+async def _overdue(stopping: asyncio.Event, settings: Settings) -> NoReturn:
+    await stopping.wait()
+    await asyncio.sleep(settings.stop_grace_seconds + 7)
+    raise _OverdueError
+
+
+def _set_up_logging(name: str, settings: Settings) -> None:
+    renderer: structlog.typing.Processor = (
+        structlog.processors.JSONRenderer()
+        if settings.log_format == "json"
+        # Plain tracebacks, because the rich ones show local variables, secrets among them.
+        else structlog.dev.ConsoleRenderer(
+            colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback
+        )
+    )
+    structlog.configure(
+        processors=[
+            structlog.contextvars.merge_contextvars,
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            structlog.processors.format_exc_info,
+            renderer,
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )
+    structlog.contextvars.bind_contextvars(service=name)

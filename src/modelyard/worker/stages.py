@@ -1,0 +1,102 @@
+"""Runs one stage: take its lease, start it, run its handler, and commit how that ended."""
+
+import asyncio
+from dataclasses import dataclass
+from functools import partial
+from typing import NoReturn
+
+import structlog
+
+from modelyard.bus import Bus
+from modelyard.bus.leases import LeaseLostError, stage_lease
+from modelyard.errors import BusyError, ModelyardError, PermanentError
+from modelyard.schemas.events import SubmissionAudit
+from modelyard.schemas.lifecycle import Refusal
+from modelyard.schemas.record import Record
+from modelyard.schemas.stages import REMOVING_STAGES, Change, StagePaused, StageRun, StageStarted
+from modelyard.settings import Settings
+from modelyard.tasks import guarded
+from modelyard.worker import StageRoute
+from modelyard.worker.job import Job, WithdrawnError
+from modelyard.worker.setbacks import backoff, setback
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class StageRunner:
+    bus: Bus
+    settings: Settings
+    handing_back: asyncio.Event
+    """Set when the service stops, and its jobs must go to another replica."""
+
+    async def run(self, route: StageRoute, record: Record, deliveries: int) -> float | None:
+        """Returns the seconds after which the event must come again, or None if it need not."""
+        pause = backoff(deliveries, self.settings.max_backoff_seconds)
+        try:
+            finished = await self.bus.leases.holding(
+                stage_lease(record.submission_id, route.stage),
+                partial(self._attempt, route, record),
+                busy="Another worker is at this stage.",
+            )
+        except BusyError:
+            return min(pause, self.settings.lease_seconds / 10)
+        except LeaseLostError as error:
+            log.warning(error.message)
+            await self._ask_for_audit(record)
+            return pause
+        if finished:
+            return None
+        return 0 if self.handing_back.is_set() else pause
+
+    async def _attempt(self, route: StageRoute, record: Record) -> bool:
+        # The start is committed under the lease. So either it is refused, or a deleter that
+        # commits its intent later sees the lease and waits.
+        start = StageStarted(stage=route.stage, generation=record.generation)
+        started = await self.bus.records.commit(record.submission_id, start)
+        if isinstance(started, Refusal) or (run := started.run_of(route.stage)) is None:
+            return True
+        job = Job(self.bus, started, route.stage)
+        try:
+            outcome = await self._outcome(route, job, run)
+        except WithdrawnError as withdrawn:
+            log.info(str(withdrawn))
+            return True
+        try:
+            await job.commit(outcome)
+        except WithdrawnError as refused:
+            # Nothing is undone here, because a twin of this job may own the same names.
+            log.info("The result came too late.", reason=str(refused))
+            await self._ask_for_audit(record)
+            return True
+        if not isinstance(outcome, StagePaused):
+            log.info("Stage ended.", outcome=type(outcome).__name__)
+            return True
+        if outcome.note != run.note:
+            await job.say(f"The {route.stage} stage is {outcome.state}: {outcome.note}", "WARNING")
+        return False
+
+    async def _outcome(self, route: StageRoute, job: Job, run: StageRun) -> Change:
+        most = self.settings.max_attempts
+        try:
+            if run.fruitless_attempts > most and route.stage not in REMOVING_STAGES:
+                raise PermanentError(
+                    "keeps_dying",
+                    f"The {route.stage} stage was started {most} times, and the process doing the "
+                    "work died before it could finish. The usual cause is too little memory.",
+                )
+            return await guarded(route.handler(job), job.watch(), self._until_handing_back())
+        except WithdrawnError:
+            raise
+        except Exception as error:
+            if not isinstance(error, ModelyardError):
+                log.exception("The handler has a bug.")
+            return setback(error, job.record.run_of(route.stage) or run, most)
+
+    async def _until_handing_back(self) -> NoReturn:
+        await self.handing_back.wait()
+        raise BusyError("worker_stopped", "Its worker was stopped, and the next will take it up.")
+
+    async def _ask_for_audit(self, record: Record) -> None:
+        audit = SubmissionAudit(submission_id=record.submission_id, generation=record.generation)
+        await self.bus.records.publish(audit)

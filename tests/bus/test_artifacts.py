@@ -1,0 +1,15 @@
+async def test_an_artifact_is_given_up_only_by_its_last_user(yard):
+    artifacts = yard.bus.artifacts
+    key = await artifacts.join("abc", "a", 1)
+    assert await artifacts.join("abc", "b", 1) == key
+    assert await artifacts.leave("abc", "a", 1) == ()
+    assert await artifacts.leave("abc", "b", 1) == (key,)
+    assert await artifacts.leave("abc", "b", 1) == (key,), "due until it is seen to be gone"
+    await artifacts.note_gone(key)
+    assert await artifacts.leave("abc", "b", 1) == ()
+
+
+async def test_a_late_deleter_takes_nothing_from_a_later_generation(yard):
+    await yard.bus.artifacts.join("abc", "a", 2)
+    assert await yard.bus.artifacts.leave("abc", "a", 1) == ()
+    assert (await yard.bus.artifacts.usage("abc")).users == {"a": 2}
