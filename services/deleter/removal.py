@@ -1,0 +1,59 @@
+"""Removes what a submission holds. Each step returns only once its object is seen to be gone."""
+
+from dataclasses import dataclass
+
+from modelyard.bus.artifacts import ArtifactUsers
+from modelyard.errors import TemporaryError
+from modelyard.schemas.events import SubmissionTorndown
+from modelyard.schemas.record import Record
+from modelyard.schemas.stages import StageFinished
+from modelyard.serving import ServiceId, Serving
+from modelyard.stores import ArtifactStore
+from modelyard.worker import Job
+
+
+@dataclass(frozen=True)
+class Remover:
+    serving: Serving
+    store: ArtifactStore
+    artifacts: ArtifactUsers
+
+    async def tear_down(self, job: Job) -> SubmissionTorndown:
+        """Remove the service, then every artifact that no other submission uses."""
+        await self._remove_service(job)
+        for digest in job.record.ledger.claims:
+            await self.leave_artifact(digest, job.record)
+        return SubmissionTorndown()
+
+    async def release(self, job: Job) -> StageFinished:
+        """Remove the service of a failed or inactive submission, and any unfinished artifact."""
+        await self._remove_service(job)
+        record = job.record
+        for digest in record.ledger.claims:
+            if record.artifact is None or digest != record.artifact.digest:
+                await self.leave_artifact(digest, record)
+        return StageFinished(stage="release")
+
+    async def remove_profiler(self, job: Job) -> StageFinished:
+        await job.builders_stopped(["deploy_profiler"])
+        await self.serving.delete(ServiceId.of(job.record, profiler=True))
+        return StageFinished(stage="remove_profiler")
+
+    async def leave_artifact(self, digest: str, record: Record) -> None:
+        for key in await self.artifacts.leave(digest, record.submission_id, record.generation):
+            await self.remove_artifact(key)
+            await self.artifacts.note_gone(key)
+
+    async def remove_artifact(self, key: str) -> None:
+        await self.store.delete(key)
+        if await self.store.exists(key):
+            raise TemporaryError(
+                "artifact_remains", f"{self.store.uri(key)} is still there after its deletion."
+            )
+
+    async def _remove_service(self, job: Job) -> None:
+        await job.builders_stopped()
+        await self.serving.delete(ServiceId.of(job.record))
+        await self.serving.delete(ServiceId.of(job.record, profiler=True))
+        if job.record.run_of("deploy") is not None:
+            await job.say("The inference service is gone.")

@@ -1,0 +1,81 @@
+"""Compares what exists with what the records want, and removes this installation's orphans."""
+
+import asyncio
+import time
+from collections.abc import Hashable
+
+import structlog
+
+from modelyard.bus import Bus
+from modelyard.bus.artifacts import current_key, digest_of
+from modelyard.services.deleter.removal import Remover
+from modelyard.serving import ServiceId
+
+log = structlog.get_logger()
+
+
+class Sweep:
+    """What a record rules out goes at once. What no record knows of goes after a grace period.
+
+    Things are listed before their records are read. Since intent is committed before anything
+    is made, whatever is listed and then found unwanted is unwanted for good.
+    """
+
+    def __init__(self, bus: Bus, remover: Remover, grace_seconds: float) -> None:
+        self._bus = bus
+        self._remover = remover
+        self._grace_seconds = grace_seconds
+        self._unknown_since: dict[Hashable, float] = {}
+        self._one_at_a_time = asyncio.Lock()
+
+    async def run(self) -> None:
+        async with self._one_at_a_time:
+            services = [found.id for found in await self._remover.serving.services()]
+            keys = await self._remover.store.keys()
+            self._unknown_since = {
+                thing: self._unknown_since[thing]
+                for thing in (*services, *keys)
+                if thing in self._unknown_since
+            }
+            # Side by side, so that one stuck deletion holds up no other.
+            outcomes = await asyncio.gather(
+                *(self._sweep_service(service) for service in services),
+                self._sweep_artifacts(keys),
+                return_exceptions=True,
+            )
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                raise outcome
+
+    async def _sweep_service(self, service: ServiceId) -> None:
+        record = await self._bus.records.get(service.submission_id)
+        if record is None:
+            orphan = self._grace_is_over(service)
+        elif service == (current := ServiceId.of(record, profiler=service.is_profiler)):
+            orphan = not (record.wants_profiler if service.is_profiler else record.wants_service)
+        else:
+            orphan = current.is_later_than(service) or self._grace_is_over(service)
+        if orphan:
+            await self._remover.serving.delete(service)
+            log.info("Removed an orphaned service.", submission_id=service.submission_id)
+
+    async def _sweep_artifacts(self, keys: set[str]) -> None:
+        for key in keys:
+            digest = digest_of(key)
+            usage = await self._bus.artifacts.usage(digest)
+            if usage is not None and usage.users and key == current_key(digest, usage):
+                await self._drop_departed(digest, usage.users)
+            elif (usage is not None and usage.is_earlier_copy(key)) or self._grace_is_over(key):
+                await self._remover.remove_artifact(key)
+                log.info("Removed an orphaned artifact.", key=key)
+
+    async def _drop_departed(self, digest: str, users: dict[str, int]) -> None:
+        """A quantizer that had lost its lease may have joined after its submission was gone."""
+        for user in users:
+            record = await self._bus.records.get(user)
+            if record is not None and record.status == "torndown":
+                await self._remover.leave_artifact(digest, record)
+
+    def _grace_is_over(self, thing: Hashable) -> bool:
+        since = self._unknown_since.setdefault(thing, time.monotonic())
+        return time.monotonic() - since >= self._grace_seconds

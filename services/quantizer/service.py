@@ -1,0 +1,169 @@
+"""The quantizer on the bus: it finds a submission's artifact, or makes it."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from modelyard.backends import open_store
+from modelyard.bus import Bus
+from modelyard.errors import PermanentError
+from modelyard.schemas.artifact import Manifest, ModelFacts
+from modelyard.schemas.events import (
+    Artifact,
+    ModelQuantized,
+    SubmissionCreated,
+    SubmissionRedeploy,
+)
+from modelyard.schemas.prompting import Formatter, GenerationParams
+from modelyard.schemas.record import Record
+from modelyard.schemas.stages import ArtifactClaimed
+from modelyard.services.quantizer.build import build_artifact, ensure_verified
+from modelyard.services.quantizer.plan import Plan, make_plan, warm_up
+from modelyard.services.quantizer.schemes import default_scheme
+from modelyard.settings import Settings
+from modelyard.stores import ArtifactStore
+from modelyard.stores.manifests import read_manifest
+from modelyard.worker import Job, Service, StageRoute
+
+
+@asynccontextmanager
+async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
+    await asyncio.to_thread(warm_up)
+    async with open_store(settings, bus.installation) as store:
+        quantize = Quantizer(settings, bus, store).quantize
+        yield Service(
+            [
+                StageRoute(SubmissionCreated, "quantize", quantize, settings.quantize_jobs),
+                StageRoute(SubmissionRedeploy, "quantize", quantize, settings.quantize_jobs),
+            ]
+        )
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    settings: Settings
+    bus: Bus
+    store: ArtifactStore
+
+    async def quantize(self, job: Job) -> ModelQuantized:
+        """Quantize, and drop the submitter's Hub token unless another attempt will need it."""
+        drop_token = partial(self.bus.source_tokens.delete, job.record.ledger.admission_key)
+        try:
+            quantized = await self._quantize(job)
+        except PermanentError:
+            await drop_token()
+            raise
+        await drop_token()
+        return quantized
+
+    async def _quantize(self, job: Job) -> ModelQuantized:
+        record = job.record
+        if record.artifact is not None:  # a redeploy, which needs no source while this is whole
+            key = await self._claim(job, record.artifact.digest)
+            if manifest := await self._finished(key):
+                return self._quantized(record, key, manifest, record.model_revision, reused=True)
+
+        plan = await self._plan(record)
+        self._params(record, plan.model)  # refuses before any weight has moved
+        pinned = f" at {plan.revision[:12]}" if plan.revision else ""
+        await job.say(
+            f"Found {plan.model.architecture}{pinned}, with {plan.model.num_parameters:,} "
+            f"parameters in {plan.source_bytes / 1e6:,.1f} MB."
+        )
+        key = await self._claim(job, plan.digest)
+        manifest, reused = await self.bus.leases.holding(
+            f"artifact.{key}",
+            partial(self._find_or_make, job, plan, key),
+            busy="Another submission is quantizing the same weights, and both will use the result.",
+        )
+        return self._quantized(record, key, manifest, plan.revision, reused=reused)
+
+    async def _plan(self, record: Record) -> Plan:
+        model, revision = record.submission.source
+        given = await self.bus.source_tokens.get(record.ledger.admission_key)
+        fallback = None if record.is_internal_developer else ""  # the operator's token, or none
+        return await make_plan(
+            model,
+            revision=record.model_revision or revision,
+            scheme=record.submission.scheme or default_scheme(self.settings.compute_capability),
+            max_bytes=self.settings.max_model_bytes,
+            token=given.token if given else fallback,
+            allow_folders=self.settings.allow_folders and record.is_internal_developer,
+        )
+
+    async def _claim(self, job: Job, digest: str) -> str:
+        await job.commit(ArtifactClaimed(digest=digest))
+        record = job.record
+        return await self.bus.artifacts.join(digest, record.submission_id, record.generation)
+
+    async def _finished(self, key: str) -> Manifest | None:
+        manifest = await read_manifest(self.store, key)
+        if manifest is None:
+            return None
+        sizes = await self.store.files(key)
+        whole = all(sizes.get(name) == file.bytes for name, file in manifest.files.items())
+        return manifest if whole else None
+
+    async def _find_or_make(self, job: Job, plan: Plan, key: str) -> tuple[Manifest, bool]:
+        verify = plan.scheme == "w4a16" if self.settings.verify is None else self.settings.verify
+        if manifest := await self._finished(key):
+            if verify:
+                manifest = await ensure_verified(plan, self.store, key, manifest)
+            return manifest, True
+        manifest = await build_artifact(
+            plan,
+            self.store,
+            key,
+            device=self.settings.quantize_device,
+            verify=verify,
+            progress=partial(job.progress, unit="bytes"),
+        )
+        return manifest, False
+
+    def _params(self, record: Record, model: ModelFacts) -> GenerationParams:
+        try:
+            return record.submission.generation_params.resolved(
+                light=self.settings.light, context_length=model.context_length
+            )
+        except ValueError as error:
+            raise PermanentError("context_too_short", str(error)) from error
+
+    def _quantized(
+        self, record: Record, key: str, manifest: Manifest, revision: str | None, *, reused: bool
+    ) -> ModelQuantized:
+        self._check_fidelity(manifest)
+        fallback = None if manifest.model.has_chat_template else Formatter()
+        return ModelQuantized(
+            artifact=Artifact(
+                uri=self.store.uri(key),
+                scheme=manifest.scheme,
+                bytes=manifest.bytes,
+                reused=reused,
+                digest=manifest.digest,
+                key=key,
+                fidelity=manifest.fidelity,
+            ),
+            model=manifest.model,
+            model_revision=revision,
+            formatter=record.submission.formatter or fallback,
+            generation_params=self._params(record, manifest.model),
+        )
+
+    def _check_fidelity(self, manifest: Manifest) -> None:
+        kl, most = manifest.fidelity.kl, self.settings.max_kl
+        agreement, least = manifest.fidelity.top1_agreement, self.settings.min_top1_agreement
+        if kl is not None and most is not None and kl > most:
+            finding = f"its KL from the original is {kl:.3g}, and the limit is {most:g}"
+        elif agreement is not None and least is not None and agreement < least:
+            finding = (
+                f"it picks the original's token {agreement:.1%} of the time, under {least:.1%}"
+            )
+        else:
+            return
+        raise PermanentError(
+            "fidelity_too_low",
+            f"As {manifest.scheme} the model changes too much: {finding}. "
+            "Resubmit with a scheme that keeps more bits.",
+        )

@@ -1,0 +1,86 @@
+"""What runs inference services. Each one speaks `/v1/completions` as vLLM does."""
+
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+from modelyard.schemas.artifact import ModelFacts
+from modelyard.schemas.events import Artifact
+from modelyard.schemas.ids import service_name
+from modelyard.schemas.record import Record
+
+
+@dataclass(frozen=True)
+class ServiceId:
+    """A submission's live service or its profiling replica. Each keeps one name for good."""
+
+    submission_id: str
+    generation: int
+    profiler_run: int | None = None
+    """None for the live service."""
+
+    @classmethod
+    def of(cls, record: Record, *, profiler: bool = False) -> Self:
+        run = record.ledger.profiler_run if profiler else None
+        return cls(record.submission_id, record.generation, run)
+
+    @property
+    def is_profiler(self) -> bool:
+        return self.profiler_run is not None
+
+    def name(self, max_length: int = 63) -> str:
+        suffix = "-profiler" if self.is_profiler else ""
+        return service_name(self.submission_id, suffix=suffix, max_length=max_length)
+
+    def is_later_than(self, other: "ServiceId") -> bool:
+        """Of two that have the same name."""
+        return (self.generation, self.profiler_run or 0) > (
+            other.generation,
+            other.profiler_run or 0,
+        )
+
+
+@dataclass(frozen=True)
+class ServiceSpec:
+    """An inference service to start. It serves the model under the submission's id."""
+
+    id: ServiceId
+    artifact: Artifact
+    model: ModelFacts
+    max_model_len: int
+
+    @classmethod
+    def of(cls, record: Record, *, profiler: bool = False) -> Self:
+        assert record.artifact is not None, "only a quantized model is deployed"
+        assert record.model is not None
+        tokens = record.max_input_tokens + record.max_output_tokens
+        return cls(ServiceId.of(record, profiler=profiler), record.artifact, record.model, tokens)
+
+
+@dataclass(frozen=True)
+class Ready:
+    endpoint: str
+    gpu_counts: dict[str, int] | None
+
+
+@dataclass(frozen=True)
+class Found:
+    """An inference service that exists."""
+
+    id: ServiceId
+    alive: bool
+    """False if it has died and will not come back by itself."""
+
+
+class Serving(Protocol):
+    """A serving back end. It sees and touches only its own installation's services."""
+
+    async def apply(self, spec: ServiceSpec) -> None:
+        """Start the service unless it runs. It replaces an earlier one, never a later."""
+
+    async def wait_ready(self, spec: ServiceSpec) -> Ready:
+        """Wait until the service answers, or raise the true reason why it will not."""
+
+    async def services(self) -> list[Found]: ...
+
+    async def delete(self, service: ServiceId) -> None:
+        """Remove the service, unless a later one has its name. Returns once it is seen gone."""
