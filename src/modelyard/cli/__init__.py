@@ -1,0 +1,89 @@
+"""The `modelyard` command. Its modules import lazily, so that each command starts quickly."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from modelyard.cli import (
+    arena,
+    chatting,
+    doctor,
+    inspecting,
+    keys,
+    lifecycle,
+    profile,
+    quantize,
+    running,
+    submitting,
+)
+from modelyard.cli.options import key_and_value
+from modelyard.errors import ModelyardError
+
+_WRONG_CALLS = ("bad_settings", "bad_submission", "bad_file")
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+_PANELS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Submit": (running.run, submitting.submit, submitting.resubmit, chatting.chat),
+    "Look": (inspecting.status, inspecting.list_, inspecting.logs, inspecting.tail),
+    "Manage": (
+        lifecycle.deactivate,
+        lifecycle.redeploy,
+        lifecycle.retry,
+        lifecycle.teardown,
+        lifecycle.pin,
+    ),
+    "Operate": (running.up, running.service),
+    "Without a stack": (quantize.quantize,),
+}
+for panel, commands in _PANELS.items():
+    for command in commands:
+        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
+for module in (arena, doctor, keys, profile):
+    app.add_typer(module.commands)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"modelyard {version('modelyard')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    home: Annotated[Path | None, typer.Option(help="The local stack's data folder.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML file of settings.")] = None,
+    nats_url: Annotated[str | None, typer.Option(help="A NATS server to use.")] = None,
+    setting: Annotated[
+        list[str] | None, typer.Option("--setting", "-s", metavar="KEY=VALUE", help="Any setting.")
+    ] = None,
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Quantize, deploy, stress-check, rank and tear down Hugging Face chat models."""
+    given = dict(map(key_and_value, setting or []))
+    if given:
+        from modelyard.settings import Settings
+
+        Settings.check_names(given)
+    flags = given | {"home": home, "config": config, "nats_url": nats_url}
+    # As variables, flags win over those that were set, and reach child processes too.
+    os.environ.update({f"MODELYARD_{k.upper()}": str(v) for k, v in flags.items() if v is not None})
+
+
+def main() -> None:
+    try:
+        app(prog_name="modelyard")
+    except ModelyardError as error:
+        if "--json" in sys.argv:
+            typer.echo(json.dumps({"error": {"code": error.code, "message": error.message}}))
+        typer.echo(f"Error: {error.message}", err=True)
+        sys.exit(2 if error.code in _WRONG_CALLS else 1)

@@ -1,0 +1,5 @@
+"""`leaderboard` and `votes`."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,68 @@
+"""`chat`."""
+
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from modelyard.cli import options
+from modelyard.cli.output import say, show, show_json
+from modelyard.errors import PermanentError
+
+
+def chat(
+    submission_id: options.Id,
+    message: Annotated[
+        str | None, typer.Argument(help="Left out, each line of stdin is a message.")
+    ] = None,
+    memory: Annotated[str, typer.Option(help="The bot's persona.")] = "",
+    prompt: Annotated[str, typer.Option(help="The scene.")] = "",
+    bot_name: Annotated[str, typer.Option(help="What the templates call the bot.")] = "Bot",
+    user_name: Annotated[str, typer.Option(help="What the templates call you.")] = "You",
+    as_json: options.Json = False,
+) -> None:
+    """Get one reply from a deployed model, or hold a conversation with it."""
+    from modelyard.client import SyncClient
+    from modelyard.schemas.prompting import Conversation, Message
+
+    history: list[Message] = []
+    with SyncClient() as client:
+        record = client.status(submission_id)
+        if not record.is_serving and record.stage != "restore":  # say so before anything is typed
+            raise PermanentError("not_deployed", record.why_not_serving)
+        for text in _typed_messages() if message is None else [message]:
+            history.append(Message(sender="user", message=text))
+            conversation = Conversation(
+                memory=memory,
+                prompt=prompt,
+                chat_history=history,
+                bot_name=bot_name,
+                user_name=user_name,
+            )
+            reply = client.chat(submission_id, conversation)
+            history.append(Message(sender="bot", message=reply.text))
+            if as_json:
+                answer = {
+                    "model_name": record.model_name,
+                    "model_input": reply.prompt.text,
+                    "model_output": reply.text,
+                    "ranked_by": reply.ranked_by,
+                }
+                show_json(answer, one_line=message is None)
+            else:
+                show(reply.text)
+
+
+def _typed_messages() -> Iterator[str]:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        say("Type a message and press Enter. Ctrl-D ends the conversation.")
+    while True:
+        if interactive:
+            sys.stderr.write("> ")
+            sys.stderr.flush()
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.strip()

@@ -1,0 +1,54 @@
+"""The arguments and options that several commands share."""
+
+import functools
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Annotated, Any, ParamSpec
+
+import typer
+
+P = ParamSpec("P")
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="A submission's id.")]
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="A Hub id or URL, id@revision, a folder, or a JSON, YAML or TOML submission file.",
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Show progress until it is done.")]
+Scheme = Annotated[str | None, typer.Option(help="w8a8, fp8, w4a16 or none.")]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the repo.")]
+Name = Annotated[str | None, typer.Option(help="The name to show for the model.")]
+Sets = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Any field, parameter or template of the submission, such as temperature=0.8.",
+    ),
+]
+Overrides = Annotated[
+    Path | None, typer.Option("--with", metavar="FILE", help="A file of submission fields.")
+]
+
+
+def key_and_value(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise typer.BadParameter(f"{text!r} should have the form KEY=VALUE.")
+    return key.strip().lower().replace("-", "_"), value
+
+
+def asynchronous(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, None]:
+    """Lets typer call a coroutine function."""
+
+    @functools.wraps(command)
+    def call(*args: P.args, **kwargs: P.kwargs) -> None:
+        import asyncio
+
+        asyncio.run(command(*args, **kwargs))
+
+    return call

@@ -1,0 +1,5 @@
+"""`profile`."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,75 @@
+"""A record, laid out for a person."""
+
+from collections.abc import Iterator
+
+import typer
+
+from modelyard.cli.output import show_json, show_table
+from modelyard.schemas.record import Record
+from modelyard.schemas.stages import StageRun
+from modelyard.schemas.stress import StressCheck
+
+
+def show_record(record: Record, *, as_json: bool, sample: tuple[str, str] | None = None) -> None:
+    """`sample` is a message and the model's reply to it."""
+    if as_json:
+        extra = dict(zip(("sample_message", "sample_reply"), sample or (), strict=False))
+        show_json(record.as_json() | extra)
+    else:
+        show_table(None, [*_rows(record), *zip(("you", "model"), sample or (), strict=False)])
+
+
+def conclude(record: Record, *, as_json: bool, sample: tuple[str, str] | None = None) -> None:
+    """Print the record of a submission that was meant to deploy, and fail if it cannot."""
+    show_record(record, as_json=as_json, sample=sample)
+    if record.status not in ("pending", "deployed"):
+        raise typer.Exit(1)
+
+
+def stage_summary(run: StageRun) -> str:
+    facts = [f"{run.seconds:.1f} s"] if run.seconds is not None else []
+    facts += [run.state] if run.state != "done" else []
+    facts += [f"attempt {run.attempts}"] if run.attempts > 1 else []
+    return ", ".join(facts) + (f": {run.note}" if run.note and run.is_open else "")
+
+
+def _rows(record: Record) -> Iterator[tuple[str, str]]:
+    yield "submission", record.submission_id
+    reason = None if record.error and record.status == "failed" else record.status_reason
+    yield "status", record.status + (f": {reason}" if reason else "")
+    if error := record.error:
+        yield "error", f"{error.message} ({error.code}, at {error.stage})"
+    pinned = f" at {record.model_revision[:12]}" if record.model_revision else ""
+    yield "model", record.model_repo + pinned
+    if record.model:
+        yield "", f"{record.model.architecture}, {record.model.num_parameters:,} parameters"
+    if artifact := record.artifact:
+        reused = ", reused" if artifact.reused else ""
+        yield "artifact", f"{artifact.scheme}, {artifact.bytes / 1e6:,.1f} MB{reused}"
+        fidelity = artifact.fidelity
+        if fidelity.worst_tensor:
+            yield "", f"worst error {fidelity.worst_relative_error:.2%} in {fidelity.worst_tensor}"
+        if fidelity.kl is not None:
+            yield "", f"KL {fidelity.kl:.3g}, top-1 agreement {fidelity.top1_agreement:.1%}"
+    if record.endpoint:
+        yield "endpoint", record.endpoint
+    sizes = f"{record.max_input_tokens} tokens in, {record.max_output_tokens} out"
+    templates = "formatter" if record.formatter else "the model's chat template"
+    yield (
+        "prompts",
+        f"{sizes}, best of {record.best_of}" + (f", {templates}" if record.model else ""),
+    )
+    for index, run in enumerate(record.stages):
+        yield "" if index else "stages", f"{run.name:<15} {stage_summary(run)}"
+    if record.stress:
+        yield from _stress_rows(record.stress)
+
+
+def _stress_rows(stress: StressCheck) -> Iterator[tuple[str, str]]:
+    verdict = "passed" if stress.passed else "failed"
+    yield "stress", f"{verdict}, {stress.failures} failures, gate p70 <= {stress.gate_seconds:g} s"
+    if stress.percentiles:
+        some = (f"p{p} {stress.percentiles[p]:.2f} s" for p in ("50", "70", "90", "99"))
+        yield "", f"mean {stress.mean:.2f} s, {', '.join(some)}"
+    if stress.burst:
+        yield "", f"{stress.burst.requests} at once in {stress.burst.seconds:.2f} s"

@@ -1,0 +1,131 @@
+"""The commands that run modelyard itself: `run`, `up` and `service`."""
+
+import contextlib
+import importlib
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from modelyard.cli import options
+from modelyard.cli.options import asynchronous
+from modelyard.cli.output import say, show_json
+from modelyard.errors import BusyError
+from modelyard.services import NAMES
+
+if TYPE_CHECKING:
+    from modelyard.client import Client
+    from modelyard.schemas.record import Record
+    from modelyard.schemas.submission import Submission
+    from modelyard.settings import Settings
+
+_GREETING = "Hello! Who are you, and what can you do for me?"
+
+
+@asynchronous
+async def run(
+    model: options.Model,
+    scheme: options.Scheme = None,
+    revision: options.Revision = None,
+    name: options.Name = None,
+    sets: options.Sets = None,
+    file: options.Overrides = None,
+    as_json: options.Json = False,
+) -> None:
+    """Take a model through every stage, on a local stack of its own if none is running."""
+    from modelyard.cli.overrides import overrides
+    from modelyard.client.submissions import make_submission
+    from modelyard.settings import Settings
+
+    fields = overrides(file, sets, scheme=scheme, revision=revision, model_name=name)
+    submission = make_submission(model, fields)
+    if await _until_signalled(_run(Settings.load(), submission, as_json)):
+        say("Interrupted. The submission goes on whenever a stack runs: `modelyard up`.")
+        raise typer.Exit(1)
+
+
+@asynchronous
+async def up(as_json: options.Json = False) -> None:
+    """Run the local stack until Ctrl-C, restarting whatever dies."""
+    from modelyard.settings import Settings
+
+    await _until_signalled(_up(Settings.load(), as_json))
+    say("The local stack has stopped.")
+
+
+@asynchronous
+async def service(name: Annotated[str, typer.Argument(help=", ".join(NAMES))]) -> None:
+    """Run one service, as a Deployment does."""
+    if name not in NAMES:
+        raise typer.BadParameter(f"{name} is not a service. Choose from {', '.join(NAMES)}.")
+    from modelyard.settings import Settings
+    from modelyard.worker.process import serve
+
+    settings = Settings.load()
+    module = importlib.import_module(f"modelyard.services.{name}.service")
+    await serve(name, module.open_service, settings)
+
+
+async def _up(settings: "Settings", as_json: bool) -> None:
+    from modelyard.stack.supervisor import local_stack
+
+    say("Starting the local stack.")
+    async with local_stack(settings, NAMES) as stack:
+        say(f"Ready, with its data in {settings.home}. Try `modelyard submit MODEL --wait`.")
+        if as_json:
+            show_json({"home": str(settings.home), "pids": stack.endpoints.pids}, one_line=True)
+        await stack.supervise(say)
+
+
+async def _run(settings: "Settings", submission: "Submission", as_json: bool) -> None:
+    from modelyard.cli.record_view import conclude
+    from modelyard.client import Client
+    from modelyard.stack.supervisor import local_stack, until_stack_is_up
+    from modelyard.tasks import guarded
+
+    async with contextlib.AsyncExitStack() as resources:
+        stack = None
+        if settings.nats_url is None:
+            say("Getting the local stack ready.")
+            try:
+                stack = await resources.enter_async_context(local_stack(settings, NAMES))
+            except BusyError:
+                await until_stack_is_up(settings.home)
+        client = await resources.enter_async_context(Client(settings=settings))
+        job = _submit_and_settle(client, submission, deactivate=stack is not None)
+        record, reply = await (guarded(job, stack.supervise(say)) if stack else job)
+    conclude(record, as_json=as_json, sample=(_GREETING, reply) if reply is not None else None)
+    if stack is not None:
+        say(f"To bring it back: `modelyard up`, then `modelyard redeploy {record.submission_id}`.")
+
+
+async def _submit_and_settle(
+    client: "Client", submission: "Submission", *, deactivate: bool
+) -> "tuple[Record, str | None]":
+    from modelyard.cli.following import follow
+
+    record = await client.submit(submission)
+    say(f"Submitted as {record.submission_id}.")
+    record = await follow(client, record, lambda record: record.is_settled)
+    if record.status != "deployed":
+        return record, None
+    try:
+        return record, (await client.chat(record.submission_id, _GREETING)).text
+    finally:
+        if deactivate:
+            await client.deactivate(record.submission_id, wait=True)
+
+
+async def _until_signalled(work: Coroutine[Any, Any, None]) -> bool:
+    """Do the work, and cancel it on the first signal to stop. True if one came."""
+    import asyncio
+    import signal
+
+    task = asyncio.create_task(work)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    await asyncio.wait([task])
+    if not task.cancelled():
+        task.result()
+    return task.cancelled()

@@ -1,0 +1,237 @@
+"""The async client, which talks straight to the bus."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncGenerator, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from modelyard.bus import Bus
+from modelyard.bus.endpoints import find_bus
+from modelyard.bus.intake import Envelope
+from modelyard.bus.journal import LogLine, Progress
+from modelyard.bus.link import Link
+from modelyard.client.submissions import Model, make_resubmission, make_submission
+from modelyard.errors import PermanentError
+from modelyard.schemas import events
+from modelyard.schemas.mistakes import did_you_mean
+from modelyard.schemas.prompting import Conversation, Message
+from modelyard.schemas.record import Record
+from modelyard.schemas.stages import EVALUATION_OF, Evaluation
+from modelyard.settings import Settings
+
+if TYPE_CHECKING:
+    from modelyard.chat_models import ChatModels
+    from modelyard.prompts.chat import Reply
+
+_PATIENCE_SECONDS = 30
+
+
+def has_verdict(record: Record) -> bool:
+    """Whether it is known if the model can be deployed."""
+    return record.status != "pending"
+
+
+def is_settled(record: Record) -> bool:
+    return record.is_settled
+
+
+class Client:
+    """Submits models and follows them. It connects on first use; `async with` closes it.
+
+    With no arguments it reads the same settings as the command line. A failure raises a
+    `ModelyardError`, but a submission that fails is a result: see its record's `error`.
+    """
+
+    def __init__(
+        self,
+        nats_url: str | None = None,
+        *,
+        home: str | os.PathLike[str] | None = None,
+        settings: Settings | None = None,
+    ) -> None:
+        given = {"nats_url": nats_url, "home": home and Path(home)}
+        given = {name: value for name, value in given.items() if value is not None}
+        if settings is None or given:
+            settings = Settings.load(**dict(settings or {}) | given)
+        self._settings = settings
+        self._resources = contextlib.AsyncExitStack()
+        self._opening = asyncio.Lock()
+        self._bus: Bus | None = None
+        self._models: ChatModels | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        self._bus = self._models = None
+        await self._resources.aclose()
+
+    async def submit(
+        self,
+        /,
+        model: Model,
+        *,
+        wait: bool = False,
+        hf_auth_token: str | None = None,
+        **fields: Any,
+    ) -> Record:
+        """Submit a model. With `wait`, return once it is deployed or has failed."""
+        created = events.SubmissionCreated(**dict(make_submission(model, fields)))
+        record = await (await self._connected()).requests.submit(created, hf_auth_token)
+        return await self.wait(record.submission_id) if wait else record
+
+    async def resubmit(
+        self,
+        submission_id: str,
+        /,
+        *,
+        wait: bool = False,
+        hf_auth_token: str | None = None,
+        **fields: Any,
+    ) -> Record:
+        """Submit the same again under a new id, with `fields` changed."""
+        earlier = await self.status(submission_id)
+        created = events.SubmissionCreated(
+            **dict(make_resubmission(earlier.submission, fields)),
+            is_internal_developer=earlier.is_internal_developer,
+        )
+        record = await (await self._connected()).requests.submit(created, hf_auth_token)
+        return await self.wait(record.submission_id) if wait else record
+
+    async def retry(
+        self, submission_id: str, stage: Evaluation | None = None, *, wait: bool = False
+    ) -> Record:
+        """Run the profile or the score again; with no `stage`, whatever has failed."""
+        record = await self.status(submission_id)
+        if stage is None and record.status == "failed":
+            record = await self.redeploy(submission_id)
+        else:
+            failed = [EVALUATION_OF.get(run.name) for run in record.stages if run.state == "failed"]
+            again = [name for name in ([stage] if stage else failed) if name is not None]
+            if not again:
+                raise PermanentError(
+                    "rejected",
+                    f"No stage of {submission_id} has failed. To run the profile or the score "
+                    "again all the same, name it.",
+                )
+            for name in again:
+                record = await self._request_for(submission_id, events.StageRetry(stage=name))
+        return await self.wait(submission_id, is_settled) if wait else record
+
+    async def pin(self, submission_id: str, pinned: bool = True) -> Record:
+        """Keep the model from being retired, or with False stop doing so."""
+        return await self._request_for(submission_id, events.SubmissionPin(pinned=pinned))
+
+    async def deactivate(self, submission_id: str, *, wait: bool = False) -> Record:
+        """Remove the service and keep the artifact. With `wait`, return once it is gone."""
+        record = await self._request_for(submission_id, events.SubmissionDeactivate())
+        return await self.wait(submission_id, is_settled) if wait else record
+
+    async def redeploy(self, submission_id: str, *, wait: bool = False) -> Record:
+        """Bring back a failed, inactive or torn down submission."""
+        record = await self._request_for(submission_id, events.SubmissionRedeploy())
+        return await self.wait(submission_id) if wait else record
+
+    async def teardown(self, submission_id: str, *, wait: bool = False) -> Record:
+        """Remove the service and the artifact. With `wait`, return once that is proven."""
+        record = await self._request_for(submission_id, events.SubmissionTeardown())
+        return await self.wait(submission_id, is_settled) if wait else record
+
+    async def status(self, submission_id: str) -> Record:
+        bus = await self._connected()
+        if record := await bus.records.get(submission_id):
+            return record
+        hint = did_you_mean(submission_id, (record.submission_id for record in await self.list()))
+        raise PermanentError("not_found", f"There is no submission {submission_id}.{hint}")
+
+    async def watch(self, submission_id: str) -> AsyncGenerator[Record]:
+        """The record as it is now, and again after each change."""
+        await self.status(submission_id)
+        bus = await self._connected()
+        async with contextlib.aclosing(bus.records.scan(submission_id, follow=True)) as records:
+            async for record in records:
+                yield record
+
+    async def wait(
+        self, submission_id: str, until: Callable[[Record], bool] = has_verdict
+    ) -> Record:
+        """The first state of the record for which `until` holds."""
+        async with contextlib.aclosing(self.watch(submission_id)) as records:
+            while not until(record := await anext(records)):
+                pass
+        return record
+
+    async def progress(self, submission_id: str) -> AsyncGenerator[Progress]:
+        """How far the running stages are, a few times a second."""
+        await self.status(submission_id)
+        bus = await self._connected()
+        async with contextlib.aclosing(bus.journal.progress(submission_id)) as reports:
+            async for report in reports:
+                yield report
+
+    async def logs(self, submission_id: str, *, follow: bool = False) -> AsyncGenerator[LogLine]:
+        await self.status(submission_id)
+        bus = await self._connected()
+        async with contextlib.aclosing(bus.journal.lines(submission_id, follow=follow)) as lines:
+            async for line in lines:
+                yield line
+
+    async def tail(
+        self, submission_id: str | None = None, *, from_start: bool = False
+    ) -> AsyncGenerator[dict[str, Any]]:
+        """Each event's fields and its `subject`, without end."""
+        bus = await self._connected()
+        after = 0 if from_start else await bus.events.last_sequence()
+        async with contextlib.aclosing(bus.events.read(after=after, follow=True)) as messages:
+            async for message in messages:
+                sequence = message.metadata.sequence.stream
+                event = await bus.intake.shown(Envelope(message.subject, message.data, sequence))
+                if submission_id in (None, event.get("submission_id")):
+                    yield event
+
+    async def chat(self, submission_id: str, conversation: str | Conversation) -> "Reply":
+        """The model's reply to one message, or to a conversation."""
+        if isinstance(conversation, str):
+            conversation = Conversation(chat_history=[Message(sender="user", message=conversation)])
+        record = await self.wait(submission_id, lambda r: not r.is_due("restore", r.generation))
+        if not record.is_serving:
+            raise PermanentError("not_deployed", record.why_not_serving)
+        model = await (await self._chat_models()).of(record)
+        await (await self._connected()).activity.note_request(submission_id)
+        return await model.reply(conversation)
+
+    async def list(self) -> list[Record]:
+        """Every record, the oldest first."""
+        bus = await self._connected()
+        latest = {record.submission_id: record async for record in bus.records.scan()}
+        return sorted(latest.values(), key=lambda record: record.timestamp)
+
+    async def _request_for(self, submission_id: str, request: events.Request) -> Record:
+        record = await self.status(submission_id)
+        return await (await self._connected()).requests.ask(record, request)
+
+    async def _connected(self) -> Bus:
+        async with self._opening:
+            if self._bus is None:
+                url = find_bus(self._settings)
+                link = await Link.connect(
+                    self._settings, url, name="modelyard-client", patience=_PATIENCE_SECONDS
+                )
+                self._resources.push_async_callback(link.close)
+                self._bus = await Bus.open(link, self._settings)
+            return self._bus
+
+    async def _chat_models(self) -> "ChatModels":
+        from modelyard.chat_models import open_chat_models  # slow, and only chat needs it
+
+        bus = await self._connected()
+        async with self._opening:
+            if self._models is None:
+                opening = open_chat_models(self._settings, bus)
+                self._models = await self._resources.enter_async_context(opening)
+            return self._models

@@ -1,0 +1,96 @@
+"""Builds a submission from what a user gives: a name, a folder or a file, and overrides."""
+
+# os.path, because pathlib raises for a name that is too long or an unknown ~user.
+# ruff: noqa: PTH100, PTH111, PTH112, PTH113
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from modelyard.documents import SYNTAXES, read_document, snake_keys
+from modelyard.errors import PermanentError
+from modelyard.schemas.mistakes import explain
+from modelyard.schemas.source import is_folder
+from modelyard.schemas.submission import Submission
+
+Model = str | os.PathLike[str] | Submission | Mapping[str, Any]
+"""A Hub id or URL, `id@revision`, a folder, a submission file, or a submission's fields."""
+
+_NESTED = ("formatter", "generation_params", "reward_formatter")
+_PATHS = ("model_repo", "reward_repo")
+
+
+def make_submission(model: Model, overrides: Mapping[str, Any]) -> Submission:
+    """Raises one PermanentError that names every mistake."""
+    try:
+        fields = merged(_fields_of(model), _with_absolute_folders(overrides, Path.cwd()))
+        return Submission.model_validate(fields)
+    except ValidationError as error:
+        mistakes = explain(error, Submission)
+        raise PermanentError("bad_submission", f"Bad submission: {mistakes}") from error
+
+
+def make_resubmission(earlier: Submission, overrides: Mapping[str, Any]) -> Submission:
+    """What was submitted before, less its id, and less its revision if the model changes."""
+    left_out = {"submission_id", "revision"} if "model_repo" in overrides else {"submission_id"}
+    same = Submission(**earlier.model_dump(exclude=left_out))
+    return make_submission(same, overrides)
+
+
+def merged(fields: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Overriding one parameter or template leaves the others as they were."""
+    result = dict(fields)
+    for key, given in overrides.items():
+        value = given.model_dump(exclude_unset=True) if isinstance(given, BaseModel) else given
+        both = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        result[key] = {**result[key], **value} if both else value
+    return result
+
+
+def read_submission_file(path: Path) -> dict[str, Any]:
+    """A relative folder in the file is taken from where the file is."""
+    fields = read_document(path)
+    try:
+        fields |= {k: snake_keys(fields[k]) for k in _NESTED if isinstance(fields.get(k), dict)}
+    except ValueError as error:
+        raise PermanentError("bad_file", f"Cannot read {path}: {error}.") from error
+    return _with_absolute_folders(fields, path.parent)
+
+
+def _fields_of(model: Model) -> dict[str, Any]:
+    if isinstance(model, Submission):
+        fields = model.model_dump(exclude_none=True)
+        return _with_absolute_folders(fields, Path.cwd()) if is_folder(model.model_repo) else fields
+    if isinstance(model, Mapping):
+        return _with_absolute_folders(model, Path.cwd())
+    text = os.fspath(model)
+    path = Path(os.path.expanduser(text))
+    if os.path.isfile(path) or _is_missing_file(text, path):
+        if path.suffix.lower() not in SYNTAXES or path.name == "config.json":
+            raise PermanentError(
+                "bad_file",
+                f"{text} is a file. Give the folder that holds the model, or a submission "
+                "in a .json, .yaml or .toml file.",
+            )
+        return read_submission_file(path)
+    named = text if isinstance(model, str) else str(path.absolute())
+    return _with_absolute_folders({"model_repo": named}, Path.cwd())
+
+
+def _is_missing_file(text: str, path: Path) -> bool:
+    return path.suffix.lower() in SYNTAXES and "://" not in text and not os.path.isdir(path)
+
+
+def _with_absolute_folders(fields: Mapping[str, Any], origin: Path) -> dict[str, Any]:
+    """The services have another working folder, so they get no relative path."""
+    result = dict(fields)
+    for key in _PATHS:
+        if isinstance(result.get(key), str | os.PathLike):
+            text = os.fspath(result[key]).strip()
+            path = origin / os.path.expanduser(text)
+            local = text and (is_folder(text) or os.path.isdir(path))
+            result[key] = os.path.abspath(path) if local else text
+    return result

@@ -1,0 +1,161 @@
+"""The local stack: a nats-server and each service, as supervised processes."""
+
+import asyncio
+import contextlib
+import fcntl
+import json
+import os
+import secrets
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+from pydantic import SecretStr
+
+from modelyard.bus.endpoints import Endpoints
+from modelyard.bus.layout import create_layout
+from modelyard.bus.link import Link
+from modelyard.errors import BusyError, PermanentError, TemporaryError
+from modelyard.files import write_private
+from modelyard.processes import free_port
+from modelyard.serving.process import end_all
+from modelyard.settings import Settings
+from modelyard.stack.children import Children
+from modelyard.stack.nats_binary import find_nats_server
+from modelyard.tasks import guarded
+from modelyard.threads import off_loop
+from modelyard.worker.loop import ping_subject
+
+T = TypeVar("T")
+
+_NATS = "nats-server"
+_START_SECONDS = 180
+
+
+class LocalStack:
+    """A stack that is ready. `supervise` keeps it so."""
+
+    def __init__(self, settings: Settings, children: Children, nats_url: str) -> None:
+        self.nats_url = nats_url
+        self._home = settings.home
+        self._children = children
+
+    @property
+    def endpoints(self) -> Endpoints:
+        return Endpoints(nats_url=self.nats_url, pids=self._children.pids)
+
+    async def supervise(self, say: Callable[[str], object]) -> NoReturn:
+        while True:
+            await asyncio.sleep(0.1)
+            if self._children.dead():
+                for obituary in await off_loop(self._children.restart_dead):
+                    self.endpoints.write(self._home)
+                    say(f"{obituary} It has been started again.")
+
+
+@contextlib.asynccontextmanager
+async def local_stack(settings: Settings, services: Sequence[str]) -> AsyncIterator[LocalStack]:
+    """Start the stack, and leave no process behind. Raises BusyError if one runs in this home."""
+    with _sole_owner(settings.home):
+        children = Children(settings.home)
+        grace = settings.stop_grace_seconds + 10
+
+        def stop() -> None:
+            Endpoints.remove(settings.home)
+            children.end(grace, keep=[_NATS])  # the services hand their jobs back over the bus
+            end_all(settings.home)
+            children.end(grace)
+
+        try:
+            await off_loop(stop)  # whatever a killed stack has left
+            url = await _start(settings, children, services)
+            stack = LocalStack(settings, children, url)
+            stack.endpoints.write(settings.home)
+            yield stack
+        finally:
+            await off_loop(stop)
+
+
+async def until_stack_is_up(home: Path) -> None:
+    """Give a stack that another process is starting the time to become ready."""
+    for _ in range(_START_SECONDS * 10):
+        if Endpoints.read(home) is not None:
+            return
+        await asyncio.sleep(0.1)
+
+
+@contextlib.contextmanager
+def _sole_owner(home: Path) -> Iterator[None]:
+    try:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (home / "stack.lock").open("w")
+    except OSError as error:
+        raise PermanentError(
+            "bad_home",
+            f"Cannot use {home}: {error.strerror}. Set MODELYARD_HOME to another folder.",
+        ) from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BusyError("stack_running", f"A local stack already runs in {home}.") from None
+        yield
+
+
+async def _start(settings: Settings, children: Children, services: Sequence[str]) -> str:
+    url = settings.nats_url.get_secret_value() if settings.nats_url else None
+    url = url or await _start_nats(settings, children)
+    own = settings.model_copy(update={"nats_url": SecretStr(url)})
+    environment = os.environ | own.as_environment()
+    for name in services:
+        command = [sys.executable, "-P", "-m", "modelyard", "service", name]
+        await off_loop(partial(children.start, name, command, environment))
+    await guarded(_until_ready(settings, url, services), _none_dies(children))
+    return url
+
+
+async def _start_nats(settings: Settings, children: Children) -> str:
+    program = await find_nats_server(settings.nats_server, settings.cache)
+    port, token = free_port(), f"t{secrets.token_hex(24)}"
+    config = settings.home / "nats.conf"  # a file, which keeps the token out of the process list
+    options = {
+        "listen": f"127.0.0.1:{port}",
+        "authorization": {"token": token},
+        "jetstream": {"store_dir": str(settings.home / "bus")},
+    }
+    write_private(config, json.dumps(options, indent=2, ensure_ascii=False) + "\n")
+    await off_loop(partial(children.start, _NATS, [str(program), "-c", str(config)], os.environ))
+    return f"nats://{token}@127.0.0.1:{port}"
+
+
+async def _until_ready(settings: Settings, url: str, services: Sequence[str]) -> None:
+    link = await _retried(partial(Link.connect, settings, url, name="modelyard-up", patience=30))
+    try:
+        await create_layout(link, settings)
+        for name in services:
+            ping = partial(link.nats.request, ping_subject(name), timeout=1)
+            await _retried(partial(link.patiently, ping))
+    finally:
+        await link.close()
+
+
+async def _retried(call: Callable[[], Awaitable[T]]) -> T:
+    while True:
+        with contextlib.suppress(TemporaryError):
+            return await call()
+        await asyncio.sleep(0.05)
+
+
+async def _none_dies(children: Children) -> NoReturn:
+    for _ in range(_START_SECONDS * 10):
+        await asyncio.sleep(0.1)
+        for name in children.dead():
+            raise PermanentError(
+                "stack_failed", f"The local stack did not start: {children.obituary(name)}"
+            )
+    raise TemporaryError(
+        "stack_failed",
+        f"The local stack was not ready after {_START_SECONDS} s. See the home folder's logs/.",
+    )
