@@ -1,7 +1,36 @@
 """Settings of the HTTP API and the console."""
 
-from modelyard.settings.sections import Section
+from typing import Annotated
+
+from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, SecretStr, field_validator
+
+from modelyard.settings.sections import OnCluster, Section
+
+_SHORTEST_KEY = 16
 
 
 class GatewaySettings(Section):
-    pass
+    gateway_host: str = "127.0.0.1"
+    """The address that the gateway listens on."""
+    gateway_port: Annotated[int, Field(ge=0, le=65_535), OnCluster(8080)] = 0
+    """The gateway's port. With 0 a free one is taken."""
+    admin_key: SecretStr | None = None
+    """A first admin key, of 16 characters or more. Unset, the local stack makes one."""
+    live_models_per_developer: NonNegativeInt = 10
+    """How many pending or deployed models a developer may have, unless their key says otherwise."""
+    requests_per_minute: PositiveInt = 6000
+    """How many requests a developer's or voter's key may send to one gateway replica."""
+    open_requests_per_key: PositiveInt = 256
+    """How many requests and streams such a key may have open on one replica."""
+    max_body_bytes: ByteSize = ByteSize(4 * 2**20)
+    """The largest request body that the gateway reads."""
+
+    @field_validator("admin_key")
+    @classmethod
+    def _is_usable(cls, key: SecretStr | None) -> SecretStr | None:
+        if key is None:
+            return None
+        text = key.get_secret_value().strip()  # a Secret made from a file ends in a newline
+        if len(text) < _SHORTEST_KEY or not all("!" <= character <= "~" for character in text):
+            raise ValueError(f"must be {_SHORTEST_KEY} or more ASCII characters, without spaces")
+        return SecretStr(text)
