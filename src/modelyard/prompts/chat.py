@@ -28,6 +28,10 @@ class Reply:
     ranked_by: str
     """`logprob`, or `order` if the server gave no log-probabilities."""
     usage: Usage | None
+    reward_input: str | None = None
+    """What the reward model read for the chosen reply, if one ranked the candidates."""
+    ranking_note: str | None = None
+    """Why the reward model did not rank them, if one should have."""
 
     @property
     def text(self) -> str:
