@@ -31,21 +31,16 @@ class Benchmark:
 
     async def request(self) -> None:
         """The two servers take turns, so that a slow spell of the machine hits both."""
-        arguments, servers = self._arguments, [self._server]
-        async with contextlib.AsyncExitStack() as stack:
-            if arguments.llama_server:
-                threads, flags = torch.get_num_threads(), shlex.split(arguments.llama_flags)
-                peer = llama_server(arguments.llama_server, arguments.gguf, threads, flags)
-                servers.append(await stack.enter_async_context(peer))
-                await servers[1].complete(self._prompts.fresh(32), SAMPLES, 2)
-            rounds = []
-            for _ in self._repeats:
-                prompt = self._prompts.fresh(PROMPT)
-                rounds.append([await _timed(s.complete(prompt, SAMPLES, REPLY)) for s in servers])
-        ours, *llama = (statistics.median(column) for column in zip(*rounds, strict=True))
+        seconds, llama = [], []
+        for _ in self._repeats:
+            prompt = self._prompts.fresh(PROMPT)
+            seconds.append(await _timed(self._server.complete(prompt, SAMPLES, REPLY)))
+            if self._arguments.llama_server:
+                llama.append(await self._llama_seconds(prompt))
+        ours = statistics.median(seconds)
         if llama:
-            self._ratio("one request, against llama-server", ours, llama[0])
-        reference = load_reference(arguments.artifact)
+            self._ratio("one request, against llama-server", ours, statistics.median(llama))
+        reference = load_reference(self._arguments.artifact)
         generate_seconds(reference, self._prompts.fresh(32), SAMPLES, 2)
         theirs = generate_seconds(reference, self._prompts.fresh(PROMPT), SAMPLES, REPLY)
         self._ratio("one request, against generate in fp32", ours, theirs, 4)
@@ -115,6 +110,14 @@ class Benchmark:
         figure = ", ".join(f"{size:.0f}" for size in sizes) + " MB"
         level = sizes[-1] <= 1.1 * sizes[0]
         self._report("memory after 250, 500, 750, 1,000 requests", figure, "within 10%", level)
+
+    async def _llama_seconds(self, prompt: list[int]) -> float:
+        """A new server each time, since earlier prompts would crowd its unified cache."""
+        arguments = self._arguments
+        threads, flags = torch.get_num_threads(), shlex.split(arguments.llama_flags)
+        async with llama_server(arguments.llama_server, arguments.gguf, threads, flags) as server:
+            await server.complete(self._prompts.fresh(32), SAMPLES, 2)
+            return await _timed(server.complete(prompt, SAMPLES, REPLY))
 
     async def _chat(self, server: Server) -> None:
         await server.complete(self._prompts.fresh(CHAT_PROMPT), 1, REPLY)

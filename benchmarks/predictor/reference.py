@@ -1,5 +1,7 @@
 """The peer for speed and for accuracy: stock transformers in float32, on the same weights."""
 
+import contextlib
+import io
 import time
 from pathlib import Path
 from typing import Any
@@ -21,8 +23,9 @@ def load_reference(artifact: Path) -> Any:
     if not hasattr(config, "quantization_config"):
         return transformers.AutoModelForCausalLM.from_pretrained(artifact, dtype=torch.float32)
     # `dequantize=True` would round to bfloat16. This decompresses in float32 on the first pass.
-    stock = transformers.AutoModelForCausalLM.from_pretrained(artifact, dtype=torch.float32)
-    stock(torch.tensor([[0]]))
+    with contextlib.redirect_stderr(io.StringIO()):  # progress bars
+        stock = transformers.AutoModelForCausalLM.from_pretrained(artifact, dtype=torch.float32)
+        stock(torch.tensor([[0]]))
     # A fresh model has none of the hooks that imitate quantized activations and slow it down.
     del config.quantization_config
     return type(stock).from_pretrained(

@@ -37,9 +37,11 @@ def plain_model(folder):
     for shard in folder.glob("*.safetensors"):
         weights |= load_file(shard)
     if quantization := vars(config).pop("quantization_config", None):
-        scheme = QuantizationScheme(**quantization["config_groups"]["group_0"])
-        compressor = BaseCompressor.get_value_from_registry(quantization["format"])
+        groups = [QuantizationScheme(**group) for group in quantization["config_groups"].values()]
         for module in [n.removesuffix("weight_scale") for n in weights if "weight_scale" in n]:
+            packed = f"{module}weight_packed" in weights
+            scheme = next(g for g in groups if (g.format == "pack-quantized") == packed)
+            compressor = BaseCompressor.get_value_from_registry(scheme.format)
             names = compressor.compression_param_names(scheme)
             stored = {name: weights.pop(module + name) for name in names}
             stored["weight_scale"] = stored["weight_scale"].float()

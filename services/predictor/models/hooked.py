@@ -78,7 +78,7 @@ def _attend(
     ragged: tuple[Batch, list[int | None]],
     scaling: float | None = None,
     softcap: float | None = None,
-    **_: Any,
+    **unused: Any,
 ) -> tuple[Tensor, None]:
     """transformers' attention interface: [1, head, token, channel] in, tokens first out."""
     batch, windows = ragged
