@@ -1,0 +1,1 @@
+"""The arena's arithmetic: pairs, ratings and evidence, apart from the bus."""

@@ -1,0 +1,83 @@
+"""The leaderboard: models in order of rating, ranked only against those they are connected to."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from modelyard.schemas.arena import Rating
+from modelyard.schemas.record import Record, Status
+
+
+class Row(BaseModel, frozen=True):
+    """One model. What has not been measured, or a file of battles does not say, is None."""
+
+    rank: int | None = None
+    """Its place within its pool, from 1. Equal ratings share a place."""
+    submission_id: str
+    model_name: str
+    model_repo: str | None = None
+    status: Status | None = None
+    ranking_group: str | None = None
+    pool: str | None = None
+    """Rows can be compared only if this is the same. It is the id of one of them."""
+    celo_rating: float | None = None
+    celo_interval: tuple[float, float] | None = None
+    num_battles: int | None = None
+    num_wins: int | None = None
+    win_ratio: float | None = None
+    throughput_3p7s: float | None = None
+    throughput_at_slo: float | None = None
+    """Requests a second at the latency target of its profile."""
+    family_friendly_score: float | None = None
+
+
+def leaderboard(records: Iterable[Record]) -> list[Row]:
+    """A row for each record: pool by pool, the best first, and then the unrated."""
+    return _ranked(
+        Row(
+            submission_id=record.submission_id,
+            model_name=record.model_name,
+            model_repo=record.model_repo,
+            status=record.status,
+            ranking_group=record.ranking_group,
+            throughput_3p7s=record.throughput_3p7s,
+            throughput_at_slo=getattr(record.profile, "throughput_at_slo", None),
+            family_friendly_score=record.family_friendly_score,
+            **_standing(record.rating),
+        )
+        for record in records
+    )
+
+
+def leaderboard_of(ratings: Mapping[str, Rating]) -> list[Row]:
+    """The same for models of which only names and ratings are known."""
+    return _ranked(
+        Row(submission_id=name, model_name=name, **_standing(rating))
+        for name, rating in ratings.items()
+    )
+
+
+def _standing(rating: Rating | None) -> dict[str, Any]:
+    if rating is None:
+        return {}
+    win_ratio = rating.num_wins / rating.num_battles if rating.num_battles else None
+    return rating.model_dump(exclude={"last_vote"}) | {"win_ratio": win_ratio}
+
+
+def _ranked(rows: Iterable[Row]) -> list[Row]:
+    pools: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    battles: Counter[tuple[str, str]] = Counter()
+    unrated = []
+    for row in sorted(rows, key=lambda row: (-(row.celo_rating or 0), row.submission_id)):
+        if row.celo_rating is None:
+            unrated.append(row)
+            continue
+        key = (row.ranking_group or "", row.pool or "")
+        pool = pools[key]
+        level = bool(pool) and pool[-1].celo_rating == row.celo_rating
+        pool.append(row.model_copy(update={"rank": pool[-1].rank if level else len(pool) + 1}))
+        battles[key] += row.num_battles or 0
+    order = sorted(pools, key=lambda key: (key[0], -battles[key], key[1]))
+    return [*(row for key in order for row in pools[key]), *unrated]
