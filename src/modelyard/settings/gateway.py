@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, SecretStr, field_validator
 
-from modelyard.settings.sections import OnCluster, Section
+from modelyard.settings.sections import Section
 
 _SHORTEST_KEY = 16
 
@@ -12,8 +12,8 @@ _SHORTEST_KEY = 16
 class GatewaySettings(Section):
     gateway_host: str = "127.0.0.1"
     """The address that the gateway listens on."""
-    gateway_port: Annotated[int, Field(ge=0, le=65_535), OnCluster(8080)] = 0
-    """The gateway's port. With 0 a free one is taken."""
+    gateway_port: Annotated[int, Field(ge=1, le=65_535)] | None = None
+    """The gateway's port. Unset, it is a free one on the local stack, and 8080 elsewhere."""
     admin_key: SecretStr | None = None
     """A first admin key, of 16 characters or more. Unset, the local stack makes one."""
     live_models_per_developer: NonNegativeInt = 10
