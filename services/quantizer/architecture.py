@@ -22,6 +22,7 @@ from modelyard.services.quantizer.skeleton import Skeleton, Slot
 
 _ROUTER = re.compile(r"(^|\.)(gate|router|\w+_router|\w*expert_gate)(\.|$)")
 _EXPERT = re.compile(r"\.experts\.\d+\.\w+\.weight$")
+_NEVER_LOADED_QUANTIZED = ("llama4", "llama4_text", "hrm_text")  # unless their tensors are split
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
 
 
@@ -56,8 +57,13 @@ def derive_layout(config: dict[str, Any], shapes: Shapes) -> Layout:
     kept = {names[name]: slot for name, slot in known.items()}
     quantizable = _quantizable_modules(skeleton)
     linear = {
-        name for name, slot in kept.items() if not slot.piece and slot.parameter in quantizable
+        name
+        for name, slot in kept.items()
+        if slot.parameter in quantizable
+        # A renaming on load has to carry the scale along.
+        and skeleton.slot(f"{name}_scale") == Slot(f"{slot.parameter}_scale")
     }
+    plain = skeleton.needing_plain_weights({kept[name].parameter for name in linear})
     experts = {name for name, slot in kept.items() if slot.piece and _EXPERT.search(name)}
     embedding = f"{skeleton.name_of(model.get_input_embeddings())}.weight"
     head = f"{skeleton.name_of(model.get_output_embeddings())}.weight"
@@ -71,10 +77,7 @@ def derive_layout(config: dict[str, Any], shapes: Shapes) -> Layout:
             "architecture's only as they are."
         )
 
-    text = model.config.get_text_config()
-    heads, hidden = getattr(text, "num_attention_heads", None), getattr(text, "hidden_size", None)
-    even = isinstance(heads, int) and isinstance(hidden, int) and heads > 0
-    lengths = (getattr(text, key, None) for key in _CONTEXT_KEYS)
+    context_length, kv_bytes = _context(model.config.get_text_config())
     return Layout(
         architecture=type(model).__name__,
         names=names | {name: name for name in extras},
@@ -84,15 +87,44 @@ def derive_layout(config: dict[str, Any], shapes: Shapes) -> Layout:
         embedding=by_parameter.get(embedding, embedding),
         head=by_parameter.get(head),
         tied=head in model.all_tied_weights_keys,
-        context_length=next((size for size in lengths if isinstance(size, int) and size > 0), None),
-        kv_bytes_per_token=kv_bytes_per_token(
-            getattr(text, "num_hidden_layers", None),
-            getattr(text, "num_key_value_heads", None) or heads,
-            getattr(text, "head_dim", None) or (hidden // heads if even else None),  # type: ignore[operator]
-        ),
+        context_length=context_length,
+        kv_bytes_per_token=kv_bytes,
+        unpackable=frozenset(name for name in linear if kept[name].parameter in plain),
+        renamed={name: kept[name].parameter for name in linear if kept[name].parameter != name},
+        only_schemes=_only_schemes(config, kept, experts),
         stacks=stacks,
         notes=notes,
     )
+
+
+def _context(text: Any) -> tuple[int | None, int | None]:
+    """The longest sequence, and the cache's bytes for each token."""
+
+    def size(*keys: str) -> int:
+        for key in keys:
+            try:
+                value = getattr(text, key)
+            except Exception:  # noqa: BLE001 (absent, or it differs from layer to layer)
+                continue
+            if isinstance(value, int) and value > 0:
+                return value
+        return 0
+
+    head_dim = size("head_dim") or size("hidden_size") // (size("num_attention_heads") or 1)
+    kv_heads = size("num_key_value_heads", "num_attention_heads")
+    kv_bytes = kv_bytes_per_token(size("num_hidden_layers"), kv_heads, head_dim)
+    return size(*_CONTEXT_KEYS) or None, kv_bytes or None
+
+
+def _only_schemes(
+    config: dict[str, Any], kept: dict[str, Slot], experts: set[str]
+) -> tuple[str, ...] | None:
+    """Where transformers could not load the other schemes."""
+    if config["model_type"] in _NEVER_LOADED_QUANTIZED:
+        return ("none",)
+    # Under an integer scheme it loses any unquantized weight that it converts on load.
+    converted = (slot.piece[0] for name, slot in kept.items() if slot.piece and name not in experts)
+    return ("fp8", "none") if any(pattern.endswith(".weight") for pattern in converted) else None
 
 
 def _stacked_experts(

@@ -16,7 +16,14 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMultimodalLM")
+_CAUSAL_ENDINGS = (
+    "ForCausalLM",
+    "LMHeadModel",
+    "ForConditionalGeneration",
+    "ForMultimodalLM",
+    "GenerationDecoder",
+    "WithLMHead",
+)
 _OTHER_FORMATS = {
     ".gguf": "GGUF",
     ".onnx": "ONNX",

@@ -41,7 +41,7 @@ def as_bits(stored: Stored, data: bytes | memoryview) -> Bits:
 
 
 async def read_bits(stored: Stored) -> Bits:
-    data = await stored.file.read(stored.offset, len(stored.span))
+    data = await stored.file.read_bulk(stored.offset, len(stored.span))
     return await off_loop(lambda: as_bits(stored, data))
 
 

@@ -83,7 +83,8 @@ class _Repo:
         async def get(url: str) -> tuple[Any, Any]:
             async with self._session.get(url, headers=self._headers) as response:
                 self._check(response)
-                return json.loads(await response.read()), response.links.get("next", {}).get("url")
+                following = response.links.get("next")
+                return json.loads(await response.read()), following and following["url"]
 
         answer, more = await self._retried(lambda: get(f"{self.url}/api/models/{self.name}{route}"))
         while more and str(more).startswith(f"{self.url}/"):
@@ -179,14 +180,17 @@ class HubFile(SourceFile):
     object_id: str = field(kw_only=True)
 
     async def read(self, offset: int, size: int) -> bytes:
-        if (path := self.path) is not None:
-            return await off_loop(lambda: read_stretch(path, offset, size))
         key = self.repo.url, self.object_id, offset, size
-        data = _remembered.pop(key, None) or await self.fetch(offset, size)
+        data = _remembered.pop(key, None) or await self.read_bulk(offset, size)
         _remembered[key] = data
         while sum(map(len, _remembered.values())) > _REMEMBERED_BYTES:
             del _remembered[next(iter(_remembered))]
         return data
+
+    async def read_bulk(self, offset: int, size: int) -> bytes:
+        if (path := self.path) is not None:
+            return await off_loop(lambda: read_stretch(path, offset, size))
+        return await self.fetch(offset, size)
 
     async def fetch(self, offset: int, size: int) -> bytes:
         """A stretch of the file, from the Hub itself."""

@@ -1,7 +1,6 @@
 """What an architecture makes of a checkpoint's tensors."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from modelyard.services.quantizer.headers import Shape
 
@@ -31,13 +30,16 @@ class Layout:
     tied: bool
     context_length: int | None
     kv_bytes_per_token: int | None
+    unpackable: frozenset[str] = frozenset()
+    """Those of `linear` that transformers cannot load packed."""
+    renamed: dict[str, str] = field(default_factory=dict)
+    """What transformers calls those of `linear` that it renames on load."""
+    only_schemes: tuple[str, ...] | None = None
     stacks: dict[str, list[str]] = field(default_factory=dict)
     """Tensors that hold a matrix for each expert, and the names that those take, in order."""
     notes: list[str] = field(default_factory=list)
 
 
-def kv_bytes_per_token(layers: Any, kv_heads: Any, head_dim: Any) -> int | None:
-    """Of a 16-bit cache of keys and values, where the model has one."""
-    if not all(isinstance(size, int) for size in (layers, kv_heads, head_dim)):
-        return None
-    return int(2 * 2 * layers * kv_heads * head_dim)
+def kv_bytes_per_token(layers: int, kv_heads: int, head_dim: int) -> int:
+    """Of a 16-bit cache of keys and values."""
+    return 2 * 2 * layers * kv_heads * head_dim

@@ -1,7 +1,7 @@
 """Quantizes bfloat16 on the CPU with numpy alone, to the same bytes as `torch_kernel`.
 
 It exists because importing torch takes longer than quantizing a billion weights. Every step is
-one vectorised pass over buffers that are reused and small enough to stay in the CPU's cache.
+one vectorised pass over reused buffers that are small enough for the CPU's last cache.
 """
 
 from typing import Any
@@ -21,7 +21,7 @@ _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which is left in the l
 class NumpyKernel:
     """Holds one thread's buffers. What a method returns is valid until it is called again."""
 
-    block_elements = 1 << 17
+    block_elements = 1 << 19
 
     def __init__(self) -> None:
         self._buffers: dict[str, Bits] = {}

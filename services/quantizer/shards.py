@@ -160,8 +160,8 @@ class ShardWriter:
             self._write_rows(codes, targets[0], start)
             all_scales.append(scales.copy())
             if squares is None:
-                sample = (array[:_SAMPLE_ROWS] for array in (bits, codes, scales))
-                squares = squared_error(*sample, dtype, weight.encoding)
+                top = slice(_SAMPLE_ROWS)
+                squares = squared_error(bits[top], codes[top], scales[top], dtype, weight.encoding)
         if all_scales:
             self._write_rows(np.concatenate(all_scales), targets[1], rows.start)
         if len(targets) > 2:

@@ -23,7 +23,7 @@ from modelyard.services.quantizer.checkpoint import not_causal
 _COUNT = re.compile(r"(layers?|experts|blocks)$")
 _LARGEST_COUNT = 10_000
 
-# Building a model sets torch's default dtype for the whole process.
+# To build or initialize a model, transformers swaps torch's functions for the whole process.
 _building = threading.Lock()
 
 
@@ -40,7 +40,7 @@ class Skeleton:
     def __init__(self, config: dict[str, Any]) -> None:
         self.model = _meta_model(config)
         self.parameters: dict[str, torch.Tensor] = self.model.state_dict()
-        self.conversions = get_model_conversion_mapping(self.model)
+        self.conversions: list[Any] = get_model_conversion_mapping(self.model)
         self._renamings = [step for step in self.conversions if isinstance(step, WeightRenaming)]
         self._converters = [step for step in self.conversions if isinstance(step, WeightConverter)]
 
@@ -61,6 +61,31 @@ class Skeleton:
         if steps not in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]):
             return None
         return int(numbers[-1]), converter.source_patterns.index(pattern)
+
+    def initialize(self) -> None:
+        with _building:
+            self.model.initialize_weights()
+
+    def needing_plain_weights(self, weights: set[str]) -> set[str]:
+        """Those of these that the model's own set-up reads, and so cannot be loaded packed."""
+        modules = {self.model.get_submodule(name.rpartition(".")[0]): name for name in weights}
+        taken = {module: module._parameters.pop("weight") for module in modules}
+        needed = set()
+        for module in self.model.modules():
+            module._is_hf_initialized = False
+        try:
+            while True:
+                try:
+                    self.initialize()
+                    return needed
+                except AttributeError as error:
+                    if error.obj not in taken:
+                        return needed
+                    needed.add(modules[error.obj])
+                    error.obj.weight = taken.pop(error.obj)  # type: ignore[attr-defined]
+        finally:
+            for module, weight in taken.items():
+                module.weight = weight
 
     def name_of(self, wanted: torch.nn.Module | None) -> str | None:
         return next((name for name, found in self.model.named_modules() if found is wanted), None)
@@ -86,7 +111,8 @@ def _load_config(config: dict[str, Any]) -> Any:
     _check_counts(config)
     plain = {key: value for key, value in config.items() if key != "quantization_config"}
     try:
-        return transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(plain))
+        reader = transformers.CONFIG_MAPPING[kind]
+        return reader.from_dict(reader._decode_special_floats(copy.deepcopy(plain)))
     except Exception as error:
         raise _bad_config(error) from error
 

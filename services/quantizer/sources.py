@@ -51,6 +51,10 @@ class SourceFile(ABC):
     async def content_id(self) -> str:
         """Text that changes whenever the content does."""
 
+    async def read_bulk(self, offset: int, size: int) -> bytes:
+        """As `read`, for weights, which are not worth remembering."""
+        return await self.read(offset, size)
+
     async def download(self, span: range, into: Path, advance: Callable[[int], None]) -> None:
         """Copy a stretch of a file that has no `path`, calling `advance` with each gain."""
         raise NotImplementedError

@@ -4,7 +4,6 @@ Only one decoder layer is in memory at a time, so this works for a model larger 
 """
 
 import asyncio
-import concurrent.futures
 import json
 import math
 import threading
@@ -45,15 +44,38 @@ class _StoppedError(Exception):
     pass
 
 
+class _Bridge:
+    """Lets the model's thread have the event loop read weights for it."""
+
+    def __init__(self) -> None:
+        self.stop = threading.Event()
+        self._loop = asyncio.get_running_loop()
+
+    def read(self, read: Reader, weights: list[Weight]) -> list[torch.Tensor]:
+        return asyncio.run_coroutine_threadsafe(self._read(read, weights), self._loop).result()
+
+    def check_stop(self) -> None:
+        if self.stop.is_set():
+            raise _StoppedError
+
+    async def _read(self, read: Reader, weights: list[Weight]) -> list[torch.Tensor]:
+        reading = asyncio.create_task(together(map(read, weights)))
+        while not reading.done():
+            if self.stop.is_set():
+                reading.cancel()
+            await asyncio.wait([reading], timeout=_PATIENCE_SECONDS)
+        return reading.result()
+
+
 async def compare(plan: Plan, artifact: Path, device: str) -> tuple[float, float]:
     """The mean KL from the original in nats a token, and the share of equal top tokens."""
     written = await read_tensors(await off_loop(lambda: open_folder(str(artifact))))
-    loop, stop = asyncio.get_running_loop(), threading.Event()
+    bridge = _Bridge()
 
     def measure() -> tuple[float, float]:
         ids = passages(plan.small_files["tokenizer.json"], plan.model.context_length).to(device)
-        original = _Streamed(plan, _read_original, device, loop, stop).log_probabilities(ids)
-        streamed = _Streamed(plan, lambda w: _read_written(w, written), device, loop, stop)
+        original = _Streamed(plan, _read_original, device, bridge).log_probabilities(ids)
+        streamed = _Streamed(plan, lambda w: _read_written(w, written), device, bridge)
         streamed.quantize_activations()
         quantized = streamed.log_probabilities(ids)
         kl = (original.exp() * (original - quantized)).sum(dim=-1).mean().item()
@@ -63,7 +85,7 @@ async def compare(plan: Plan, artifact: Path, device: str) -> tuple[float, float
         return max(kl, 0.0), agreement
 
     try:
-        return await off_loop(measure, stop)
+        return await off_loop(measure, bridge.stop)
     except ModelyardError:
         raise
     except Exception as error:
@@ -86,16 +108,9 @@ def passages(tokenizer_json: bytes, context_length: int | None) -> torch.Tensor:
 class _Streamed:
     """A float32 model whose layers load their weights just before they run, then drop them."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        read: Reader,
-        device: str,
-        loop: asyncio.AbstractEventLoop,
-        stop: threading.Event,
-    ) -> None:
+    def __init__(self, plan: Plan, read: Reader, device: str, bridge: _Bridge) -> None:
         self._plan, self._read, self._device = plan, read, device
-        self._loop, self._stop = loop, stop
+        self._bridge = bridge
         self._skeleton = Skeleton(json.loads(plan.small_files["config.json"]))
         self._model = self._skeleton.model.eval()
 
@@ -114,10 +129,10 @@ class _Streamed:
     def log_probabilities(self, ids: torch.Tensor) -> torch.Tensor:
         model = self._model
         for module in model.modules():
-            module.register_forward_pre_hook(lambda *_: self._check_stop())
+            module.register_forward_pre_hook(lambda *_: self._bridge.check_stop())
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.zeros_like(buffer, device=self._device))
-        model.initialize_weights()  # computes the buffers that are not saved, such as rotations
+        self._skeleton.initialize()  # computes the buffers that are not saved, such as rotations
 
         by_layer = self._weights_by_layer()
         self._load(by_layer.pop("", []))
@@ -149,12 +164,8 @@ class _Streamed:
         return by_layer
 
     def _load(self, weights: list[Weight]) -> None:
-        reading = asyncio.run_coroutine_threadsafe(together(map(self._read, weights)), self._loop)
-        while not concurrent.futures.wait([reading], _PATIENCE_SECONDS).done:
-            if self._stop.is_set():
-                reading.cancel()
-                raise _StoppedError
-        state = dict(zip((weight.name for weight in weights), reading.result(), strict=True))
+        tensors = self._bridge.read(self._read, weights)
+        state = dict(zip((weight.name for weight in weights), tensors, strict=True))
         settings = LoadStateDictConfig(
             device_map={"": self._device},
             dtype=torch.float32,
@@ -162,10 +173,6 @@ class _Streamed:
         )
         disable_progress_bar()
         convert_and_load_state_dict_in_model(self._model, state, settings)
-
-    def _check_stop(self) -> None:
-        if self._stop.is_set():
-            raise _StoppedError
 
 
 def _unload(layer: torch.nn.Module) -> None:

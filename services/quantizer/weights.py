@@ -75,7 +75,7 @@ class Model:
 def check_model(config: dict[str, Any], tensors: dict[str, Stored]) -> Model:
     """The checkpoint as it is, once its tensors are known to fit its architecture."""
     compressed = bool(config.get("quantization_config"))
-    shapes = (
+    shapes: Shapes = (
         _uncompressed_shapes(tensors) if compressed else {n: t.shape for n, t in tensors.items()}
     )
     layout = known_layout(config, shapes)
@@ -138,12 +138,18 @@ def merge_adapter(model: Model, adapter: Adapter) -> None:
 
 def assign_encodings(model: Model, scheme: Scheme) -> None:
     layout, weights = model.layout, model.weights
+    if layout.only_schemes and scheme not in layout.only_schemes:
+        raise PermanentError(
+            "unsupported_scheme",
+            f"transformers cannot load {layout.architecture} as {scheme}. Use the scheme "
+            f"{' or '.join(layout.only_schemes)}.",
+        )
     widths = {name: weights[name].stored.shape[1] for name in layout.linear | layout.experts}
     dense, experts = choose_encodings(scheme, widths.values())
     left = []
     for name, width in sorted(widths.items()):
         encoding = experts if name in layout.experts else dense
-        if encoding.fits(width):
+        if encoding.fits(width) and not (encoding.packed and name in layout.unpackable):
             weights[name] = dataclasses.replace(weights[name], encoding=encoding)
         elif name in layout.experts:  # loaders need all of a layer's experts alike
             raise PermanentError(
@@ -151,17 +157,19 @@ def assign_encodings(model: Model, scheme: Scheme) -> None:
                 f"{name} is {width} wide, which {scheme} cannot pack. Use the scheme fp8.",
             )
         else:
-            left.append(name.removesuffix(".weight"))
+            left.append(name)
     if left:
         model.notes.append(
-            f"Left {len(left)} layers unquantized, such as {left[0]}: no group fits their width."
+            f"Left {len(left)} layers unquantized, such as {left[0]}: no group fits their "
+            "width, or transformers cannot load them packed."
         )
     elif not widths:
         model.notes.append(
             f"Nothing was quantized: {layout.architecture} has no layer that compressed-tensors "
             "loaders can read quantized."
         )
-    ignore = sorted({*layout.ignore, *left})
+    left += [layout.renamed[name] for name in left if name in layout.renamed]
+    ignore = sorted(layout.ignore | {name.removesuffix(".weight") for name in left})
     model.config["quantization_config"] = quantization_config(
         dense, experts if layout.experts else dense, ignore
     )

@@ -91,6 +91,19 @@ async def test_the_original_gpt2_without_prefixes_and_with_saved_masks_works(tin
     assert "Nothing was quantized" in manifest.notes[0]
 
 
+async def test_a_layer_that_transformers_cannot_load_packed_is_left(tmp_path, out):
+    model = build_model(tmp_path / "model", "gpt_bigcode")
+    manifest = await quantize(model, out, "w4a16")
+    assert "c_proj" in manifest.notes[0]
+    assert len(manifest.relative_errors) == 4
+    assert distance(load(out), load(model)) < LARGEST_DISTANCE["w4a16"]
+
+
+async def test_a_scheme_that_transformers_could_not_load_is_refused(tmp_path):
+    model = build_model(tmp_path, "llama4_text", num_local_experts=2, intermediate_size_mlp=128)
+    assert "Llama4ForCausalLM as w8a8. Use the scheme none." in await refusal(model)
+
+
 async def test_biases_are_kept_as_they_are(tmp_path, out):
     model = build_model(tmp_path / "model", attention_bias=True, mlp_bias=True, head_dim=16)
     await quantize(model, out)

@@ -137,13 +137,17 @@ async def test_cancelling_stops_every_thread_before_it_returns(model, out, monke
     assert not list(out.iterdir())
 
 
-async def test_cancelling_does_not_wait_for_a_silent_hub(hub, model, out):
+@pytest.mark.parametrize("answered", [1, 2], ids=["downloading", "verifying"])
+async def test_cancelling_does_not_wait_for_a_silent_hub(hub, model, out, monkeypatch, answered):
+    monkeypatch.setattr("modelyard.services.quantizer.hub.SILENCE_SECONDS", None)
     hub.publish("org/model", model)
-    hub.faults = [None, "stall"]
-    job = asyncio.create_task(quantize("org/model", out))
+    hub.faults = [None] * answered + ["stall"]
+    job = asyncio.create_task(quantize("org/model", out, verify=True))
     await eventually(lambda: not hub.faults)
     await cancel(job)
-    assert not list(out.iterdir())
+    assert (out / "model.safetensors").exists() == (answered == 2)
+    assert not (out / MANIFEST_NAME).exists()
+    assert not (out / ".scratch").exists()
 
 
 async def test_weights_that_change_after_the_plan_are_not_stored_under_its_digest(model, out):
