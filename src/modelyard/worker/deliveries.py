@@ -72,7 +72,8 @@ class Deliveries:
         if record is None:
             log.warning("Dropped an event of a submission that has no record.")
             return None
-        await self.bus.records.send_outbox(record)  # an earlier delivery may have died before it
+        if deliveries > 1:  # an earlier delivery may have died between commit and publish
+            await self.bus.records.send_outbox(record)
         # A request is judged when it is applied. After that it is only a reason to look.
         generation = record.generation if isinstance(event, Request) else event.generation
         if not record.is_due(route.stage, generation):
