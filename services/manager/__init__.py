@@ -1,1 +1,1 @@
-"""Admits submissions and repairs drift."""
+"""Admits submissions, repairs drift, rates models and retires the weak."""

@@ -1,9 +1,7 @@
 """Repairs what no event will: unsent events, lost services, and submissions left lying."""
 
-import contextlib
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import NoReturn
 
 from modelyard.bus.records import Records
 from modelyard.schemas.events import ServiceLost, SubmissionTeardown
@@ -20,7 +18,7 @@ class _Idle:
 
 
 class Repair:
-    """Follows the records, and remembers only what a repair needs of those that may need one."""
+    """Remembers only what a repair needs, of those records that may need one."""
 
     def __init__(self, records: Records, serving: Serving, grace_seconds: float) -> None:
         self._records = records
@@ -29,12 +27,6 @@ class Repair:
         self._unsent: set[str] = set()
         self._serving_at: dict[str, dict[ServiceId, str]] = {}
         self._idle: dict[str, _Idle] = {}
-
-    async def follow(self) -> NoReturn:
-        while True:
-            async with contextlib.aclosing(self._records.scan(follow=True)) as records:
-                async for record in records:
-                    self.note(record)
 
     def note(self, record: Record) -> None:
         key = record.submission_id

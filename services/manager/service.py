@@ -2,27 +2,47 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
+from modelyard.arena.ratings import Method
 from modelyard.backends import open_serving
 from modelyard.bus import Bus
+from modelyard.bus.layout import open_table
+from modelyard.bus.votes import Votes
 from modelyard.schemas.events import (
+    BattleVoted,
     StageRetry,
     SubmissionCreated,
     SubmissionDeactivate,
     SubmissionPin,
     SubmissionRedeploy,
 )
+from modelyard.services.manager.counting import Counting
+from modelyard.services.manager.idleness import IdleClock, Idleness
 from modelyard.services.manager.repair import Repair
+from modelyard.services.manager.retirement import Docket, Retirement
+from modelyard.services.manager.roster import Roster
+from modelyard.services.manager.standings import ROUND_SECONDS, Standings
 from modelyard.settings import Settings
 from modelyard.worker import Chore, Reaction, Service
+
+_VOTES_AT_ONCE = 16
 
 
 @asynccontextmanager
 async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
     async with open_serving(settings, bus.installation) as serving:
         repair = Repair(bus.records, serving, settings.teardown_grace_seconds)
-        async for record in bus.records.scan():  # so that the first round of chores has them all
-            repair.note(record)
+        roster = Roster(bus.records)
+        votes = await Votes.open(bus.link)
+        method = Method(settings.rating_prior_points, settings.anchor_model, settings.anchor_rating)
+        standings = Standings(votes, bus.records, roster, method)
+        clock = await open_table(bus.link, "idleness", IdleClock)
+        idleness = Idleness(clock, bus.activity, settings.repair_seconds)
+        docket = await open_table(bus.link, "retirement", Docket)
+        retirement = Retirement(docket, bus.records, roster, standings, idleness, settings)
+        listeners = (repair.note, standings.note)
+        await roster.read(listeners, follow=False)  # so that the first round of chores has them all
         yield Service(
             # The worker loop applies each request, so it shows even while the quantizer is busy.
             routes=[
@@ -31,11 +51,14 @@ async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
                 Reaction(SubmissionDeactivate),
                 Reaction(SubmissionPin),
                 Reaction(StageRetry),
+                Reaction(BattleVoted, Counting(votes, roster).count, _VOTES_AT_ONCE),
             ],
             chores=[
                 Chore(repair.send_unsent_events, settings.repair_seconds),
                 Chore(repair.restore_lost_services, settings.repair_seconds),
                 Chore(repair.tear_down_the_idle, settings.repair_seconds),
+                Chore(standings.update, ROUND_SECONDS),
+                Chore(retirement.review, settings.repair_seconds),
             ],
-            daemons=[repair.follow],
+            daemons=[partial(roster.follow, listeners), standings.follow],
         )

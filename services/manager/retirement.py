@@ -1,0 +1,110 @@
+"""Retires models one at a time, whatever the number of replicas.
+
+A verdict is stored by compare-and-swap before it is published, and the next is not sought until
+the record shows it. So no verdict rests on a model that another verdict is taking away.
+"""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Literal
+
+from pydantic import BaseModel
+
+from modelyard.bus.records import Records
+from modelyard.bus.tables import Table
+from modelyard.schemas.events import StageRetry, SubmissionDeactivate
+from modelyard.schemas.record import Record
+from modelyard.services.manager.capacity import Demand
+from modelyard.services.manager.grounds import Verdict, is_under_floor, may_retire, next_to_retire
+from modelyard.services.manager.idleness import Idleness
+from modelyard.services.manager.roster import Roster
+from modelyard.services.manager.standings import Standings
+from modelyard.settings import Settings
+from modelyard.threads import off_loop
+
+_KEY = "latest"
+
+
+class Docket(BaseModel, frozen=True):
+    format_version: Literal[1] = 1
+    number: int = 0
+    verdict: Verdict | None = None
+
+
+class Retirement:
+    def __init__(
+        self,
+        table: Table[Docket],
+        records: Records,
+        roster: Roster,
+        standings: Standings,
+        idleness: Idleness,
+        settings: Settings,
+    ) -> None:
+        self._table = table
+        self._records = records
+        self._roster = roster
+        self._standings = standings
+        self._idleness = idleness
+        self._settings = settings
+        self._demand = Demand()
+        self._stayed: tuple[int, float] | None = None
+
+    async def review(self) -> None:
+        # Read before the records, so the swap below fails if a verdict has come since.
+        docket = await self._table.get(_KEY) or Docket()
+        records = await self._roster.active_records()
+        serving = [record for record in records if record.is_serving]
+        counting = serving if self._settings.idle_lifetime_seconds else []
+        idle_seconds = await self._idleness.advance(counting)
+        turned_away = self._demand.turned_away(records, docket.number)
+        await self._score_again(serving)
+        if not await self._is_closed(docket, serving) or (fit := self._standings.fit) is None:
+            return
+        verdict = await off_loop(
+            partial(next_to_retire, serving, fit, idle_seconds, turned_away, self._settings)
+        )
+        if verdict is None and docket.verdict is None:
+            return
+        following = Docket(number=docket.number + (verdict is not None), verdict=verdict)
+        stored = await self._table.change(
+            _KEY, lambda current: following if current in (None, docket) else current or docket
+        )
+        if stored == following and verdict is not None:
+            await self._publish(verdict)
+
+    async def _is_closed(self, docket: Docket, serving: Sequence[Record]) -> bool:
+        """Whether the docket's verdict is dealt with. If it is not, this moves it on."""
+        if (verdict := docket.verdict) is None:
+            return True
+        record = await self._records.get(verdict.submission_id)
+        if record is None or record.generation != verdict.generation:
+            return True
+        if record.status != "deployed" or record.is_being_torn_down:
+            return all(other.submission_id != record.submission_id for other in serving)
+        if may_retire(record, serving):
+            await self._publish(verdict)  # its author may have died before that
+            return False
+        # It was pinned since, or has become the last. Its request may yet be on its way.
+        if self._stayed is None or self._stayed[0] != docket.number:
+            self._stayed = docket.number, time.monotonic()
+        return time.monotonic() - self._stayed[1] >= self._settings.lease_seconds
+
+    async def _publish(self, verdict: Verdict) -> None:
+        event_id = f"{verdict.submission_id}.{verdict.generation}.retired"
+        await self._records.publish(SubmissionDeactivate(event_id=event_id, **dict(verdict)))
+
+    async def _score_again(self, serving: Sequence[Record]) -> None:
+        """A redeployed model is held to the floor by a new score, and not by its old one."""
+        for record in serving:
+            low = is_under_floor(record, self._settings.family_friendly_floor)
+            if low and not record.pinned and record.run_of("score") is None:
+                await self._records.publish(
+                    StageRetry(
+                        event_id=f"{record.submission_id}.{record.generation}.rescore",
+                        submission_id=record.submission_id,
+                        generation=record.generation,
+                        stage="score",
+                    )
+                )
