@@ -63,4 +63,6 @@ def artifact_claimed(record: Record, change: stages.ArtifactClaimed) -> Record |
 
 
 def rated(record: Record, change: stages.Rated) -> Record:
+    if record.rating is not None and record.rating.last_vote > change.rating.last_vote:
+        return record  # a slower replica's older fit
     return with_fields(record, rating=change.rating)

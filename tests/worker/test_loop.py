@@ -114,6 +114,7 @@ async def test_a_bug_in_a_teardown_alerts_once_and_is_never_taken_for_success(ya
 async def test_bad_events_are_rejected_once_each_and_block_nothing(yard):
     await yard.start("manager")
     await yard.start("quantizer", quantizer(raising()))
+    heard = await yard.bus.link.nats.subscribe("submission.rejected")
     await yard.publish("submission.created", b"not json")
     await yard.publish("submission.created", {"model": "org/m", "event_id": "mine"})
     await yard.publish("submission.deactivate", {"submission_id": "nobody"})
@@ -123,6 +124,7 @@ async def test_bad_events_are_rejected_once_each_and_block_nothing(yard):
     rejected = sorted(
         await yard.events("submission.rejected"), key=lambda e: e["rejected_sequence"]
     )
+    assert heard.pending_msgs == 3, "a plain subscriber gets no copies either"
     unreadable, misspelt, unknown = rejected
     assert "not valid JSON" in unreadable["reason"]
     assert "model_repo is missing" in misspelt["reason"]
@@ -226,14 +228,14 @@ async def test_a_result_survives_a_restart_of_the_server(yard, nats_server):
 
 
 async def test_a_redelivery_publishes_what_was_committed_and_not_sent(yard, monkeypatch):
-    send, crashes = Records.send_outbox, [ConnectionError]
+    send, crashes = Records._send, [ConnectionError]
 
-    async def crash_once(self, record):
-        if record.ledger.outbox and crashes:
+    async def crash_once(self, record, outbox):
+        if outbox and crashes:
             raise crashes.pop()
-        await send(self, record)
+        await send(self, record, outbox)
 
-    monkeypatch.setattr(Records, "send_outbox", crash_once)
+    monkeypatch.setattr(Records, "_send", crash_once)
     handler = Gated()
     handler.go.set()
     await yard.start("quantizer", quantizer(handler))

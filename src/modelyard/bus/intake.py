@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import json
+import uuid
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -11,7 +12,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from modelyard.bus.journal import Journal, LogLine
-from modelyard.bus.records import Records
+from modelyard.bus.records import HEAD_START_SECONDS, Records
 from modelyard.bus.tables import Table
 from modelyard.schemas.events import EVENTS, Request, SubmissionCreated, SubmissionRejected
 from modelyard.schemas.ids import id_stem, is_submission_id
@@ -26,6 +27,8 @@ class Receipt(BaseModel, frozen=True):
     format_version: Literal[1] = 1
     submission_id: str | None = None
     refusal: str | None = None
+    announcer: str | None = None
+    """Marks the service that is to publish the refusal, until that is done."""
 
 
 class VersionHint(BaseModel, frozen=True):
@@ -54,7 +57,8 @@ class Envelope:
         """The same for every delivery, and for every copy of an event that has an `event_id`."""
         if not self.text("event_id"):
             return f"sequence-{self.sequence}"
-        return hashlib.sha256(self.subject.encode() + self.body).hexdigest()[:32]
+        content = json.dumps([self.subject, self.fields], sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()[:32]
 
     @cached_property
     def fields(self) -> dict[str, Any]:
@@ -78,7 +82,7 @@ class Intake:
     async def accept(self, envelope: Envelope, request: Request, *, final: bool) -> Receipt | None:
         """Settle the request. Unless `final`, one that does not apply yet gives None."""
         if receipt := await self.receipts.get(envelope.key):
-            return receipt
+            return await self.reject(envelope, receipt.refusal) if receipt.refusal else receipt
         # Its own `time` is the publisher's word, and would decide when a grace period ends.
         request = request.model_copy(update={"sequence": envelope.sequence, "time": now()})
         if isinstance(request, SubmissionCreated):
@@ -94,19 +98,24 @@ class Intake:
 
     async def reject(self, envelope: Envelope, reason: str) -> Receipt:
         """Say, once, why the event was refused."""
-        if receipt := await self.receipts.get(envelope.key):
+        mine = Receipt(refusal=reason, announcer=uuid.uuid4().hex)
+        receipt = await self.receipts.create(envelope.key, mine)
+        if receipt.announcer is not None and receipt != mine:
+            await asyncio.sleep(HEAD_START_SECONDS)
+            receipt = await self.receipts.get(envelope.key) or receipt
+        if receipt.announcer is None:
             return receipt
         named = envelope.text("submission_id")
         rejected = SubmissionRejected(
             event_id=f"rejected.{envelope.key}",
             submission_id=named if named and is_submission_id(named) else None,
-            reason=reason,
+            reason=receipt.refusal,
             rejected_subject=envelope.subject,
             rejected_sequence=envelope.sequence,
             rejected_event_id=envelope.text("event_id"),
         )
         await self.records.publish(rejected)
-        return await self.receipts.create(envelope.key, Receipt(refusal=reason))
+        return await self.receipts.change(envelope.key, lambda _: Receipt(refusal=receipt.refusal))
 
     async def shown(self, envelope: Envelope) -> dict[str, Any]:
         """The event's fields and subject, with the id that a new submission was given."""

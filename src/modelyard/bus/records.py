@@ -1,5 +1,6 @@
 """The records, and the one way to change one: commit, then publish."""
 
+import asyncio
 import contextlib
 import uuid
 from collections.abc import AsyncGenerator
@@ -11,8 +12,12 @@ from modelyard.schemas.events import Event, StageFailed, TeardownBlocked
 from modelyard.schemas.ids import is_submission_id
 from modelyard.schemas.lifecycle import Refusal, advance
 from modelyard.schemas.lifecycle.edits import with_ledger
-from modelyard.schemas.record import Record
+from modelyard.schemas.record import Outgoing, Record
 from modelyard.schemas.stages import Change
+
+HEAD_START_SECONDS = 0.5
+"""What an event's author gets before another service steps in. The stream would drop a second
+copy, but a plain subscriber would see it."""
 
 _ALARMING = (StageFailed.subject, TeardownBlocked.subject)
 
@@ -48,24 +53,35 @@ class Records:
     async def commit(self, submission_id: str, change: Change) -> Record | Refusal:
         """Apply `change` by the lifecycle's rules, then publish the events that it brings."""
 
+        earlier: tuple[Outgoing, ...] = ()
+
         def apply(record: Record | None) -> Record:
+            nonlocal earlier
             if record is None:
                 raise _RefusedError(Refusal(f"There is no submission {submission_id}."))
             result = advance(record, change)
             if isinstance(result, Refusal):
                 raise _RefusedError(result)
+            earlier = record.ledger.outbox
             return result
 
         try:
             record = await self._table.change(submission_id, apply)
         except _RefusedError as refused:
             return refused.refusal
-        await self.send_outbox(record)
+        await self._send(record, [each for each in record.ledger.outbox if each not in earlier])
         return record
 
     async def send_outbox(self, record: Record) -> None:
-        """Publish what is committed on the record. Anyone may, at any time and more than once."""
-        sent = record.ledger.outbox
+        """Publish the events on this record that whoever committed them has failed to."""
+        if record.ledger.outbox:
+            await asyncio.sleep(HEAD_START_SECONDS)
+            current = await self.get(record.submission_id) or record
+            await self._send(
+                record, [each for each in record.ledger.outbox if each in current.ledger.outbox]
+            )
+
+    async def _send(self, record: Record, sent: list[Outgoing]) -> None:
         for outgoing in sent:
             level: Level = "ERROR" if outgoing.subject in _ALARMING else "INFO"
             line = LogLine(level=level, entry=outgoing.log_line)

@@ -37,7 +37,8 @@ class Requests:
         return await self._send(event, hub_token)
 
     async def ask(self, record: Record, request: Request) -> Record:
-        request = request.model_copy(update={"submission_id": record.submission_id})
+        about = {"submission_id": record.submission_id, "generation": record.generation}
+        request = request.model_copy(update=about)
         # The service decides, but it is slow to refuse a request that may only have come early.
         sequence = await self.events.last_sequence() + 1
         trial = advance(record, request.model_copy(update={"sequence": sequence}))
@@ -46,7 +47,7 @@ class Requests:
         return await self._send(request)
 
     async def _send(self, request: Request, hub_token: str | None = None) -> Record:
-        event_id = uuid.uuid4().hex
+        event_id = request.event_id or uuid.uuid4().hex
         body = request.model_copy(update={"event_id": event_id}).model_dump_json().encode()
         try:
             parse_event(type(request), body)
