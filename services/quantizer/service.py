@@ -19,7 +19,7 @@ from modelyard.schemas.events import (
 from modelyard.schemas.prompting import Formatter, GenerationParams
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import ArtifactClaimed
-from modelyard.services.quantizer.build import build_artifact, ensure_verified
+from modelyard.services.quantizer.build import build_artifact, ensure_verified, verifies
 from modelyard.services.quantizer.plan import Plan, make_plan, warm_up
 from modelyard.services.quantizer.schemes import default_scheme
 from modelyard.settings import Settings
@@ -72,6 +72,8 @@ class Quantizer:
             f"Found {plan.model.architecture}{pinned}, with {plan.model.num_parameters:,} "
             f"parameters in {plan.source_bytes / 1e6:,.1f} MB."
         )
+        for note in plan.notes:
+            await job.say(note)
         key = await self._claim(job, plan.digest)
         manifest, reused = await self.bus.leases.holding(
             f"artifact.{key}",
@@ -107,16 +109,16 @@ class Quantizer:
         return manifest if whole else None
 
     async def _find_or_make(self, job: Job, plan: Plan, key: str) -> tuple[Manifest, bool]:
-        verify = plan.scheme == "w4a16" if self.settings.verify is None else self.settings.verify
+        verify, device = verifies(plan, self.settings.verify), self.settings.quantize_device
         if manifest := await self._finished(key):
             if verify:
-                manifest = await ensure_verified(plan, self.store, key, manifest)
+                manifest = await ensure_verified(plan, self.store, key, manifest, device=device)
             return manifest, True
         manifest = await build_artifact(
             plan,
             self.store,
             key,
-            device=self.settings.quantize_device,
+            device=device,
             verify=verify,
             progress=partial(job.progress, unit="bytes"),
         )

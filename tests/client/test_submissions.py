@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -67,6 +68,11 @@ def test_a_bad_file_is_refused_with_the_cause(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
     with pytest.raises(ModelyardError, match=cause):
         make_submission(str(tmp_path / name), {})
+
+
+def test_the_example_file_is_a_valid_submission():
+    example = Path(__file__).parents[2] / "examples" / "submission.yaml"
+    assert make_submission(example, {}).formatter.truncate_by_message is True
 
 
 def test_a_missing_file_is_not_taken_for_a_repo():

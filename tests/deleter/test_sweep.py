@@ -1,0 +1,66 @@
+"""The sweep on one machine. Its services are real processes, which never get as far as loading."""
+
+import pytest
+
+from modelyard.backends import open_serving, open_store
+from modelyard.schemas.events import SubmissionDeactivate, SubmissionTeardown, SubmissionTorndown
+from modelyard.services.deleter.removal import Remover
+from modelyard.services.deleter.sweep import Sweep
+from modelyard.serving import ServiceId, ServiceSpec
+from tests.records import ARTIFACT, FACTS, after, deployed
+
+
+@pytest.fixture
+async def remover(yard):
+    installation = yard.bus.installation
+    async with (
+        open_serving(yard.settings, installation) as serving,
+        open_store(yard.settings, installation) as store,
+    ):
+        yield Remover(serving, store, yard.bus.artifacts)
+
+
+async def start(serving, name, generation=1):
+    await serving.apply(ServiceSpec(ServiceId(name, generation), ARTIFACT, FACTS, 64))
+
+
+async def names(serving):
+    return sorted(found.id.submission_id for found in await serving.services())
+
+
+async def test_only_this_installations_unwanted_services_are_swept(yard, remover):
+    await yard.bus.records.create(deployed("wanted"))
+    await yard.bus.records.create(after(deployed("inactive"), SubmissionDeactivate(sequence=2)))
+    async with open_serving(yard.settings, "another") as foreign:
+        await start(foreign, "foreign")
+        for name in ("wanted", "inactive", "unknown"):
+            await start(remover.serving, name)
+        await Sweep(yard.bus, remover, grace_seconds=3600).run()
+        assert await names(remover.serving) == ["unknown", "wanted"]
+        await Sweep(yard.bus, remover, grace_seconds=0).run()
+        assert await names(remover.serving) == ["wanted"]
+        assert await names(foreign) == ["foreign"]
+
+
+async def test_a_late_deployer_or_deleter_cannot_touch_a_later_generation(remover):
+    await start(remover.serving, "a", generation=2)
+    await start(remover.serving, "a", generation=1)
+    await remover.serving.delete(ServiceId("a", 1))
+    assert [found.id for found in await remover.serving.services()] == [ServiceId("a", 2)]
+
+
+async def test_artifacts_that_nobody_uses_are_swept(yard, remover):
+    artifacts, store = yard.bus.artifacts, remover.store
+    gone = after(deployed("gone"), SubmissionTeardown(sequence=2), SubmissionTorndown(generation=1))
+    await yard.bus.records.create(gone)
+    await yard.bus.records.create(deployed("here"))
+    used = await artifacts.join("used", "here", 1)
+    joined_late = await artifacts.join("late", "gone", 1)
+    written_late = await artifacts.join("retired", "gone", 1)
+    await artifacts.leave("retired", "gone", 1)
+    for key in (used, joined_late, written_late, "stray"):
+        await store.write(key, "config.json", b"{}")
+    await Sweep(yard.bus, remover, grace_seconds=3600).run()
+    assert await store.keys() == {used, "stray"}
+    await Sweep(yard.bus, remover, grace_seconds=0).run()
+    assert await store.keys() == {used}
