@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 from modelyard.backends import open_serving, open_store
 from modelyard.bus import Bus
+from modelyard.bus.adoptions import Adoptions
 from modelyard.schemas.events import (
     ModelProfiled,
     StageFailed,
@@ -12,6 +13,7 @@ from modelyard.schemas.events import (
     SubmissionDeactivated,
     SubmissionTeardown,
 )
+from modelyard.services.deleter.leftovers import Leftovers
 from modelyard.services.deleter.removal import Remover
 from modelyard.services.deleter.sweep import Sweep
 from modelyard.settings import Settings
@@ -28,6 +30,7 @@ async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
     ):
         remover = Remover(serving, store, bus.artifacts)
         sweep = Sweep(bus, remover, settings.orphan_grace_seconds)
+        leftovers = Leftovers(await Adoptions.open(bus.link), settings)
         yield Service(
             routes=[
                 StageRoute(SubmissionTeardown, "teardown", remover.tear_down, _SLOTS),
@@ -37,5 +40,8 @@ async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
                 StageRoute(StageFailed, "remove_profiler", remover.remove_profiler, _SLOTS),
                 Reaction(SubmissionAudit, lambda _: sweep.run()),
             ],
-            chores=[Chore(sweep.run, settings.sweep_seconds)],
+            chores=[
+                Chore(sweep.run, settings.sweep_seconds),
+                Chore(leftovers.remove_adopted, settings.repair_seconds),
+            ],
         )

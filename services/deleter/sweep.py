@@ -10,6 +10,7 @@ from modelyard.bus import Bus
 from modelyard.bus.artifacts import current_key, digest_of
 from modelyard.services.deleter.removal import Remover
 from modelyard.serving import ServiceId
+from modelyard.worker import metrics
 
 log = structlog.get_logger()
 
@@ -57,6 +58,7 @@ class Sweep:
             orphan = current.is_later_than(service) or self._grace_is_over(service)
         if orphan:
             await self._remover.serving.delete(service)
+            metrics.ORPHANS.labels("service").inc()
             log.info("Removed an orphaned service.", submission_id=service.submission_id)
 
     async def _sweep_artifacts(self, keys: set[str]) -> None:
@@ -67,6 +69,7 @@ class Sweep:
                 await self._drop_departed(digest, usage.users)
             elif (usage is not None and usage.is_earlier_copy(key)) or self._grace_is_over(key):
                 await self._remover.remove_artifact(key)
+                metrics.ORPHANS.labels("artifact").inc()
                 log.info("Removed an orphaned artifact.", key=key)
 
     async def _drop_departed(self, digest: str, users: dict[str, int]) -> None:

@@ -4,13 +4,13 @@ from functools import partial
 from typing import TypeVar
 
 from nats.js import api
-from nats.js.errors import NotFoundError
+from nats.js.errors import APIError, NotFoundError
 from nats.js.kv import KeyValue
 from pydantic import BaseModel
 
 from modelyard.bus.link import Link
 from modelyard.bus.tables import Table
-from modelyard.errors import TemporaryError
+from modelyard.errors import BlockedError, TemporaryError
 from modelyard.schemas.events import EVENTS
 from modelyard.settings import Settings
 
@@ -21,19 +21,37 @@ LOG_STREAM = "modelyard_logs"
 LOG_SUBJECT = "modelyard.logs"
 LEASES = "leases"
 
+_TOO_FEW_SERVERS = (10005, 10023, 10074)
+
 
 async def create_layout(link: Link, settings: Settings) -> None:
     """Create the streams, if they are missing. Any number of services may do this at once."""
+    try:
+        await _create_layout(link, settings)
+        await link.patiently(partial(_replicate, link, settings.nats_replicas))
+    except APIError as error:
+        if error.err_code not in _TOO_FEW_SERVERS:
+            raise
+        raise BlockedError(
+            "too_few_servers",
+            f"NATS at {link.address} cannot keep {settings.nats_replicas} copies of a stream "
+            f"({error.description}). Add servers to its cluster, or lower nats_replicas.",
+        ) from error
+
+
+async def _create_layout(link: Link, settings: Settings) -> None:
     events = api.StreamConfig(
         name=EVENT_STREAM,
         subjects=[kind.subject for kind in EVENTS],
         duplicate_window=3600,
+        num_replicas=settings.nats_replicas,
     )
     logs = api.StreamConfig(
         name=LOG_STREAM,
         subjects=[f"{LOG_SUBJECT}.*"],
         max_msgs_per_subject=2000,
         max_msgs=2_000_000,
+        num_replicas=settings.nats_replicas,
     )
     for config in (events, logs):
         await link.patiently(partial(_ensure_stream, link, config))
@@ -76,11 +94,23 @@ async def _ensure_stream(link: Link, wanted: api.StreamConfig) -> None:
         await link.jetstream.update_stream(config, subjects=[*(config.subjects or []), *missing])
 
 
+async def _replicate(link: Link, replicas: int) -> None:
+    """Copies are only ever added, so a process with default settings cannot take any away."""
+    if replicas == 1:
+        return
+    for stream in await link.jetstream.streams_info():
+        ours = (stream.config.name or "").startswith(("modelyard_", "KV_modelyard_"))
+        if ours and (stream.config.num_replicas or 1) < replicas:
+            await link.jetstream.update_stream(stream.config, num_replicas=replicas)
+
+
 async def _bucket(link: Link, name: str, *, ttl: float | None, in_memory: bool = False) -> KeyValue:
     try:
         return await link.jetstream.key_value(f"modelyard_{name}")
     except NotFoundError:
+        events = await link.jetstream.stream_info(EVENT_STREAM)  # a client's settings don't count
         return await link.jetstream.create_key_value(
+            replicas=events.config.num_replicas or 1,
             bucket=f"modelyard_{name}",
             ttl=ttl,
             storage=api.StorageType.MEMORY if in_memory else api.StorageType.FILE,

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import ssl
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -13,8 +14,10 @@ import nats.errors
 import nats.js.errors
 from nats.aio.client import Client
 
+from modelyard.bus.credentials import connection_options
 from modelyard.errors import BlockedError, TemporaryError
 from modelyard.settings import Settings
+from modelyard.threads import off_loop
 
 T = TypeVar("T")
 
@@ -27,6 +30,11 @@ _PASSING = (
 )
 
 
+def ping_subject(service: str) -> str:
+    """A service answers a request here once it is pulling its events."""
+    return f"modelyard.ping.{service}"
+
+
 class Link:
     """One connection. A call gives up after `patience` seconds without an answer."""
 
@@ -35,14 +43,16 @@ class Link:
         self.jetstream = self.nats.jetstream(timeout=3)
         self.closed = asyncio.Event()
         self._patience = patience
-        self._address = ", ".join(urlsplit(url).netloc.rpartition("@")[2] for url in servers)
+        self.address = ", ".join(urlsplit(url).netloc.rpartition("@")[2] for url in servers)
 
     @classmethod
     async def connect(
         cls, settings: Settings, url: str, *, name: str, patience: float = math.inf
     ) -> Self:
         """Connect or fail at once. From then on the link reconnects without end."""
-        servers = [part if "://" in part else f"nats://{part}" for part in url.split(",")]
+        parts = (part.strip() for part in url.split(","))
+        servers = [part if "://" in part else f"nats://{part}" for part in parts if part]
+        options = await off_loop(lambda: connection_options(settings))
         link = cls(servers, patience)
         errors: deque[Exception] = deque(maxlen=16)
 
@@ -61,12 +71,10 @@ class Link:
                 max_reconnect_attempts=1,
                 reconnect_time_wait=0.2,  # type: ignore[arg-type]
                 ping_interval=5,
+                **options,
             )
         except (OSError, nats.errors.Error) as error:
-            if any("authorization" in str(each).lower() for each in errors):
-                message = f"NATS at {link._address} refused the credentials. Check nats_url."
-                raise BlockedError("bus_refused", message) from error
-            raise link._unreachable(errors[0] if errors else error) from error
+            raise link._why_not_connected([*errors, error]) from error
         # Set only now, because with no bound the first connect would block for ever too.
         link.nats.options["max_reconnect_attempts"] = -1
         return link
@@ -88,9 +96,25 @@ class Link:
         with contextlib.suppress(OSError, nats.errors.Error):
             await self.nats.close()
 
+    def _why_not_connected(self, errors: list[Exception]) -> BlockedError | TemporaryError:
+        for error in errors:
+            if "authorization" in str(error).lower():
+                return BlockedError(
+                    "bus_refused",
+                    f"NATS at {self.address} refused the credentials. Check nats_url, and "
+                    "nats_token, nats_user with nats_password, or nats_credentials.",
+                )
+            if isinstance(error, ssl.SSLError | nats.errors.SecureConnWantedError):
+                return BlockedError(
+                    "bus_refused",
+                    f"TLS with NATS at {self.address} failed ({error}). Check nats_ca and "
+                    "nats_certificate, and that the server's certificate names this host.",
+                )
+        return self._unreachable(errors[0])
+
     def _unreachable(self, cause: Exception) -> TemporaryError:
         return TemporaryError(
             "bus_unreachable",
-            f"NATS at {self._address} does not answer ({cause or type(cause).__name__}). "
+            f"NATS at {self.address} does not answer ({cause or type(cause).__name__}). "
             "Check that it runs, with JetStream on.",
         )

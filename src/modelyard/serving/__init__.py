@@ -1,8 +1,10 @@
 """What runs inference services. Each one speaks `/v1/completions` as vLLM does."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol, Self
 
+from modelyard.errors import BusyError
 from modelyard.schemas.artifact import ModelFacts
 from modelyard.schemas.events import Artifact
 from modelyard.schemas.ids import service_name
@@ -71,16 +73,43 @@ class Found:
     """False if it has died and will not come back by itself."""
 
 
+@dataclass(frozen=True)
+class Holdup:
+    """Why a service is not ready. It may yet pass, and is the cause of the failure if not."""
+
+    code: str
+    message: str
+
+
+Report = Callable[[Holdup | None], Awaitable[None]]
+
+
+class NameInUseError(BusyError):
+    """An earlier service has the name, and it is the deleter's to remove."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__("replacing", f"The earlier service {name} has to be gone first.")
+
+
 class Serving(Protocol):
     """A serving back end. It sees and touches only its own installation's services."""
 
     async def apply(self, spec: ServiceSpec) -> None:
-        """Start the service unless it runs. It replaces an earlier one, never a later."""
+        """Start the service unless it runs. It never replaces a later one.
 
-    async def wait_ready(self, spec: ServiceSpec) -> Ready:
-        """Wait until the service answers, or raise the true reason why it will not."""
+        An earlier one is replaced, or else NameInUseError is raised until it is gone.
+        """
+
+    async def wait_ready(self, spec: ServiceSpec, report: Report | None = None) -> Ready:
+        """Wait until the service answers, or raise the true reason why it will not.
+
+        `report` hears, at each look, what holds the service up.
+        """
 
     async def services(self) -> list[Found]: ...
 
     async def delete(self, service: ServiceId) -> None:
         """Remove the service, unless a later one has its name. Returns once it is seen gone."""
+
+    async def installations(self) -> set[str]:
+        """Every installation that has services in the same place. None of them is touched."""

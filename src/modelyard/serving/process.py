@@ -14,17 +14,18 @@ from typing import Literal
 import aiohttp
 from pydantic import BaseModel
 
-from modelyard.errors import PermanentError, TemporaryError
+from modelyard.errors import TemporaryError
 from modelyard.files import write_private
-from modelyard.processes import ProcessId, free_port, last_line, spawn
-from modelyard.serving import Found, Ready, ServiceId, ServiceSpec
-from modelyard.serving.engines import first_gpu, local_command
+from modelyard.processes import ProcessId, free_port, spawn
+from modelyard.serving import Found, Ready, Report, ServiceId, ServiceSpec
+from modelyard.serving.engines import first_gpu, load_failure, local_command, root_cause
 from modelyard.settings import PREFIX, Settings
 from modelyard.stores import ArtifactStore
 from modelyard.threads import off_loop
 
 _STATE = "service.json"
 _LOG = "service.log"
+_LOG_TAIL_BYTES = 2**16
 _STOP_SECONDS = 3
 _SECRET_VARIABLES = (PREFIX, "AWS_", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 
@@ -46,10 +47,11 @@ class ProcessServing:
         self._children: dict[ServiceId, subprocess.Popen[bytes]] = {}
 
     async def apply(self, spec: ServiceSpec) -> None:
-        weights = await self._store.fetch(spec.artifact.key, self._folder(spec.id) / "model")
+        key = spec.artifact.key
+        weights = await self._store.fetch(key, self._folder(spec.id) / key)
         await off_loop(partial(self._start, spec, weights))
 
-    async def wait_ready(self, spec: ServiceSpec) -> Ready:
+    async def wait_ready(self, spec: ServiceSpec, report: Report | None = None) -> Ready:
         folder = self._folder(spec.id)
         try:
             async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
@@ -83,6 +85,9 @@ class ProcessServing:
 
         await off_loop(remove)
 
+    async def installations(self) -> set[str]:
+        return await off_loop(lambda: {each.parent.name for each in self._root.parent.glob("*/*/")})
+
     def _folder(self, service: ServiceId) -> Path:
         return self._root / service.name()
 
@@ -113,7 +118,7 @@ class ProcessServing:
     async def _cause_of_death(self, service: ServiceId) -> Exception:
         child = self._children.get(service)
         status = await off_loop(child.wait) if child else None
-        words = last_line(self._folder(service) / _LOG)
+        words = await off_loop(partial(_last_words, self._folder(service) / _LOG))
         if status is not None and status < 0:
             return TemporaryError(
                 "service_killed",
@@ -122,7 +127,7 @@ class ProcessServing:
             )
         if status in (None, 0, os.EX_TEMPFAIL):  # another deployer's child, or its port was taken
             return TemporaryError("service_ended", f"The inference service ended early: {words}")
-        return PermanentError("load_failed", f"The inference service could not start: {words}")
+        return load_failure(words)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -144,6 +149,14 @@ def _read(folder: Path) -> _State | None:
         return _State.model_validate_json((folder / _STATE).read_bytes())
     except FileNotFoundError:
         return None
+
+
+def _last_words(log: Path) -> str:
+    with contextlib.suppress(FileNotFoundError), log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
+        if words := root_cause(file.read().decode(errors="replace")):
+            return words
+    return "It wrote nothing."
 
 
 def _end(state: _State) -> None:

@@ -1,7 +1,84 @@
 """Settings of S3 and KServe."""
 
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import (
+    ByteSize,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
+
 from modelyard.settings.sections import Section
+
+_MIB = 2**20
 
 
 class ClusterSettings(Section):
-    pass
+    s3_bucket: Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]$")] | None = None
+    """The bucket's bare name. Unset, artifacts are in the home folder. Keys come as for `aws`."""
+    s3_prefix: str = "modelyard"
+    """The folder in the bucket, under which each installation has one of its own."""
+    s3_endpoint: str | None = None
+    """The URL of an S3-compatible server. Unset, it is AWS."""
+    s3_region: str | None = None
+    """The bucket's region."""
+    s3_part_bytes: Annotated[ByteSize, Field(ge=5 * _MIB, le=1024 * _MIB)] = ByteSize(16 * _MIB)
+    """The size of one part of an upload."""
+    s3_transfers: PositiveInt = 8
+    """How many parts one process moves, and so holds in memory, at once."""
+
+    kube_namespace: Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$")] = "modelyard"
+    """The namespace of the InferenceServices."""
+    kubeconfig: Path | None = None
+    """Unset, it is the pod's ServiceAccount, and outside a pod what `kubectl` would use."""
+    kube_account_folder: Path = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+    """Where a pod finds its `token` and `ca.crt`."""
+    stuck_seconds: PositiveFloat = 180.0
+    """How long a deleted InferenceService or its pod may linger before the operator is alerted."""
+
+    vllm_image: str = "vllm/vllm-openai:v0.33.0"
+    """The image of an InferenceService."""
+    vllm_arguments: tuple[str, ...] = ()
+    """More arguments for `vllm serve`. They come last, so they win."""
+    gpu_resource: str = "nvidia.com/gpu"
+    """The name under which the cluster offers GPUs."""
+    gpu_name: str | None = None
+    """What `gpu_counts` calls them. Unset, it is the selected `gpu.product` or `gpu_resource`."""
+    gpu_memory: Annotated[ByteSize, Field(ge=4096 * _MIB)] = ByteSize(24_000_000_000)
+    """The memory of one serving GPU, such as `80GB`. It decides how many a model gets."""
+    max_gpus_per_replica: PositiveInt = 8
+    """A model that needs more fails."""
+    gpus_per_replica: NonNegativeInt | None = None
+    """A fixed number of GPUs for every model. Unset, it follows from the model's size."""
+    service_replicas: PositiveInt = 1
+    """How many pods a live InferenceService has. A profiling replica has one."""
+    service_account: str | None = None
+    """The ServiceAccount of those pods, from which KServe takes its S3 keys."""
+    node_selector: dict[str, str] = Field(default_factory=dict)
+    """The labels of the nodes that may serve models."""
+    tolerations: tuple[dict[str, Any], ...] = ()
+    """The tolerations of the serving pods."""
+    predictor_overrides: dict[str, Any] = Field(default_factory=dict)
+    """Merged into an InferenceService's `spec.predictor`, for instance `runtimeClassName`."""
+    container_overrides: dict[str, Any] = Field(default_factory=dict)
+    """Merged into its container, for instance `resources` or `env`."""
+
+    @field_validator("s3_prefix")
+    @classmethod
+    def _without_outer_slashes(cls, prefix: str) -> str:
+        return prefix.strip().strip("/")
+
+    @field_validator("s3_endpoint")
+    @classmethod
+    def _is_a_url(cls, endpoint: str | None) -> str | None:
+        if endpoint is None:
+            return None
+        url = urlsplit(endpoint.strip())
+        if url.scheme not in ("http", "https") or not url.hostname or url.username:
+            raise ValueError("must be a URL such as https://s3.example.com, with no keys in it")
+        return url.geturl().rstrip("/")

@@ -2,16 +2,20 @@
 
 from typing import Annotated, Literal
 
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from modelyard.settings.sections import OnCluster, Section
 
 
 class ServingSettings(Section):
-    serving: Literal["process"] = "process"
-    """What runs inference services."""
+    serving: Literal["process", "kserve"] = "process"
+    """What runs inference services. `kserve` also switches to the defaults for a cluster."""
     engine: Literal["auto", "predictor", "vllm"] = "auto"
     """The server of a `process` service. `auto` is vLLM where it is installed beside a GPU."""
+    max_services: PositiveInt | None = None
+    """The most inference services at once, with profiling replicas. Unset, there is no cap."""
+    profiler_slots: PositiveInt = 1
+    """How many of those are kept for profiling replicas, while `evaluations` has `profile`."""
     repair_seconds: Annotated[PositiveFloat, OnCluster(30.0)] = 2.0
     """How often the manager looks for lost services and unpublished events."""
     sweep_seconds: Annotated[PositiveFloat, OnCluster(300.0)] = 60.0

@@ -1,7 +1,10 @@
 """Where artifacts are kept. An artifact is a flat set of files under one key."""
 
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
+
+Access = Literal["read", "write", "delete"]
+"""What a service does with artifacts."""
 
 
 class ArtifactStore(Protocol):
@@ -39,3 +42,12 @@ class ArtifactStore(Protocol):
 
     async def delete(self, key: str) -> None:
         """Remove everything under this key. Nothing there is success."""
+
+    async def check(self, access: Access) -> None:
+        """Raise what would keep a service from this use of the store."""
+
+    async def installations(self) -> set[str]:
+        """The name of this store's folder and of each beside it. Nothing in them is touched."""
+
+    async def keeps_versions(self) -> bool:
+        """Whether the store is known to keep what is deleted."""

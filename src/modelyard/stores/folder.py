@@ -4,17 +4,26 @@ import contextlib
 import errno
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 from modelyard.errors import BlockedError
+from modelyard.stores import Access
 from modelyard.threads import off_loop
 
 T = TypeVar("T")
 
-_OPERATOR_MUST_FIX = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT}
+_OPERATOR_MUST_FIX = {
+    errno.EACCES,
+    errno.EPERM,
+    errno.EROFS,
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.ENOTDIR,
+}
 
 
 class FolderStore:
@@ -64,6 +73,20 @@ class FolderStore:
     async def delete(self, key: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             await self._run(lambda: shutil.rmtree(self.root / key))
+
+    async def check(self, access: Access) -> None:
+        def try_it() -> None:
+            nearest = next(path for path in (self.root, *self.root.parents) if path.exists())
+            with os.scandir(nearest) if access == "read" else tempfile.TemporaryFile(dir=nearest):
+                pass
+
+        await self._run(try_it)
+
+    async def installations(self) -> set[str]:
+        return await self._run(lambda: {folder.name for folder in self.root.parent.glob("*/")})
+
+    async def keeps_versions(self) -> bool:
+        return False
 
     async def _place(self, key: str, name: str, fill: Callable[[Path], object]) -> None:
         def place() -> None:

@@ -14,7 +14,7 @@ from modelyard.bus.intake import Envelope
 from modelyard.schemas.events import Event, Request, parse_event
 from modelyard.settings import Settings
 from modelyard.tasks import guarded
-from modelyard.worker import Reaction, Route
+from modelyard.worker import Reaction, Route, metrics
 from modelyard.worker.setbacks import backoff
 from modelyard.worker.stages import StageRunner
 
@@ -36,9 +36,12 @@ class Deliveries:
         structlog.contextvars.bind_contextvars(subject=message.subject)
         try:
             again_in = await guarded(self._act(route, message), self._heartbeat(message))
+            outcome = "done" if again_in is None else "again"
         except Exception:
+            outcome = "error"
             log.exception("The event could not be handled, and will come again.")
             again_in = backoff(message.metadata.num_delivered, self.settings.max_backoff_seconds)
+        metrics.EVENTS.labels(message.subject, outcome).inc()
         with contextlib.suppress(nats.errors.Error):  # then it comes again, which is harmless
             await (message.ack() if again_in is None else message.nak(delay=again_in))
 

@@ -11,10 +11,11 @@ from nats.aio.msg import Msg
 from nats.js import JetStreamContext, api
 
 from modelyard.bus import Bus
+from modelyard.bus.link import ping_subject
 from modelyard.errors import ModelyardError, TemporaryError
 from modelyard.settings import Settings
 from modelyard.tasks import guarded, stop
-from modelyard.worker import Chore, Route, Service, StageRoute
+from modelyard.worker import Chore, Route, Service, StageRoute, metrics
 from modelyard.worker.deliveries import Deliveries
 from modelyard.worker.stages import StageRunner
 
@@ -23,15 +24,11 @@ log = structlog.get_logger()
 _HAND_BACK_SECONDS = 5
 
 
-def ping_subject(service: str) -> str:
-    """A service answers a request here once it is pulling its events."""
-    return f"modelyard.ping.{service}"
-
-
 class Worker:
     """One replica of one service."""
 
     def __init__(self, name: str, service: Service, bus: Bus, settings: Settings) -> None:
+        self.is_pulling = False
         self._name = name
         self._service = service
         self._bus = bus
@@ -45,6 +42,7 @@ class Worker:
         for route in self._service.routes:
             await self._declare(route)
         ping = await self._bus.link.nats.subscribe(ping_subject(self._name), cb=_pong)
+        self.is_pulling = True
         log.info("Ready.")
         try:
             await guarded(
@@ -61,6 +59,14 @@ class Worker:
             await stop(self._jobs)
             with contextlib.suppress(nats.errors.Error):
                 await ping.unsubscribe()
+
+    async def backlog(self) -> dict[str, int]:
+        """How many events each consumer has left, over all replicas."""
+        counts = {}
+        for durable in map(self._durable, self._service.routes):
+            info = await self._bus.link.jetstream.consumer_info(self._bus.events.name, durable)
+            counts[durable] = (info.num_pending or 0) + (info.num_ack_pending or 0)
+        return counts
 
     def _durable(self, route: Route) -> str:
         # One durable per subject, because nats-server 2.9 ignores a list of filters.
@@ -125,14 +131,18 @@ async def _pong(message: Msg) -> None:
 
 async def _repeat(chore: Chore) -> NoReturn:
     complaint = None
+    failing = metrics.CHORE_FAILING.labels(getattr(chore.work, "__qualname__", "chore"))
     while True:
         try:
             await chore.work()
             complaint = None
+            failing.set(0)
         except ModelyardError as error:
+            failing.set(1)
             if error.message != complaint:
                 log.warning("A chore must wait.", reason=error.message)
             complaint = error.message
         except Exception:
+            failing.set(1)
             log.exception("A chore has a bug.")
         await asyncio.sleep(chore.seconds)

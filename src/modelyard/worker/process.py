@@ -1,4 +1,4 @@
-"""A service as a process of its own: its logging, its connection and its signals."""
+"""A service as a process of its own: its logging, connection, checks and signals."""
 
 import asyncio
 import logging
@@ -14,13 +14,17 @@ from modelyard.bus import Bus
 from modelyard.bus.endpoints import find_bus
 from modelyard.bus.layout import create_layout
 from modelyard.bus.link import Link
+from modelyard.doctor.needs import check_bus, check_needs
 from modelyard.errors import TemporaryError
 from modelyard.settings import Settings
 from modelyard.tasks import guarded
-from modelyard.worker import Service
+from modelyard.worker import Service, metrics
 from modelyard.worker.loop import Worker
+from modelyard.worker.probes import Health, serving_probes
 
 log = structlog.get_logger()
+
+_RECHECK_SECONDS = 10
 
 OpenService = Callable[[Settings, Bus], AbstractAsyncContextManager[Service]]
 """Each service has one such function, which wires its handlers to what they need."""
@@ -32,27 +36,53 @@ async def serve(name: str, open_service: OpenService, settings: Settings) -> Non
     stopping = asyncio.Event()
     for signal_number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(signal_number, stopping.set)
+    health = Health(stopping)
     try:
-        await guarded(_serve(name, open_service, settings, stopping), _overdue(stopping, settings))
+        async with serving_probes(health, settings):
+            await guarded(
+                _serve(name, open_service, settings, health), _overdue(stopping, settings)
+            )
     except _OverdueError:
         log.warning("Stopped while still waiting for NATS or a job.")
     else:
         log.info("Stopped.")
 
 
-async def _serve(
-    name: str, open_service: OpenService, settings: Settings, stopping: asyncio.Event
-) -> None:
-    link = await _connect(name, settings, stopping)
+async def _serve(name: str, open_service: OpenService, settings: Settings, health: Health) -> None:
+    link = health.link = await _connect(name, settings, health.stopping)
     if link is None:
         return
     try:
         await create_layout(link, settings)
         bus = await Bus.open(link, settings)
         async with open_service(settings, bus) as service:
-            await Worker(name, service, bus, settings).run(stopping)
+            health.worker = Worker(name, service, bus, settings)
+            await guarded(health.worker.run(health.stopping), _check(name, bus, settings, health))
     finally:
         await link.close()
+
+
+async def _check(name: str, bus: Bus, settings: Settings, health: Health) -> NoReturn:
+    """Repeat the service's checks until all have passed. Until then it is not ready.
+
+    It works all the same, so that each stage that is blocked says so on its own record.
+    """
+    said = set()
+    while health.failed_checks:
+        findings = [await check_bus(bus.link, bus.installation)]
+        findings += await check_needs([name], settings, bus.installation)
+        metrics.CHECK_FAILING.clear()
+        for finding in findings:
+            metrics.CHECK_FAILING.labels(finding.check).set(finding.result == "failed")
+            if finding.result != "ok" and finding not in said:
+                said.add(finding)
+                log.warning("A check found trouble.", check=finding.check, reason=finding.message)
+        health.failed_checks = [each.message for each in findings if each.result == "failed"]
+        if health.failed_checks:
+            await asyncio.sleep(min(_RECHECK_SECONDS, settings.max_backoff_seconds))
+    log.info("All checks have passed.")
+    while True:
+        await asyncio.Event().wait()
 
 
 async def _connect(name: str, settings: Settings, stopping: asyncio.Event) -> Link | None:

@@ -1,6 +1,7 @@
 """Runs one stage: take its lease, start it, run its handler, and commit how that ended."""
 
 import asyncio
+import time
 from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
@@ -10,13 +11,13 @@ import structlog
 from modelyard.bus import Bus
 from modelyard.bus.leases import LeaseLostError, stage_lease
 from modelyard.errors import BusyError, ModelyardError, PermanentError
-from modelyard.schemas.events import SubmissionAudit
+from modelyard.schemas.events import StageFailed, SubmissionAudit
 from modelyard.schemas.lifecycle import Refusal
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import REMOVING_STAGES, Change, StagePaused, StageRun, StageStarted
 from modelyard.settings import Settings
 from modelyard.tasks import guarded
-from modelyard.worker import StageRoute
+from modelyard.worker import StageRoute, metrics
 from modelyard.worker.job import Job, WithdrawnError
 from modelyard.worker.setbacks import backoff, setback
 
@@ -57,11 +58,14 @@ class StageRunner:
         if isinstance(started, Refusal) or (run := started.run_of(route.stage)) is None:
             return True
         job = Job(self.bus, started, route.stage)
+        began = time.monotonic()
         try:
-            outcome = await self._outcome(route, job, run)
+            with metrics.JOBS.labels(route.stage).track_inprogress():
+                outcome = await self._outcome(route, job, run)
         except WithdrawnError as withdrawn:
             log.info(str(withdrawn))
             return True
+        _count(route.stage, outcome, time.monotonic() - began)
         try:
             await job.commit(outcome)
         except WithdrawnError as refused:
@@ -100,3 +104,12 @@ class StageRunner:
     async def _ask_for_audit(self, record: Record) -> None:
         audit = SubmissionAudit(submission_id=record.submission_id, generation=record.generation)
         await self.bus.records.publish(audit)
+
+
+def _count(stage: str, outcome: Change, seconds: float) -> None:
+    ending = "failed" if isinstance(outcome, StageFailed) else "done"
+    if isinstance(outcome, StagePaused):
+        ending = "blocked" if outcome.blocked else outcome.state
+    metrics.STAGE_SECONDS.labels(stage, ending).observe(seconds)
+    if isinstance(outcome, StageFailed | StagePaused):
+        metrics.SETBACKS.labels(stage, outcome.code).inc()

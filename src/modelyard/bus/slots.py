@@ -1,0 +1,121 @@
+"""The slots that cap how many inference services exist, and the queue for them.
+
+Holders and queue are one entry, so one compare-and-swap decides between any number of deployers.
+The cap is not stored: each decision uses the cap of the moment, so it can be changed.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from pydantic import BaseModel
+
+from modelyard.bus.layout import open_table
+from modelyard.bus.link import Link
+from modelyard.bus.tables import Table
+from modelyard.settings import Settings
+
+_KEY = "all"
+
+
+class Claim(BaseModel, frozen=True):
+    """One service's claim to a slot. A later service of the same name takes over its place."""
+
+    submission_id: str
+    generation: int
+    profiler_run: int | None = None
+
+    @property
+    def is_profiler(self) -> bool:
+        return self.profiler_run is not None
+
+    @property
+    def name(self) -> tuple[str, bool]:
+        return self.submission_id, self.is_profiler
+
+    @property
+    def age(self) -> tuple[int, int]:
+        return self.generation, self.profiler_run or 0
+
+
+@dataclass(frozen=True)
+class Cap:
+    """Live services never give a slot back by themselves, so some are kept from them."""
+
+    total: int
+    live: int
+    profilers: int
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self | None:
+        if (total := settings.max_services) is None:
+            return None
+        profilers = min(settings.profiler_slots, total - 1)
+        return cls(total, total - profilers * ("profile" in settings.evaluations), profilers)
+
+    def has_room(self, held: Collection[Claim], claim: Claim) -> bool:
+        alike = sum(other.is_profiler == claim.is_profiler for other in held)
+        limit = self.profilers if claim.is_profiler else self.live
+        return len(held) < self.total and alike < limit
+
+
+class Allocation(BaseModel, frozen=True):
+    format_version: Literal[1] = 1
+    held: tuple[Claim, ...] = ()
+    waiting: tuple[Claim, ...] = ()
+
+    def holds(self, claim: Claim) -> bool:
+        return any(other.name == claim.name for other in self.held)
+
+    def ahead_of(self, claim: Claim) -> int:
+        """How many of its own kind wait in front of a claim that waits."""
+        alike = [other.name for other in self.waiting if other.is_profiler == claim.is_profiler]
+        return alike.index(claim.name)
+
+    def with_claim(self, claim: Claim) -> "Allocation":
+        def renewed(claims: tuple[Claim, ...]) -> tuple[Claim, ...]:
+            return tuple(claim if c.name == claim.name and c.age < claim.age else c for c in claims)
+
+        if any(other.name == claim.name for other in (*self.held, *self.waiting)):
+            return Allocation(held=renewed(self.held), waiting=renewed(self.waiting))
+        return Allocation(held=self.held, waiting=(*self.waiting, claim))
+
+    def corrected(self, ended: Collection[Claim], running: Iterable[Claim]) -> "Allocation":
+        held = {claim.name: claim for claim in self.held if claim not in ended}
+        waiting = {claim.name: claim for claim in self.waiting if claim not in ended}
+        for claim in running:
+            held.setdefault(claim.name, waiting.pop(claim.name, claim))
+        return Allocation(held=tuple(held.values()), waiting=tuple(waiting.values()))
+
+    def granted(self, cap: Cap | None) -> "Allocation":
+        """With each free slot given away: to profiling replicas first, and in order of arrival."""
+        held = list(self.held)
+        waiting: list[Claim] = []
+        for claim in sorted(self.waiting, key=lambda claim: not claim.is_profiler):
+            (held if cap is None or cap.has_room(held, claim) else waiting).append(claim)
+        return Allocation(held=tuple(held), waiting=tuple(waiting))
+
+
+class Slots:
+    def __init__(self, table: Table[Allocation], cap: Cap | None) -> None:
+        self.cap = cap
+        self._table = table
+
+    @classmethod
+    async def open(cls, link: Link, settings: Settings) -> Self:
+        return cls(await open_table(link, "slots", Allocation), Cap.of(settings))
+
+    async def allocation(self) -> Allocation:
+        return await self._table.get(_KEY) or Allocation()
+
+    async def ask(self, claim: Claim) -> Allocation:
+        """Take a slot, or a place in the queue. Asking again changes neither."""
+        return await self._table.change(
+            _KEY, lambda now: (now or Allocation()).with_claim(claim).granted(self.cap)
+        )
+
+    async def correct(self, ended: Collection[Claim], running: Collection[Claim]) -> Allocation:
+        """Drop the claims that have ended for good, and count services that run without one."""
+        return await self._table.change(
+            _KEY, lambda now: (now or Allocation()).corrected(ended, running).granted(self.cap)
+        )

@@ -1,0 +1,166 @@
+"""Applies, awaits, lists and deletes one installation's InferenceServices."""
+
+import asyncio
+import contextlib
+import time
+
+from modelyard.errors import BlockedError, ModelyardError, TemporaryError
+from modelyard.serving import (
+    Found,
+    Holdup,
+    NameInUseError,
+    Ready,
+    Report,
+    ServiceId,
+    ServiceSpec,
+)
+from modelyard.serving.kserve import status
+from modelyard.serving.kserve.api import PODS, SERVICES, Kubernetes, Listing, Object
+from modelyard.serving.kserve.naming import INSTALLATION, id_of, installation_of, name_of
+from modelyard.serving.kserve.template import gpu_counts, render
+from modelyard.settings import Settings
+
+_LOOK_SECONDS = 5  # a pod that cannot start changes nothing on its InferenceService
+_CRASHES_TO_FAIL = 2  # one may be bad luck, and the kubelet tries again within seconds
+
+
+class KServeServing:
+    def __init__(self, api: Kubernetes, settings: Settings, installation: str) -> None:
+        self._api = api
+        self._settings = settings
+        self._installation = installation
+
+    async def apply(self, spec: ServiceSpec) -> None:
+        manifest = render(spec, self._settings, self._installation)
+        existing = (await self._named(spec.id)).items
+        for service in existing:
+            found = self._own_id(service)
+            if found is None:
+                raise self._foreign(service)
+            if found.is_later_than(spec.id):
+                return
+            # Applying over it would succeed, and its old status would pass for the new one's.
+            if found != spec.id or status.is_terminating(service):
+                raise NameInUseError(manifest["metadata"]["name"])
+        # Unforced, so that a stranger who took the name just now gives a conflict.
+        manager = f"modelyard-{self._installation}"
+        await self._api.apply(SERVICES, manifest, manager=manager, force=bool(existing))
+
+    async def wait_ready(self, spec: ServiceSpec, report: Report | None = None) -> Ready:
+        earlier_crashes: dict[tuple[str, str], int] | None = None
+        while True:
+            try:
+                seen, pods = await self._named(spec.id), await self._pods(spec.id)
+            except TemporaryError as error:  # the pod goes on loading while the API is away
+                await _tell(report, Holdup(error.code, error.message))
+                await asyncio.sleep(1)
+                continue
+            service = self._starting(spec.id, seen)
+            if endpoint := status.endpoint(service):
+                return Ready(endpoint, gpu_counts(spec, self._settings))
+            if invalid := status.invalid_spec(service):
+                raise invalid
+            current = [
+                p for p in pods.items if id_of(p) == spec.id and not status.is_terminating(p)
+            ]
+            crashes = list(status.crashes(current))
+            if earlier_crashes is None:
+                earlier_crashes = {(crash.pod, crash.container): crash.count for crash in crashes}
+            holdup = status.holdup(service, current)
+            for crash in crashes:
+                failure = crash.error(await self._log(crash))
+                earlier = earlier_crashes.get((crash.pod, crash.container), 0)
+                if crash.count - earlier >= _CRASHES_TO_FAIL:
+                    raise failure
+                holdup = Holdup(failure.code, failure.message)
+            await _tell(report, holdup)
+            await self._api.until_changed(seen, _LOOK_SECONDS)
+
+    async def services(self) -> list[Found]:
+        seen = await self._api.find(SERVICES, labelSelector=f"{INSTALLATION}={self._installation}")
+        ids = ((self._own_id(service), service) for service in seen.items)
+        return [Found(found, status.is_alive(service)) for found, service in ids if found]
+
+    async def delete(self, service: ServiceId) -> None:
+        def doomed(found: ServiceId | None) -> bool:
+            return found is not None and not found.is_later_than(service)
+
+        while (seen := await self._named(service)).items and doomed(self._own_id(seen.items[0])):
+            metadata = seen.items[0]["metadata"]
+            if not status.is_terminating(seen.items[0]):
+                await self._api.delete(SERVICES, seen.items[0])
+            elif status.seconds_since(metadata["deletionTimestamp"]) > self._settings.stuck_seconds:
+                raise self._stuck("InferenceService", seen.items[0])
+            await self._api.until_changed(seen, 1)
+
+        # It is the pods that hold the GPUs, and they outlive their InferenceService.
+        began = time.monotonic()
+        while True:
+            seen = await self._pods(service)
+            left = [pod for pod in seen.items if doomed(id_of(pod))]
+            if not left:
+                return
+            if time.monotonic() - began > self._settings.stuck_seconds:
+                raise self._stuck("pod", left[0])
+            await self._api.until_changed(seen, 1)
+
+    async def installations(self) -> set[str]:
+        seen = await self._api.find(SERVICES, labelSelector=INSTALLATION)
+        return {owner for service in seen.items if (owner := installation_of(service))}
+
+    async def _named(self, service: ServiceId) -> Listing:
+        name = name_of(service, self._api.namespace)
+        return await self._api.find(SERVICES, fieldSelector=f"metadata.name={name}")
+
+    async def _pods(self, service: ServiceId) -> Listing:
+        owner = f"serving.kserve.io/inferenceservice={name_of(service, self._api.namespace)}"
+        return await self._api.find(
+            PODS, labelSelector=f"{owner},{INSTALLATION}={self._installation}"
+        )
+
+    async def _log(self, crash: status.Crash) -> str:
+        """vLLM's root cause is too far from the end of its log to be in the pod's status."""
+        with contextlib.suppress(ModelyardError):
+            return await self._api.log(crash.pod, crash.container, previous=crash.restarted)
+        return ""
+
+    def _own_id(self, service: Object) -> ServiceId | None:
+        """None for another's service, and for a copy of ours that someone has given a new name."""
+        found = id_of(service) if installation_of(service) == self._installation else None
+        named = found and name_of(found, self._api.namespace) == service["metadata"]["name"]
+        return found if named else None
+
+    def _starting(self, wanted: ServiceId, seen: Listing) -> Object:
+        for service in seen.items:
+            if self._own_id(service) == wanted and not status.is_terminating(service):
+                return service
+        raise TemporaryError("service_ended", "The InferenceService was deleted as it started.")
+
+    def _foreign(self, service: Object) -> BlockedError:
+        owner = installation_of(service)
+        cure = f"If that one is no more, run `modelyard adopt {owner}`." if owner else "Delete it."
+        whose = f"the installation {owner}" if owner else "someone else"
+        return BlockedError(
+            "name_taken",
+            f"The InferenceService {service['metadata']['name']} in the namespace "
+            f"{self._api.namespace} belongs to {whose}. {cure} Or resubmit under another id.",
+        )
+
+    def _stuck(self, kind: str, thing: Object) -> BlockedError:
+        what = f"The {kind} {thing['metadata']['name']} in the namespace {self._api.namespace}"
+        if finalizers := thing["metadata"].get("finalizers"):
+            return BlockedError(
+                "stuck_finalizer",
+                f"{what} is deleted, but held by the finalizer {', '.join(finalizers)}. "
+                "Repair the controller that owns it: modelyard never removes a finalizer.",
+            )
+        return BlockedError(
+            "service_remains",
+            f"{what} is still there after its service was deleted, and may hold a GPU. "
+            "Check its node, and what owns it.",
+        )
+
+
+async def _tell(report: Report | None, holdup: Holdup | None) -> None:
+    if report is not None:
+        await report(holdup)

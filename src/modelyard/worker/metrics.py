@@ -1,0 +1,26 @@
+"""Every Prometheus metric of a service. No label holds a submission's id."""
+
+from prometheus_client import Counter, Gauge, Histogram
+
+EVENTS = Counter(
+    "modelyard_events",
+    "Deliveries of events, by how they ended: done, again (later) or error.",
+    ["subject", "outcome"],
+)
+BACKLOG = Gauge(
+    "modelyard_backlog", "Events that no replica has finished with, by consumer.", ["consumer"]
+)
+JOBS = Gauge("modelyard_jobs", "Stages that this replica is working on.", ["stage"])
+STAGE_SECONDS = Histogram(
+    "modelyard_stage_seconds",
+    "Attempts at a stage, by how they ended: done, failed, retrying, waiting or blocked.",
+    ["stage", "outcome"],
+    buckets=(0.1, 1, 5, 15, 30, 60, 120, 300, 600, 1200, 3600, 7200),
+)
+SETBACKS = Counter(
+    "modelyard_setbacks", "Attempts that did not finish their stage, by cause.", ["stage", "code"]
+)
+CHORE_FAILING = Gauge("modelyard_chore_failing", "1 if the chore's last round failed.", ["chore"])
+CHECK_FAILING = Gauge("modelyard_check_failing", "1 while a start-up check fails.", ["check"])
+SLOTS = Gauge("modelyard_slots", "Slots for inference services: cap, held, waiting.", ["state"])
+ORPHANS = Counter("modelyard_orphans_removed", "What the sweep has removed.", ["kind"])
