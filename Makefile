@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint format install
+.PHONY: demo test lint format docs install
 
 demo: $(INSTALLED)  ## Take a real model through every stage
 	$(BIN)/modelyard run $(MODEL)
@@ -20,6 +20,9 @@ lint: $(INSTALLED)
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/generate.py
 
 install: $(INSTALLED)
 

@@ -1,5 +1,6 @@
 """The `modelyard` command. Its modules import lazily, so that each command starts quickly."""
 
+import io
 import json
 import os
 import sys
@@ -80,6 +81,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a reply may not fit the locale
     try:
         app(prog_name="modelyard")
     except ModelyardError as error:
