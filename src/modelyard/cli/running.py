@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from modelyard.cli import options
+from modelyard.cli.keys import sign_in_link
 from modelyard.cli.options import asynchronous
 from modelyard.cli.output import say, show_json
 from modelyard.errors import BusyError
@@ -72,8 +73,12 @@ async def _up(settings: "Settings", as_json: bool) -> None:
     say("Starting the local stack.")
     async with local_stack(settings, NAMES) as stack:
         say(f"Ready, with its data in {settings.home}. Try `modelyard submit MODEL --wait`.")
+        found = stack.endpoints
+        link = await sign_in_link(settings, found.gateway_url)
+        say(f"The console, by a link that signs you in and works once: {link}")
         if as_json:
-            show_json({"home": str(settings.home), "pids": stack.endpoints.pids}, one_line=True)
+            shown = {"gateway_url": found.gateway_url, "sign_in_url": link, "pids": found.pids}
+            show_json({"home": str(settings.home), **shown}, one_line=True)
         await stack.supervise(say)
 
 

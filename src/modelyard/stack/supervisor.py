@@ -15,6 +15,7 @@ from typing import NoReturn, TypeVar
 from pydantic import SecretStr
 
 from modelyard.bus.endpoints import Endpoints
+from modelyard.bus.keys import new_secret
 from modelyard.bus.layout import create_layout
 from modelyard.bus.link import Link
 from modelyard.errors import BusyError, PermanentError, TemporaryError
@@ -31,6 +32,7 @@ from modelyard.worker.loop import ping_subject
 T = TypeVar("T")
 
 _NATS = "nats-server"
+_GATEWAY = "gateway"
 _START_SECONDS = 180
 
 
@@ -39,19 +41,25 @@ class LocalStack:
 
     def __init__(self, settings: Settings, children: Children, nats_url: str) -> None:
         self.nats_url = nats_url
-        self._home = settings.home
+        self._settings = settings
         self._children = children
 
     @property
     def endpoints(self) -> Endpoints:
-        return Endpoints(nats_url=self.nats_url, pids=self._children.pids)
+        pids, key = self._children.pids, self._settings.admin_key
+        if _GATEWAY not in pids or key is None:
+            return Endpoints(nats_url=self.nats_url, pids=pids)
+        url = _gateway_url(self._settings)
+        return Endpoints(
+            nats_url=self.nats_url, gateway_url=url, admin_key=key.get_secret_value(), pids=pids
+        )
 
     async def supervise(self, say: Callable[[str], object]) -> NoReturn:
         while True:
             await asyncio.sleep(0.1)
             if self._children.dead():
                 for obituary in await off_loop(self._children.restart_dead):
-                    self.endpoints.write(self._home)
+                    self.endpoints.write(self._settings.home)
                     say(f"{obituary} It has been started again.")
 
 
@@ -70,6 +78,7 @@ async def local_stack(settings: Settings, services: Sequence[str]) -> AsyncItera
 
         try:
             await off_loop(stop)  # whatever a killed stack has left
+            settings = _with_gateway(settings)
             url = await _start(settings, children, services)
             stack = LocalStack(settings, children, url)
             stack.endpoints.write(settings.home)
@@ -104,12 +113,25 @@ def _sole_owner(home: Path) -> Iterator[None]:
         yield
 
 
+def _with_gateway(settings: Settings) -> Settings:
+    """Chosen once, so that a gateway that is started again has the same address and key."""
+    port, key = settings.gateway_port or free_port(), settings.admin_key or SecretStr(new_secret())
+    return settings.model_copy(update={"gateway_port": port, "admin_key": key})
+
+
+def _gateway_url(settings: Settings) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.gateway_host, settings.gateway_host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{settings.gateway_port}"
+
+
 async def _start(settings: Settings, children: Children, services: Sequence[str]) -> str:
     url = settings.nats_url.get_secret_value() if settings.nats_url else None
     url = url or await _start_nats(settings, children)
     own = settings.model_copy(update={"nats_url": SecretStr(url)})
-    environment = os.environ | own.as_environment()
     for name in services:
+        environment = os.environ | own.as_environment()
+        if name != _GATEWAY:
+            del environment["MODELYARD_ADMIN_KEY"]  # or each model's server would inherit it
         command = [sys.executable, "-P", "-m", "modelyard", "service", name]
         await off_loop(partial(children.start, name, command, environment))
     await guarded(_until_ready(settings, url, services), _none_dies(children))

@@ -1,0 +1,1 @@
+"""The gateway's handlers. A handler's docstring is its entry in the OpenAPI document."""

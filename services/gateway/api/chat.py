@@ -1,0 +1,64 @@
+"""Chatting in Chaiverse's and KServe's shapes."""
+
+from pydantic import BaseModel, Field, field_validator
+
+from modelyard.schemas.prompting import Conversation, Message
+from modelyard.schemas.record import Record
+from modelyard.services.gateway.calls import Call
+from modelyard.services.gateway.together import together
+
+MOST_MESSAGES = 4096
+MOST_PROMPTS = 32
+
+
+class ChatBody(Conversation, frozen=True, extra="forbid"):
+    chat_history: list[Message] = Field([], max_length=MOST_MESSAGES)
+
+
+class ChatReply(BaseModel):
+    model_input: str
+    model_output: str
+    reward_input: str | None
+    model_name: str
+
+
+class Instances(BaseModel):
+    instances: list[ChatBody] = Field(
+        min_length=1, max_length=MOST_PROMPTS, description="Each a conversation, or one message."
+    )
+
+    @field_validator("instances", mode="before", json_schema_input_type=list[ChatBody | str])
+    @classmethod
+    def _text_is_a_message(cls, instances: object) -> object:
+        if not isinstance(instances, list):
+            return instances
+        return [
+            {"chat_history": [{"sender": "user", "message": each}]} if type(each) is str else each
+            for each in instances
+        ]
+
+
+class Predictions(BaseModel):
+    predictions: list[ChatReply]
+
+
+async def chat(call: Call, body: ChatBody) -> ChatReply:
+    """A deployed model's reply, by its own formatter and parameters."""
+    return await _reply(call, await call.gateway.catalog.for_chat(call.submission_id), body)
+
+
+async def predict(call: Call, body: Instances) -> Predictions:
+    """A reply to each instance, by KServe's V1 protocol."""
+    record = await call.gateway.catalog.for_chat(call.submission_id)
+    replies = await together(_reply(call, record, instance) for instance in body.instances)
+    return Predictions(predictions=replies)
+
+
+async def _reply(call: Call, record: Record, conversation: Conversation) -> ChatReply:
+    reply = await (await call.gateway.inference.chat_model(record)).reply(conversation)
+    return ChatReply(
+        model_input=reply.prompt.text,
+        model_output=reply.text,
+        reward_input=reply.reward_input,
+        model_name=record.model_name,
+    )

@@ -1,0 +1,121 @@
+"""Thumbs up and down, read back in the shape that Chaiverse's client takes apart."""
+
+import hashlib
+import uuid
+from datetime import datetime
+
+from pydantic import BaseModel, Field
+
+from modelyard.schemas.feedback import Feedback
+from modelyard.schemas.prompting import Message
+from modelyard.schemas.stages import now
+from modelyard.services.gateway.api.chat import ChatBody
+from modelyard.services.gateway.calls import Call
+
+_KEPT_CHARACTERS = 16_384
+_LONGEST_NAME = 256
+
+
+class FeedbackBody(ChatBody, frozen=True):
+    thumbs_up: bool
+    text: str = Field("", max_length=2000, description="A comment.")
+    conversation_id: str | None = Field(
+        None, max_length=200, description="A later thumb with the same id replaces this one."
+    )
+
+
+class Counts(BaseModel):
+    thumbs_up: int
+    thumbs_down: int
+
+
+class Sender(BaseModel):
+    name: str
+    uid: str
+
+
+class SentMessage(BaseModel):
+    sender: Sender
+    content: str
+    sent_date: datetime
+    """That of the thumb, since no earlier time is known."""
+    deleted: bool = False
+
+
+class Entry(BaseModel):
+    conversation_id: str
+    model_name: str
+    thumbs_up: bool
+    text: str
+    messages: list[SentMessage]
+    public: bool = True
+
+
+class AllFeedback(Counts):
+    feedback: dict[str, Entry]
+
+
+async def give(call: Call, body: FeedbackBody) -> Counts:
+    """Give a conversation a thumb up or down. The model's developer can then read it."""
+    thumbs = call.gateway.thumbs
+    record = await call.gateway.catalog.current(call.submission_id)
+    await thumbs.give(
+        Feedback(
+            submission_id=record.submission_id,
+            sender=call.key.name,
+            conversation_id=body.conversation_id or uuid.uuid4().hex,
+            time=now(),
+            thumbs_up=body.thumbs_up,
+            text=body.text,
+            chat_history=_end_of(body.chat_history),
+            bot_name=body.bot_name[:_LONGEST_NAME],
+            user_name=body.user_name[:_LONGEST_NAME],
+        )
+    )
+    await thumbs.mirror.catch_up()
+    return Counts(**thumbs.counts(record.submission_id))
+
+
+async def read(call: Call) -> AllFeedback:
+    """A model's thumbs. Only its owner also gets the conversations, the latest 1,000."""
+    thumbs = call.gateway.thumbs
+    record = await call.gateway.catalog.current(call.submission_id)
+    await thumbs.mirror.catch_up()
+    given = await thumbs.latest(record.submission_id) if call.owns(record) else []
+    entries = [_entry(feedback, record.model_name) for feedback in given]
+    by_id = {entry.conversation_id: entry for entry in entries}
+    return AllFeedback(feedback=by_id, **thumbs.counts(record.submission_id))
+
+
+def _end_of(history: list[Message]) -> list[Message]:
+    kept, room = [], _KEPT_CHARACTERS
+    for said in reversed(history):
+        if room <= 0:
+            break
+        kept.append(Message(sender=said.sender[:_LONGEST_NAME], message=said.message[-room:]))
+        room -= len(kept[-1].sender) + len(said.message) + 1
+    return kept[::-1]
+
+
+def _entry(feedback: Feedback, model_name: str) -> Entry:
+    bot = Sender(name=feedback.bot_name, uid=f"_bot_{_alias(feedback.bot_name)}")
+    user = Sender(name=feedback.user_name, uid=_alias(feedback.sender))
+    return Entry(
+        conversation_id=f"{bot.uid}_{user.uid}_{feedback.conversation_id}",
+        model_name=model_name,
+        thumbs_up=feedback.thumbs_up,
+        text=feedback.text,
+        messages=[
+            SentMessage(
+                sender=user if said.sender in ("user", user.name) else bot,
+                content=said.message,
+                sent_date=feedback.time,
+            )
+            for said in feedback.chat_history
+        ],
+    )
+
+
+def _alias(name: str) -> str:
+    """Free of `_`, at which the client splits an id."""
+    return hashlib.sha256(name.encode()).hexdigest()[:12]

@@ -1,0 +1,84 @@
+"""Following the events, or one submission, as server-sent events."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, TypeVar
+
+from aiohttp import web
+from pydantic import BaseModel, Field
+
+from modelyard.bus.intake import Envelope
+from modelyard.errors import PermanentError
+from modelyard.schemas.events import BattleVoted
+from modelyard.services.gateway.api.submissions import public
+from modelyard.services.gateway.calls import Call
+from modelyard.services.gateway.server_events import EventStream
+from modelyard.services.gateway.together import together
+from modelyard.tasks import guarded
+
+T = TypeVar("T")
+
+_LAST_SEQUENCE = 2**63
+
+
+class From(BaseModel):
+    submission_id: str | None = Field(None, description="Only this submission's events.")
+    after: int | None = Field(
+        None, ge=0, le=_LAST_SEQUENCE, description="An event's id; 0 is the start. Left out, now."
+    )
+
+
+async def events(call: Call, query: From) -> web.StreamResponse:
+    """The events of the caller's submissions. `Last-Event-ID` resumes, on any replica."""
+    last = call.request.headers.get("Last-Event-ID")
+    if last and not (last.isdecimal() and len(last) < 19):
+        raise PermanentError("bad_request", "Last-Event-ID should be the id of an event.")
+    if query.submission_id and not await _may_see(call, query.submission_id):
+        raise PermanentError("forbidden", f"{query.submission_id[:64]} is not your submission.")
+    bus = call.gateway.bus
+    latest = await bus.events.last_sequence()
+    after = min(latest, int(last) if last else latest if query.after is None else query.after)
+    stream = await EventStream.open(call.request)
+    await stream.write(id=after)  # a caller that is cut off before any event can resume too
+
+    async def relay() -> None:
+        async with contextlib.aclosing(bus.events.read(after=after, follow=True)) as messages:
+            async for message in messages:
+                if message.subject == BattleVoted.subject and call.key.role != "admin":
+                    continue
+                sequence = message.metadata.sequence.stream
+                event = await bus.intake.shown(Envelope(message.subject, message.data, sequence))
+                about = event.get("submission_id")
+                if query.submission_id in (None, about) and await _may_see(call, about):
+                    await stream.send(event, event=message.subject, event_id=sequence)
+
+    await guarded(relay(), stream.keep_alive())
+    return stream.response
+
+
+async def watch(call: Call) -> web.StreamResponse:
+    """A submission, live: its `record` at each change, each `log` line so far, and `progress`."""
+    bus, submission_id = call.gateway.bus, call.submission_id
+    stream = await EventStream.open(call.request)
+
+    async def relay(event: str, source: AsyncGenerator[T], shown: Callable[[T], Any]) -> None:
+        async with contextlib.aclosing(source):
+            async for item in source:
+                await stream.send(shown(item), event=event)
+
+    await together(
+        [
+            relay("record", bus.records.scan(submission_id, follow=True), public),
+            relay("log", bus.journal.lines(submission_id, follow=True), lambda x: x.as_json()),
+            relay("progress", bus.journal.progress(submission_id), lambda report: report),
+            stream.keep_alive(),
+        ]
+    )
+    return stream.response
+
+
+async def _may_see(call: Call, submission_id: object) -> bool:
+    if call.key.role == "admin":
+        return True
+    record = await call.gateway.catalog.find(submission_id) if type(submission_id) is str else None
+    return record is not None and call.owns(record)

@@ -1,0 +1,62 @@
+"""What a handler is given: the request, who sent it, and the gateway's parts."""
+
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from modelyard.bus import Bus
+from modelyard.bus.battles import Battles
+from modelyard.bus.feedback import Thumbs
+from modelyard.bus.keys import Keys
+from modelyard.bus.votes import Votes
+from modelyard.schemas.keys import Key
+from modelyard.schemas.record import Record
+from modelyard.services.gateway.callers import Callers
+from modelyard.services.gateway.catalog import Catalog
+from modelyard.services.gateway.inference import Inference
+from modelyard.services.gateway.matchmaker import Matchmaker
+from modelyard.services.gateway.quota import Quota
+from modelyard.services.gateway.standings import Standings
+from modelyard.settings import Settings
+
+
+@dataclass(frozen=True)
+class Gateway:
+    settings: Settings
+    bus: Bus
+    keys: Keys
+    callers: Callers
+    catalog: Catalog
+    quota: Quota
+    inference: Inference
+    matchmaker: Matchmaker
+    battles: Battles
+    votes: Votes
+    thumbs: Thumbs
+    standings: Standings
+
+
+@dataclass(frozen=True)
+class Call:
+    gateway: Gateway
+    request: web.Request
+    caller: Key | None
+    """None only on a route that is open to anyone."""
+
+    @property
+    def key(self) -> Key:
+        assert self.caller is not None
+        return self.caller
+
+    @property
+    def submission_id(self) -> str:
+        return self.request.match_info["submission_id"]
+
+    @property
+    def record(self) -> Record:
+        """That of the path, on a route for its owner. It is no older than the request."""
+        return self.gateway.catalog.records[self.submission_id]
+
+    def owns(self, record: Record) -> bool:
+        key = self.key
+        return key.role == "admin" or (key.role == "developer" and record.developer_uid == key.name)

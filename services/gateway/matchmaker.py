@@ -1,0 +1,96 @@
+"""Finds two models of one ranking group that both answer a conversation."""
+
+import asyncio
+import time
+from collections import defaultdict
+from random import SystemRandom
+
+import structlog
+
+from modelyard.arena.pairing import choose_pair
+from modelyard.errors import ModelyardError, PermanentError, TemporaryError
+from modelyard.schemas.prompting import Conversation
+from modelyard.schemas.record import Record
+from modelyard.services.gateway.catalog import Catalog
+from modelyard.services.gateway.inference import Inference
+from modelyard.services.gateway.together import together
+
+log = structlog.get_logger()
+
+_TRIES = 3
+_REST_SECONDS = 60
+_GIVEN_UP_SECONDS = 15
+
+Side = tuple[Record, str]
+"""A model and its reply."""
+
+
+class Matchmaker:
+    """A model that fails sits out for a while. Having few votes, it would else be picked most."""
+
+    def __init__(self, catalog: Catalog, inference: Inference) -> None:
+        self._catalog = catalog
+        self._inference = inference
+        self._random = SystemRandom()
+        self._resting_until: dict[str, float] = {}
+
+    async def duel(self, conversation: Conversation, ranking_group: str | None) -> list[Side]:
+        """Sides A and B. No error names a model."""
+        contenders = self._contenders(ranking_group)
+        if not contenders:
+            await self._catalog.mirror.catch_up()
+            contenders = self._contenders(ranking_group)
+        if not contenders:
+            group = f"the ranking group {ranking_group}" if ranking_group else "one ranking group"
+            raise PermanentError(
+                "too_few_models", f"A battle needs two deployed models in {group}. Submit more."
+            )
+        for _ in range(_TRIES):
+            pair = choose_pair(contenders, self._random)
+            try:
+                return await together(self._side(record, conversation) for record in pair)
+            except ModelyardError:
+                contenders = self._rested(contenders)
+                if len(contenders) < 2:
+                    break
+        raise TemporaryError(
+            "no_battle", "A model gave no reply, so there is no battle. Try again."
+        )
+
+    def _contenders(self, ranking_group: str | None) -> list[Record]:
+        serving = [
+            record
+            for record in self._catalog.serving.values()
+            if ranking_group in (None, record.ranking_group)
+        ]
+        return self._one_group(self._rested(serving)) or self._one_group(serving)
+
+    def _one_group(self, records: list[Record]) -> list[Record]:
+        """A larger group is drawn more often, so that each model gets its share of battles."""
+        groups: defaultdict[str, list[Record]] = defaultdict(list)
+        for record in records:
+            groups[record.ranking_group].append(record)
+        able = [group for group in groups.values() if len(group) > 1]
+        return self._random.choices(able, [len(group) for group in able])[0] if able else []
+
+    def _rested(self, records: list[Record]) -> list[Record]:
+        moment = time.monotonic()
+        return [r for r in records if self._resting_until.get(r.submission_id, moment) <= moment]
+
+    async def _side(self, record: Record, conversation: Conversation) -> Side:
+        asked = time.monotonic()
+        try:
+            reply = await (await self._inference.chat_model(record)).reply(conversation)
+        except ModelyardError as error:
+            self._rest(record, error.message)
+            raise
+        except asyncio.CancelledError:
+            if time.monotonic() - asked > _GIVEN_UP_SECONDS:
+                self._rest(record, "The voter gave up waiting for it.")
+            raise
+        self._resting_until.pop(record.submission_id, None)
+        return record, reply.text
+
+    def _rest(self, record: Record, reason: str) -> None:
+        log.warning("A model sits out battles.", submission_id=record.submission_id, reason=reason)
+        self._resting_until[record.submission_id] = time.monotonic() + _REST_SECONDS

@@ -1,0 +1,65 @@
+"""Every route. The router and the OpenAPI document are both made from this table."""
+
+from functools import cache
+from typing import Any
+
+from modelyard.services.gateway.api import (
+    account,
+    arena,
+    chat,
+    console,
+    feedback,
+    following,
+    openai,
+    submissions,
+)
+from modelyard.services.gateway.calls import Call
+from modelyard.services.gateway.openapi import describe
+from modelyard.services.gateway.routing import Route
+from modelyard.services.gateway.standings import Leaderboard
+from modelyard.threads import off_loop
+
+
+async def document(call: Call) -> dict[str, Any]:
+    """This document."""
+    return await off_loop(_document)
+
+
+@cache
+def _document() -> dict[str, Any]:
+    return describe(ROUTES)
+
+
+_MODEL = "/models/{submission_id}"
+
+ROUTES = (
+    Route("POST", "/models/submit", "developer", submissions.submit),
+    Route("GET", "/models/", "developer", submissions.statuses),
+    Route("GET", "/submissions", "developer", submissions.search),
+    Route("GET", _MODEL, "owner", submissions.status),
+    Route("GET POST", f"{_MODEL}/deactivate", "owner", submissions.deactivate),
+    Route("GET POST", f"{_MODEL}/teardown", "owner", submissions.teardown),
+    Route("GET POST", f"{_MODEL}/redeploy", "owner", submissions.redeploy),
+    Route("GET POST", f"{_MODEL}/evaluate", "owner", submissions.evaluate),
+    Route("GET", f"{_MODEL}/watch", "owner", following.watch, "endless"),
+    Route("GET", "/events", "developer", following.events, "endless"),
+    Route("POST", f"{_MODEL}/chat", "any key", chat.chat, "inference"),
+    Route("POST", f"/v1{_MODEL}:predict", "any key", chat.predict, "inference"),
+    Route("GET", "/v1/models", "any key", openai.models),
+    Route("GET", f"/v1{_MODEL}", "any key", openai.model),
+    Route("POST", "/v1/chat/completions", "any key", openai.chat_completion, "inference"),
+    Route("POST", "/v1/completions", "any key", openai.completion, "inference"),
+    Route("POST", "/battles", "any key", arena.battle, "inference"),
+    Route("POST", "/battles/{battle_id}/vote", "any key", arena.vote),
+    Route(
+        "GET", "/votes", "admin", arena.votes, "endless", streams=(*arena.EXPORT_TYPES.values(),)
+    ),
+    Route("GET", "/leaderboard", "any key", arena.leaderboard, reply=Leaderboard),
+    Route("POST", "/feedback/{submission_id}", "any key", feedback.give),
+    Route("GET", "/feedback/{submission_id}", "any key", feedback.read),
+    Route("GET", "/me", "any key", account.me),
+    Route("POST", "/sign-in", "anyone", account.sign_in),
+    Route("GET", "/openapi.json", "anyone", document),
+    Route("GET", "/", "anyone", console.file),
+    Route("GET", "/console/{file}", "anyone", console.file),
+)

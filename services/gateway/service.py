@@ -1,0 +1,106 @@
+"""Puts the gateway's parts together, and has them listen."""
+
+import errno
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import aiohttp
+import structlog
+from aiohttp import web
+
+from modelyard.bus import Bus
+from modelyard.bus.battles import Battles
+from modelyard.bus.feedback import Thumbs
+from modelyard.bus.keys import Keys
+from modelyard.bus.votes import Votes
+from modelyard.chat_models import open_chat_models
+from modelyard.errors import BlockedError
+from modelyard.services.gateway.callers import Callers
+from modelyard.services.gateway.calls import Gateway
+from modelyard.services.gateway.catalog import Catalog
+from modelyard.services.gateway.inference import Inference
+from modelyard.services.gateway.matchmaker import Matchmaker
+from modelyard.services.gateway.quota import Quota
+from modelyard.services.gateway.routes import ROUTES
+from modelyard.services.gateway.routing import application
+from modelyard.services.gateway.standings import Standings
+from modelyard.settings import Settings
+from modelyard.worker import Chore, Service
+
+log = structlog.get_logger()
+
+_USUAL_PORT = 8080
+
+
+@asynccontextmanager
+async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
+    async with open_gateway(settings, bus) as gateway:
+        mirrors = (gateway.callers.mirror, gateway.catalog.mirror, gateway.thumbs.mirror)
+        for mirror in mirrors:
+            await mirror.catch_up()
+        async with _listening(application(gateway, ROUTES), settings):
+            yield Service(
+                routes=[],
+                chores=[
+                    Chore(gateway.inference.note_requests, seconds=0.25),
+                    Chore(gateway.battles.publish_stranded, settings.repair_seconds),
+                ],
+                daemons=[mirror.follow for mirror in (*mirrors, gateway.battles.mirror)],
+            )
+
+
+@asynccontextmanager
+async def open_gateway(settings: Settings, bus: Bus) -> AsyncIterator[Gateway]:
+    keys, thumbs, catalog = (
+        await Keys.open(bus.link),
+        await Thumbs.open(bus.link),
+        Catalog(bus.link),
+    )
+    # The pool has no limit, so that one stuck model cannot use up the others' connections.
+    async with (
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
+        open_chat_models(settings, bus) as models,
+    ):
+        inference = Inference(models, session, bus.activity, settings.request_timeout_seconds)
+        yield Gateway(
+            settings=settings,
+            bus=bus,
+            keys=keys,
+            callers=Callers(keys, settings),
+            catalog=catalog,
+            quota=await Quota.open(bus, catalog, settings.live_models_per_developer),
+            inference=inference,
+            matchmaker=Matchmaker(catalog, inference),
+            battles=await Battles.open(bus.link, bus.records),
+            votes=await Votes.open(bus.link),
+            thumbs=thumbs,
+            standings=Standings(catalog, thumbs),
+        )
+
+
+@asynccontextmanager
+async def _listening(app: web.Application, settings: Settings) -> AsyncIterator[None]:
+    host, port = settings.gateway_host, settings.gateway_port or _USUAL_PORT
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        handler_cancellation=True,  # a caller who leaves frees the model
+        shutdown_timeout=max(0.1, settings.stop_grace_seconds / 2),  # aiohttp waits it out twice
+    )
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host, port, backlog=1024).start()
+        except OSError as error:
+            known = error.errno in errno.errorcode
+            cause = os.strerror(error.errno) if error.errno and known else error.strerror or error
+            raise BlockedError(
+                "cannot_listen",
+                f"The gateway cannot listen on {host}:{port}: {cause}. "
+                "Change gateway_host or gateway_port.",
+            ) from error
+        log.info("Listening.", host=host, port=port)
+        yield
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,98 @@
+"""The leaderboard as the gateway serves it, worked out once for each change."""
+
+import asyncio
+from datetime import date, datetime
+
+from pydantic import BaseModel, Field, PositiveInt, RootModel
+from pydantic_core import to_json
+
+from modelyard.arena.leaderboard import Row, leaderboard
+from modelyard.bus.feedback import Thumbs
+from modelyard.schemas.record import Record, Status
+from modelyard.services.gateway.catalog import Catalog
+from modelyard.threads import off_loop
+
+_ANSWERS_KEPT = 8
+
+
+class Selection(BaseModel, frozen=True):
+    start_date: datetime | date | None = Field(None, description="Submitted on this day or later.")
+    end_date: datetime | date | None = Field(None, description="Submitted on this day or earlier.")
+    ranking_group: str | None = None
+    status: Status | None = None
+    limit: PositiveInt | None = Field(None, description="Only the first so many rows.")
+
+    def takes(self, record: Record) -> bool:
+        day = record.timestamp.date()
+        return (
+            self.status in (None, record.status)
+            and self.ranking_group in (None, record.ranking_group)
+            and (self.start_date is None or _day(self.start_date) <= day)
+            and (self.end_date is None or day <= _day(self.end_date))
+        )
+
+
+class Standing(Row, frozen=True):
+    """A row, with what Chaiverse's client reads besides."""
+
+    thumbs_up: int
+    thumbs_down: int
+    timestamp: datetime
+    developer_uid: str | None
+    reward_repo: str | None
+    is_custom_reward: bool
+    model_num_parameters: int | None
+
+
+class Leaderboard(RootModel[dict[str, Standing]]):
+    """By submission id: pool by pool, the best first, and then the unrated."""
+
+
+class Standings:
+    def __init__(self, catalog: Catalog, thumbs: Thumbs) -> None:
+        self._catalog = catalog
+        self._thumbs = thumbs
+        self._working = asyncio.Lock()
+        self._revisions = (0, 0)
+        self._answers: dict[Selection, bytes] = {}
+
+    async def as_json(self, selection: Selection) -> bytes:
+        await self._catalog.mirror.catch_up()
+        await self._thumbs.mirror.catch_up()
+        wanted = self._now()
+        async with self._working:
+            if self._revisions < wanted or len(self._answers) > _ANSWERS_KEPT:
+                self._revisions, self._answers = self._now(), {}
+            if selection not in self._answers:
+                records = dict(self._catalog.records)
+                self._answers[selection] = await off_loop(lambda: self._write(records, selection))
+            return self._answers[selection]
+
+    def _now(self) -> tuple[int, int]:
+        return self._catalog.mirror.revision, self._thumbs.mirror.revision
+
+    def _write(self, records: dict[str, Record], selection: Selection) -> bytes:
+        rows = leaderboard(filter(selection.takes, records.values()))[: selection.limit]
+        # Row by row, because one call for all would hold the interpreter, and so the event loop.
+        members = (
+            b'"%s":%s' % (row.submission_id.encode(), self._row(row, records[row.submission_id]))
+            for row in rows
+        )
+        return b"{%s}" % b",".join(members)
+
+    def _row(self, row: Row, record: Record) -> bytes:
+        return to_json(
+            vars(row)
+            | self._thumbs.counts(record.submission_id)
+            | {
+                "timestamp": record.timestamp,
+                "developer_uid": record.developer_uid,
+                "reward_repo": record.reward_repo,
+                "is_custom_reward": record.reward_repo is not None,
+                "model_num_parameters": record.model_num_parameters,
+            }
+        )
+
+
+def _day(moment: datetime | date) -> date:
+    return moment.date() if isinstance(moment, datetime) else moment

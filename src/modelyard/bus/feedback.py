@@ -1,0 +1,66 @@
+"""Thumbs up and down, with the conversations that they were given to."""
+
+import hashlib
+import json
+from collections import Counter, deque
+from typing import Literal, Self
+
+from pydantic import BaseModel
+
+from modelyard.bus.layout import open_table
+from modelyard.bus.link import Link
+from modelyard.bus.mirror import Mirror
+from modelyard.bus.tables import Table
+from modelyard.schemas.feedback import Feedback
+
+_KEPT_SECONDS = 90 * 86_400
+_MOST_READ = 1000
+
+
+class Thumb(BaseModel, frozen=True):
+    """Apart from its conversation, so that every thumb can be followed into memory."""
+
+    format_version: Literal[1] = 1
+    up: bool
+
+
+class Thumbs:
+    def __init__(self, link: Link, thumbs: Table[Thumb], feedback: Table[Feedback]) -> None:
+        self.mirror = Mirror(link, "thumbs", Thumb, self._note)
+        self._thumbs = thumbs
+        self._feedback = feedback
+        self._given: dict[str, bool] = {}
+        self._counts: Counter[tuple[str, bool]] = Counter()
+
+    @classmethod
+    async def open(cls, link: Link) -> Self:
+        feedback = await open_table(link, "feedback", Feedback, ttl=_KEPT_SECONDS)
+        return cls(link, await open_table(link, "thumbs", Thumb), feedback)
+
+    async def give(self, feedback: Feedback) -> None:
+        """A sender's later thumb on the same conversation replaces the earlier."""
+        whose = json.dumps([feedback.sender, feedback.conversation_id]).encode()
+        key = f"{feedback.submission_id}.{hashlib.sha256(whose).hexdigest()[:24]}"
+        await self._feedback.change(key, lambda _: feedback)
+        await self._thumbs.change(key, lambda _: Thumb(up=feedback.thumbs_up))
+
+    def counts(self, submission_id: str) -> dict[str, int]:
+        """As far as `mirror` has come."""
+        return {
+            "thumbs_up": self._counts[submission_id, True],
+            "thumbs_down": self._counts[submission_id, False],
+        }
+
+    async def latest(self, submission_id: str) -> list[Feedback]:
+        found: deque[Feedback] = deque(maxlen=_MOST_READ)
+        async for _, feedback in self._feedback.entries(f"{submission_id}.*"):
+            found.append(feedback)
+        return list(found)
+
+    def _note(self, key: str, thumb: Thumb | None) -> None:
+        submission_id = key.partition(".")[0]
+        if key in self._given:
+            self._counts[submission_id, self._given.pop(key)] -= 1
+        if thumb is not None:
+            self._given[key] = thumb.up
+            self._counts[submission_id, thumb.up] += 1

@@ -1,0 +1,188 @@
+import asyncio
+import re
+from datetime import timedelta
+
+import aiohttp
+import pytest
+from openapi_spec_validator import validate
+
+from modelyard.schemas.stages import now
+from modelyard.services.gateway.routes import ROUTES
+from modelyard.services.gateway.routing import application
+from modelyard.services.gateway.service import open_gateway
+from tests.gateway.harness import ADMIN, HELLO, server_events
+from tests.waiting import eventually
+
+PUBLIC = {"GET /", "GET /console/{file}", "GET /openapi.json", "POST /sign-in"}
+# What any key may do, and what a developer's may. A route in neither must refuse both.
+FOR_VOTERS = {
+    "GET /me",
+    "GET /leaderboard",
+    "GET /v1/models",
+    "GET /v1/models/{submission_id}",
+    "POST /v1/models/{submission_id}:predict",
+    "POST /v1/chat/completions",
+    "POST /v1/completions",
+    "POST /models/{submission_id}/chat",
+    "POST /battles",
+    "GET /feedback/{submission_id}",
+    "POST /feedback/{submission_id}",
+}
+FOR_DEVELOPERS = FOR_VOTERS | {
+    "POST /models/submit",
+    "GET /models/",
+    "GET /submissions",
+    "GET /events",
+}
+BODIES = {
+    "/models/submit": {"model_repo": "org/new"},
+    "/v1/models/{submission_id}:predict": {"instances": ["Hi"]},
+    "/v1/chat/completions": {"model": "hers", "messages": [{"role": "user", "content": "Hi"}]},
+    "/v1/completions": {"model": "hers", "prompt": "Hi"},
+    "/battles/{battle_id}/vote": {"winner": "tie"},
+    "/feedback/{submission_id}": {"thumbs_up": True},
+    "/sign-in": {"ticket": "made-up"},
+}
+
+
+async def real_routes(yard):
+    async with open_gateway(yard.settings, yard.bus) as gateway:
+        router = application(gateway, ROUTES).router
+        return [f"{route.method} {route.resource.canonical}" for route in router.routes()]
+
+
+@pytest.fixture
+async def walk(site):
+    """Calls every route of the real router, on alice's model and battle."""
+    await site.start_intake()
+    await site.deploy("hers")
+    await site.deploy("another")
+    await site.alice.post("/feedback/hers", {"thumbs_up": True, "text": "private remark"})
+    battle = await site.alice.post("/battles", HELLO)
+    names = {"submission_id": "hers", "battle_id": battle["battle_id"], "file": "index.html"}
+
+    async def walk(caller):
+        statuses = {}
+        for route in await real_routes(site.yard):
+            method, path = route.split()
+            body = BODIES.get(path, HELLO) if method == "POST" else None
+            async with caller.open(method, path.format(**names), body) as response:
+                statuses[route] = response.status
+                if response.content_type == "application/json":
+                    text = await response.text()
+                    assert "private remark" not in text
+                    assert response.ok or (await response.json())["error"]
+                else:
+                    assert response.ok
+        record = await site.yard.bus.records.get("hers")
+        assert (record.is_serving, record.is_settled) == (True, True)
+        assert await site.yard.events("battle.voted") == []
+        return statuses
+
+    return walk
+
+
+def expected(statuses, allowed, refusal):
+    assert allowed | PUBLIC <= set(statuses)
+    usual = {route: 200 if route in allowed | PUBLIC else refusal for route in statuses}
+    return usual | {"POST /sign-in": 401}
+
+
+async def test_every_route_refuses_no_key_an_unknown_an_expired_and_a_revoked_one(site, walk):
+    expired = await site.new_key("old", "admin", expires=now() - timedelta(seconds=1))
+    await site.keys.revoke("alice")
+    for caller in (site.nobody, site.caller("myk_guess"), expired, site.alice):
+        statuses = await walk(caller)
+        assert statuses == expected(statuses, set(), 401)
+    assert await site.yard.events("submission.created") == []
+
+
+async def test_every_route_keeps_another_developer_off_a_submission(site, walk):
+    statuses = await walk(site.bob)
+    assert statuses == expected(statuses, FOR_DEVELOPERS, 403)
+    assert list(await site.bob.get("/models/")) == ["org-new_v1"]
+    assert (await site.bob.get("/submissions?search=hers"))["total"] == 0
+    assert (await site.bob.send("GET", "/events?submission_id=hers")).refusal == (403, "forbidden")
+
+
+async def test_a_voter_only_chats_and_votes_even_under_a_developers_name(site, walk):
+    statuses = await walk(site.vera)
+    assert statuses == expected(statuses, FOR_VOTERS, 403)
+    namesake = await site.new_key("alice", "voter")
+    assert (await namesake.send("GET", "/models/hers")).refusal == (403, "forbidden")
+    assert (await namesake.get("/feedback/hers"))["feedback"] == {}
+
+
+async def test_the_openapi_document_is_valid_and_has_every_route(site):
+    document = await site.nobody.get("/openapi.json")
+    validate(document)
+    described = {
+        f"{m.upper()} {path}": o for path, ms in document["paths"].items() for m, o in ms.items()
+    }
+    assert set(described) == set(await real_routes(site.yard))
+    assert {route for route, operation in described.items() if not operation["security"]} == PUBLIC
+    assert all(operation["summary"] for operation in described.values())
+    assert "ledger" not in document["components"]["schemas"]["RecordWithLog"]["properties"]
+
+
+async def test_a_key_works_at_once_in_either_header_and_is_stored_only_as_a_hash(site, tmp_path):
+    carol = await site.new_key("carol")
+    assert (await site.nobody.get("/me", headers={"developer_key": carol.key}))["name"] == "carol"
+    assert (await site.nobody.get("/me", headers={"Authorization": f"bearer {ADMIN}"}))[
+        "role"
+    ] == "admin"
+    stored = b"".join(
+        path.read_bytes() for path in (tmp_path / "nats").rglob("*") if path.is_file()
+    )
+    assert b"carol" in stored
+    assert carol.key.encode() not in stored
+    assert ADMIN.encode() not in stored
+
+
+async def test_a_revocation_ends_the_keys_open_requests_on_every_replica(site):
+    server = await site.deploy("hers")
+    server.latency = 60
+    elsewhere = site.alice.at((await site.start_gateway())[0])
+    chat = asyncio.create_task(elsewhere.send("POST", "/models/hers/chat", HELLO))
+    async with site.alice.open("GET", "/models/hers/watch") as stream:
+        await eventually(lambda: server.in_flight)
+        await site.keys.revoke("alice")
+        with pytest.raises(aiohttp.ClientError):
+            [event async for event in server_events(stream)]
+    with pytest.raises(aiohttp.ClientError):
+        await chat
+    await eventually(lambda: not server.in_flight)
+    assert "revoked" in (await elsewhere.send("POST", "/models/hers/chat", HELLO)).message
+
+
+async def test_a_sign_in_link_works_once_and_gives_a_key_that_can_be_revoked(site):
+    link = await site.keys.sign_in_link(site.url)
+    body = {"ticket": re.fullmatch(rf"{site.url}/#/sign-in/(\w+)", link)[1]}
+    answers = await asyncio.gather(*(site.nobody.send("POST", "/sign-in", body) for _ in range(5)))
+    assert sorted(answer.status for answer in answers) == [200, 401, 401, 401, 401]
+    operator = site.caller(next(answer.json["key"] for answer in answers if answer.status == 200))
+    assert (await operator.get("/me"))["role"] == "admin"
+    assert (await site.caller(body["ticket"]).send("GET", "/me")).status == 401
+    await site.keys.revoke("operator")
+    assert (await operator.send("GET", "/me")).status == 401
+
+
+async def test_a_key_over_its_rate_is_told_to_wait_and_slows_no_other(site):
+    url, _ = await site.start_gateway(requests_per_minute=3)
+    answers = [await site.alice.at(url).send("GET", "/me") for _ in range(4)]
+    assert [answer.status for answer in answers] == [200, 200, 200, 429]
+    assert (answers[-1].headers["Retry-After"], answers[-1].refusal[1]) == ("1", "rate_limited")
+    await site.bob.at(url).get("/me")
+    for _ in range(4):
+        await site.admin.at(url).get("/me")
+
+
+async def test_a_key_may_keep_only_so_many_requests_open(site):
+    alice = site.alice.at((await site.start_gateway(open_requests_per_key=2))[0])
+    async with alice.open("GET", "/events"), alice.open("GET", "/events"):
+        assert (await alice.send("GET", "/me")).refusal == (429, "rate_limited")
+
+    async def is_served():
+        return (await alice.send("GET", "/me")).status == 200
+
+    await eventually(is_served)
