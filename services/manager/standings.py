@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NoReturn
 
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
+
 from modelyard.arena.ratings import Method, rate
 from modelyard.arena.tally import Tally
 from modelyard.bus.records import Records
@@ -45,6 +47,7 @@ class Standings:
         self._records = records
         self._roster = roster
         self._method = method
+        self._threads = ThreadpoolController()
         self._tally = Tally()
         self._tallied = self._summarised = 0
         self._unread: list[tuple[int, Vote]] = []
@@ -93,13 +96,18 @@ class Standings:
     async def _refit(self) -> None:
         began = time.monotonic()
         previous = self.fit.ratings if self.fit else None
-        ratings = await off_loop(partial(rate, self._tally, self._method, previous))
+        ratings = await off_loop(partial(self._rate, self._tally, previous))
         self.fit = Fit(self._tallied, self._tally, ratings)
         # `note` goes on adding to the set meanwhile, so it is not replaced.
         outdated = await off_loop(lambda: list(filter(self._is_outdated, ratings)))
         self._outdated.update(outdated)
         ended = time.monotonic()
         self._fit_again_at = ended + (ended - began) / 2  # so a flood of votes leaves time over
+
+    def _rate(self, tally: Tally, previous: Mapping[str, Rating] | None) -> dict[str, Rating]:
+        # BLAS threads wait by spinning, which is ten times slower where the cores are shared.
+        with self._threads.limit(limits=1, user_api="blas"):
+            return rate(tally, self._method, previous)
 
     async def _write(self) -> None:
         if (fit := self.fit) is None:

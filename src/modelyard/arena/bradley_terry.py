@@ -7,7 +7,7 @@ import numpy as np
 
 from modelyard.arena.scale import Floats, Integers, expected_score
 
-MOST_BLOCKS = 1000
+MOST_BLOCKS = 500
 """The side of the largest dense matrix. In a larger pool, neighbours by age share a row of it."""
 
 _MOST_STEPS = 200
@@ -58,11 +58,14 @@ class Pool:
             contrasts = inverse - inverse[self._blocks[anchor]]
         shared = (contrasts @ self._coarse(noise) * contrasts).sum(axis=1)
         # What a model varies about its block, which is nothing if it has one to itself.
-        own = self._diagonal(noise) / self._diagonal(curvature) ** 2
-        own *= 1 - 1 / self._block_sizes[self._blocks]
+        spread, stiffness = self._diagonal(noise), self._diagonal(curvature)
+        of_block = np.bincount(self._blocks, spread) / np.bincount(self._blocks, stiffness) ** 2
+        alone = spread / stiffness**2
+        own = np.maximum(alone - of_block[self._blocks], 0)
         variances: Floats = np.maximum(shared[self._blocks], 0) + own
         if anchor is not None:
-            variances += own[anchor]
+            beside = self._blocks == self._blocks[anchor]
+            variances = np.where(beside, alone + alone[anchor], variances + own[anchor])
             variances[anchor] = 0
         return variances
 
@@ -141,4 +144,5 @@ class Pool:
             step += length * direction
             residual -= length * change
             before = error
+        step -= step.mean()
         return step

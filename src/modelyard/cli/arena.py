@@ -89,6 +89,8 @@ async def _live_rows() -> list["Row"]:
 
 
 def _rows_of_file(path: Path) -> list["Row"]:
+    from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
+
     from modelyard.arena.battle_files import read_battles
     from modelyard.arena.leaderboard import leaderboard_of
     from modelyard.arena.ratings import Method, rate
@@ -103,7 +105,8 @@ def _rows_of_file(path: Path) -> list["Row"]:
     if settings.anchor_model is not None and settings.anchor_model not in tally.models:
         say(f"The anchor {settings.anchor_model} is not in {path}, so the mean rating is 1000.")
     method = Method(settings.rating_prior_points, settings.anchor_model, settings.anchor_rating)
-    return leaderboard_of(rate(tally, method))
+    with threadpool_limits(1, "blas"):  # at this size, more threads only wait for each other
+        return leaderboard_of(rate(tally, method))
 
 
 def _show(rows: Sequence["Row"]) -> None:
