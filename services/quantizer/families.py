@@ -60,8 +60,7 @@ def known_layout(config: dict[str, Any], shapes: Shapes) -> Layout | None:
         return None
     vocabulary, hidden, inner, layers, heads, kv_heads, context = sizes
     head_dim = config.get("head_dim") or family.head_dim or hidden // heads
-    unusual = config.get("attention_bias") or config.get("mlp_bias") or hidden % heads
-    if unusual or type(head_dim) is not int or layers > len(shapes):
+    if not _is_plain(config) or hidden % heads or type(head_dim) is not int or layers > len(shapes):
         return None
 
     linears = _linears(family, hidden, inner, heads * head_dim, kv_heads * head_dim)
@@ -92,6 +91,17 @@ def known_layout(config: dict[str, Any], shapes: Shapes) -> Layout | None:
         tied=tied,
         context_length=context,
         kv_bytes_per_token=kv_bytes_per_token(layers, kv_heads, head_dim),
+    )
+
+
+def _is_plain(config: dict[str, Any]) -> bool:
+    """Whether it has no extra tensors, and no setting that transformers might object to."""
+    activations = (config.get(key, "silu") for key in ("hidden_act", "hidden_activation"))
+    numbers = (config.get(key, 0.0) for key in ("rms_norm_eps", "attention_dropout", "rope_theta"))
+    return (
+        not (config.get("attention_bias") or config.get("mlp_bias"))
+        and all(name in ("silu", "gelu", "gelu_pytorch_tanh") for name in activations)
+        and all(type(number) in (int, float) for number in numbers)
     )
 
 

@@ -86,6 +86,8 @@ def prepare_tokenizer(sources: Files, model_config: bytes) -> PreparedTokenizer:
         key: _text(value) if key.endswith("_token") else value for key, value in config.items()
     }
     config.pop("chat_template", None)
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"  # the name that transformers 4 knows
     prepared = {_WHOLE: tokenizer.to_str().encode(), _CONFIG: dump_json(config)}
     if template := _chat_template(files, settings):
         prepared[_TEMPLATE] = template.encode()
@@ -159,6 +161,4 @@ def _ask_transformers(
             raise ValueError(f"{type(loaded).__name__} has no tokenizer.json form")
         loaded.save_pretrained(Path(folder, "saved"))
         saved = json.loads(Path(folder, "saved", _CONFIG).read_bytes())
-    if saved.get("tokenizer_class") == "TokenizersBackend":
-        saved["tokenizer_class"] = "PreTrainedTokenizerFast"  # the name that transformers 4 knows
     return loaded.backend_tokenizer, _merged_config({_CONFIG: saved})

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from modelyard.services.quantizer import shards
+from modelyard.services.quantizer import shards, sources
 from tests.quantizer.checkpoints import (
     EMBEDDING,
     Q_PROJ,
@@ -184,8 +184,6 @@ async def test_the_digest_follows_content_and_scheme_but_no_name(model, tmp_path
 
 
 async def test_a_folder_is_hashed_once_until_a_weight_changes(model, tmp_path, monkeypatch):
-    from modelyard.services.quantizer import sources
-
     hashed, hash_file = [], sources.hash_file
     monkeypatch.setattr(sources, "_COARSEST_TICK_NS", 0)
     monkeypatch.setattr(sources, "hash_file", lambda *a: hashed.append(a) or hash_file(*a))

@@ -15,7 +15,7 @@ from tests.quantizer.checkpoints import (
     refusal,
     tensors_of,
 )
-from tests.tiny_models import build_model
+from tests.tiny_models import build_model, save_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 ENDS = ["embed_tokens", "lm_head"]
@@ -91,8 +91,6 @@ async def test_a_pickled_adapter_on_the_hub_finds_its_base_there(
 
 
 async def test_the_adapters_own_tokenizer_wins(adapter, out):
-    from tests.tiny_models import save_tokenizer
-
     save_tokenizer(adapter, chat_template="{{ messages[0].content }}!")
     await quantize(adapter, out)
     assert (out / "chat_template.jinja").read_text() == "{{ messages[0].content }}!"

@@ -114,7 +114,7 @@ async def test_biases_are_kept_as_they_are(tmp_path, out):
 
 @pytest.mark.parametrize("unstated", [None, "tie_word_embeddings", "head_dim"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_built_in_layout_is_what_transformers_says(tiny, tmp_path, family, unstated):
+def test_a_built_in_layout_is_what_transformers_says(tiny, family, unstated):
     config = json_of(tiny(family) / "config.json")
     config.pop(unstated, None)
     with torch.device("meta"):
@@ -131,7 +131,6 @@ async def test_auto_map_alone_is_fine_and_no_code_is_passed_on(model, out):
         model / "config.json",
         auto_map={"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"},
         _attn_implementation="someone/kernel",
-        num_key_value_heads=2,
         max_position_embeddings=...,  # which sends it to transformers
     )
     await quantize(model, out)

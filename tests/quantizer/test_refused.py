@@ -37,6 +37,8 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 +
         ({"model_type": "own"}, "'own' is unknown to transformers"),
         ({"model_type": ...}, "no model_type"),
         ({"hidden_size": "wide"}, "hidden_size"),
+        ({"hidden_act": "SiLU."}, "SiLU."),
+        ({"rms_norm_eps": "1e-6"}, "rms_norm_eps"),
         ({"num_hidden_layers": 3}, "model.layers.2."),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"num_hidden_layers": 1}, "leaves no place for"),
