@@ -1,6 +1,5 @@
 """The quantizer on the bus: it finds a submission's artifact, or makes it."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from modelyard.schemas.prompting import Formatter, GenerationParams
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import ArtifactClaimed
 from modelyard.services.quantizer.build import build_artifact, ensure_verified, verifies
-from modelyard.services.quantizer.plan import Plan, make_plan, warm_up
+from modelyard.services.quantizer.plan import Plan, make_plan
 from modelyard.services.quantizer.schemes import default_scheme
 from modelyard.settings import Settings
 from modelyard.stores import ArtifactStore
@@ -30,7 +29,6 @@ from modelyard.worker import Job, Service, StageRoute
 
 @asynccontextmanager
 async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
-    await asyncio.to_thread(warm_up)
     async with open_store(settings, bus.installation) as store:
         quantize = Quantizer(settings, bus, store).quantize
         yield Service(
