@@ -1,37 +1,96 @@
-"""The checker on the bus: it decides whether a ready service is fit to be deployed."""
+"""The checker on the bus: it decides whether a service is fit to be deployed, and profiles it."""
 
+import contextlib
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
 
+from pydantic import ValidationError
+
 from modelyard.bus import Bus
+from modelyard.bus.turns import in_turn
 from modelyard.chat_models import ChatModels, open_chat_models
-from modelyard.schemas.events import ServiceReady, StageFailed, SubmissionDeployed
+from modelyard.schemas.events import (
+    ModelProfiled,
+    ProfilerReady,
+    ServiceReady,
+    StageFailed,
+    SubmissionDeployed,
+)
+from modelyard.schemas.profile import CHAIVERSE_SLO_SECONDS, LatencyLevel
+from modelyard.services.checker.profile import describe_level, run_sweep
 from modelyard.services.checker.stress import stress_check
+from modelyard.services.checker.sweep import Plan, Sweep
+from modelyard.services.checker.workload import Workload
 from modelyard.settings import Settings
 from modelyard.worker import Job, Service, StageRoute
 
+_LIGHT_SLO_SECONDS = 5.0
 
-@asynccontextmanager
+
+@contextlib.asynccontextmanager
 async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
     async with open_chat_models(settings, bus) as models:
-        handler = partial(check, models=models, settings=settings)
-        yield Service([StageRoute(ServiceReady, "check", handler, settings.check_jobs)])
-
-
-async def check(
-    job: Job, models: ChatModels, settings: Settings
-) -> SubmissionDeployed | StageFailed:
-    """Send realistic conversations to the service, and judge its speed and its replies."""
-    stress = await stress_check(
-        await models.of(job.record),
-        gate_seconds=settings.stress_gate_seconds,
-        max_rounds=settings.stress_rounds,
-        burst=settings.stress_burst,
-        progress=job.progress,
-    )
-    if stress.passed:
-        return SubmissionDeployed(
-            endpoint=job.record.endpoint, stress=stress, evaluations=settings.evaluations
+        checker = Checker(models, bus, settings)
+        yield Service(
+            [
+                StageRoute(ServiceReady, "check", checker.check, settings.check_jobs),
+                StageRoute(ProfilerReady, "profile", checker.profile, settings.evaluation_jobs),
+            ]
         )
-    return StageFailed(stage="check", code=stress.code, message=stress.reason, stress=stress)
+
+
+@dataclass(frozen=True)
+class Checker:
+    models: ChatModels
+    bus: Bus
+    settings: Settings
+
+    async def check(self, job: Job) -> SubmissionDeployed | StageFailed:
+        """Send realistic conversations to the service, and judge its speed and its replies."""
+        settings = self.settings
+        stress = await stress_check(
+            await self.models.of(job.record, rewards=False),
+            gate_seconds=settings.stress_gate_seconds,
+            max_rounds=settings.stress_rounds,
+            burst=settings.stress_burst,
+            progress=job.progress,
+        )
+        if stress.passed:
+            return SubmissionDeployed(
+                endpoint=job.record.endpoint, stress=stress, evaluations=settings.evaluations
+            )
+        return StageFailed(stage="check", code=stress.code, message=stress.reason, stress=stress)
+
+    async def profile(self, job: Job) -> ModelProfiled:
+        """Measure latency against concurrency on the profiling replica."""
+        return await in_turn(self.bus.leases, self.settings, partial(self._profile, job))
+
+    async def _profile(self, job: Job) -> ModelProfiled:
+        async def measured(sweep: Sweep, level: LatencyLevel | None) -> None:
+            await job.save(sweep.model_dump(mode="json"))
+            if level is not None:
+                await job.say(describe_level(level))
+
+        at_replica = job.record.model_copy(update={"endpoint": job.record.profiler_endpoint})
+        model = await self.models.of(at_replica, rewards=False)
+        workload = await Workload.warmed_up(model.client, model.params, model.tokenizer)
+        sweep = await run_sweep(
+            workload.send,
+            self._sweep_so_far(job),
+            measured=measured,
+            progress=partial(job.progress, unit="budgeted seconds"),
+        )
+        return ModelProfiled(profile=workload.described(sweep.profile()))
+
+    def _sweep_so_far(self, job: Job) -> Sweep:
+        settings = self.settings
+        usual = _LIGHT_SLO_SECONDS if settings.light else CHAIVERSE_SLO_SECONDS
+        plan = Plan(
+            slo_seconds=settings.profile_slo_seconds or usual,
+            max_concurrency=settings.profile_max_concurrency,
+            seconds=settings.profile_seconds,
+        )
+        with contextlib.suppress(ValidationError):  # nothing is saved, or by another version
+            return Sweep.model_validate(job.saved).model_copy(update={"plan": plan})
+        return Sweep(plan=plan)

@@ -14,6 +14,7 @@ from modelyard.prompts.completions import UNREACHABLE, Candidate
 from modelyard.schemas.stress import StressBurst, StressCheck
 from modelyard.services.checker.stress_conversations import ROUND_LENGTH, conversation
 
+_LONGEST_SAMPLE = 2000
 _PERCENTILES = (5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99)
 _GATED = "70"
 _FEWEST_TELLING_TOKENS = 3  # one or two can be blank, or the same, in a sound reply
@@ -147,7 +148,7 @@ def _sample(results: list[_Result]) -> dict[str, str]:
     if not answered:
         return {}
     message, reply = min(answered, key=lambda pair: _is_degenerate(pair[1]))
-    return {"sample_message": message, "sample_reply": reply.text}
+    return {"sample_message": message, "sample_reply": reply.text[:_LONGEST_SAMPLE]}
 
 
 def _is_degenerate(reply: Candidate) -> bool:

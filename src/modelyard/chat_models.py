@@ -1,35 +1,39 @@
 """Turns a record into a model that can be chatted with."""
 
-from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 import aiohttp
 
 from modelyard.backends import open_store
 from modelyard.bus import Bus
+from modelyard.bus.rewards import RewardLine
 from modelyard.errors import TemporaryError
-from modelyard.prompts.chat import ChatModel
-from modelyard.prompts.tokenizer import ChatTokenizer, load_tokenizer
+from modelyard.prompts.chat import ChatModel, Ranker
+from modelyard.prompts.tokenizer_cache import TokenizerCache
 from modelyard.schemas.record import Record
 from modelyard.settings import Settings
 from modelyard.stores import ArtifactStore
-
-_TOKENIZERS_KEPT = 16
 
 
 class ChatModels:
     """Shares one connection pool, and the tokenizers of the artifacts used last."""
 
     def __init__(
-        self, session: aiohttp.ClientSession, store: ArtifactStore, timeout: float
+        self,
+        session: aiohttp.ClientSession,
+        store: ArtifactStore,
+        rewards: RewardLine,
+        settings: Settings,
     ) -> None:
         self._session = session
-        self._store = store
-        self._timeout = timeout
-        self._tokenizers: OrderedDict[str, ChatTokenizer] = OrderedDict()
+        self._rewards = rewards
+        self._settings = settings
+        self._tokenizers = TokenizerCache(store)
 
-    async def of(self, record: Record) -> ChatModel:
+    async def of(self, record: Record, *, rewards: bool = True) -> ChatModel:
+        """Without `rewards`, the scorer is never asked to rank the samples."""
         if record.endpoint is None or record.artifact is None:
             raise TemporaryError(
                 "no_service", f"{record.submission_id} has no inference service right now."
@@ -38,18 +42,19 @@ class ChatModels:
             self._session,
             record.endpoint,
             record.submission_id,
-            await self._tokenizer(record.artifact.key),
+            await self._tokenizers.of(record.artifact.key),
             record.formatter,
             record.generation_params,
-            timeout=self._timeout,
+            timeout=self._settings.request_timeout_seconds,
+            ranker=await self._ranker(record) if rewards and record.best_of > 1 else None,
         )
 
-    async def _tokenizer(self, key: str) -> ChatTokenizer:
-        tokenizer = self._tokenizers.pop(key, None) or await load_tokenizer(self._store, key)
-        self._tokenizers[key] = tokenizer
-        if len(self._tokenizers) > _TOKENIZERS_KEPT:
-            self._tokenizers.popitem(last=False)
-        return tokenizer
+    async def _ranker(self, record: Record) -> Ranker | None:
+        known = record.reward_repo or self._settings.default_reward_repo
+        if not (known or await self._rewards.default_repo()):
+            return None
+        seconds = self._settings.reward_timeout_seconds
+        return partial(self._rewards.ask, record.submission_id, seconds=seconds)
 
 
 @asynccontextmanager
@@ -59,4 +64,4 @@ async def open_chat_models(settings: Settings, bus: Bus) -> AsyncIterator[ChatMo
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
         open_store(settings, bus.installation) as store,
     ):
-        yield ChatModels(session, store, settings.request_timeout_seconds)
+        yield ChatModels(session, store, await RewardLine.open(bus.link), settings)

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import subprocess
 import sys
@@ -7,7 +8,8 @@ from tokenizers import AddedToken, Tokenizer
 
 from modelyard.errors import PermanentError
 from modelyard.prompts.building import build_prompt
-from modelyard.prompts.tokenizer import ChatTokenizer, load_tokenizer
+from modelyard.prompts.tokenizer import ChatTokenizer
+from modelyard.prompts.tokenizer_cache import TokenizerCache
 from modelyard.schemas.prompting import Conversation, GenerationParams, Message
 from modelyard.stores.folder import FolderStore
 from tests.prompts.tiny_tokenizers import BOS, CHATML, tokenizer_files, tokenizer_json
@@ -28,9 +30,25 @@ async def test_a_store_and_a_folder_give_the_same_tokenizer(tmp_path):
     store = FolderStore(tmp_path)
     for name, data in tokenizer_files().items():
         await store.write("m", name, data)
-    stored, local = await load_tokenizer(store, "m"), ChatTokenizer.from_folder(tmp_path / "m")
+    stored, local = await TokenizerCache(store).of("m"), ChatTokenizer.from_folder(tmp_path / "m")
     assert stored.encode("Hello") == local.encode("Hello")
     assert stored.chat_template.source == local.chat_template.source == CHATML
+
+
+async def test_artifacts_with_the_same_tokenizer_share_it_and_the_least_used_is_dropped(tmp_path):
+    store = FolderStore(tmp_path)
+    for key, kind in {"a": "byte-level", "twin": "byte-level", "b": "unigram"}.items():
+        for name, data in tokenizer_files(kind).items():
+            await store.write(key, name, data)
+    cache = TokenizerCache(store, kept=2)
+    first, again, twin, other = await asyncio.gather(*map(cache.of, ["a", "a", "twin", "b"]))
+    assert first is again is twin is not other
+    for key in ("a", "twin", "b"):
+        await cache.of(key)
+        await store.delete(key)
+    assert await cache.of("b") is other
+    with pytest.raises(PermanentError, match="missing"):
+        await cache.of("a")
 
 
 def test_the_template_file_wins_over_the_config():

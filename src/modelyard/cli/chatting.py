@@ -27,6 +27,7 @@ def chat(
     from modelyard.schemas.prompting import Conversation, Message
 
     history: list[Message] = []
+    noted = ""
     with SyncClient() as client:
         record = client.status(submission_id)
         if not record.is_serving and record.stage != "restore":  # say so before anything is typed
@@ -42,12 +43,17 @@ def chat(
             )
             reply = client.chat(submission_id, conversation)
             history.append(Message(sender="bot", message=reply.text))
+            if reply.ranking_note and reply.ranking_note != noted:
+                noted = reply.ranking_note
+                say(noted)
             if as_json:
                 answer = {
                     "model_name": record.model_name,
                     "model_input": reply.prompt.text,
                     "model_output": reply.text,
+                    "reward_input": reply.reward_input,
                     "ranked_by": reply.ranked_by,
+                    "ranking_note": reply.ranking_note,
                 }
                 show_json(answer, one_line=message is None)
             else:

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import typer
 
+from modelyard.cli.evaluation_view import profile_rows, score_rows, show_latencies
 from modelyard.cli.output import show_json, show_table
 from modelyard.schemas.record import Record
-from modelyard.schemas.stages import StageRun
+from modelyard.schemas.stages import EVALUATION_OF, StageRun
 from modelyard.schemas.stress import StressCheck
 
 
@@ -16,7 +17,10 @@ def show_record(record: Record, *, as_json: bool, sample: tuple[str, str] | None
         extra = dict(zip(("sample_message", "sample_reply"), sample or (), strict=False))
         show_json(record.as_json() | extra)
     else:
-        show_table(None, [*_rows(record), *zip(("you", "model"), sample or (), strict=False)])
+        chat = zip(("you", "model"), sample or (), strict=False)
+        show_table(None, [*_rows(record), *_result_rows(record), *chat])
+        if record.profile:
+            show_latencies(record.profile)
 
 
 def conclude(record: Record, *, as_json: bool, sample: tuple[str, str] | None = None) -> None:
@@ -39,6 +43,7 @@ def _rows(record: Record) -> Iterator[tuple[str, str]]:
     yield "status", record.status + (f": {reason}" if reason else "")
     if error := record.error:
         yield "error", f"{error.message} ({error.code}, at {error.stage})"
+    yield from _failed_evaluation_rows(record)
     pinned = f" at {record.model_revision[:12]}" if record.model_revision else ""
     yield "model", record.model_repo + pinned
     if record.model:
@@ -61,8 +66,25 @@ def _rows(record: Record) -> Iterator[tuple[str, str]]:
     )
     for index, run in enumerate(record.stages):
         yield "" if index else "stages", f"{run.name:<15} {stage_summary(run)}"
+
+
+def _result_rows(record: Record) -> Iterator[tuple[str, str]]:
     if record.stress:
         yield from _stress_rows(record.stress)
+    if record.profile:
+        yield from profile_rows(record.profile)
+    if record.family_friendly:
+        yield from score_rows(record.family_friendly)
+
+
+def _failed_evaluation_rows(record: Record) -> Iterator[tuple[str, str]]:
+    """The record's `error` holds only the latest failure, and profile and score fail apart."""
+    failed = [run for run in record.stages if run.state == "failed" and run.name in EVALUATION_OF]
+    for run in failed:
+        if record.error is None or record.error.stage != run.name:
+            yield "error", f"{run.note} ({run.code}, at {run.name})"
+    if failed and record.status == "deployed":
+        yield "", f"To try again: modelyard retry {record.submission_id}"
 
 
 def _stress_rows(stress: StressCheck) -> Iterator[tuple[str, str]]:

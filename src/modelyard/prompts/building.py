@@ -1,7 +1,7 @@
 """Builds the prompt for a conversation, within its budget of tokens."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
@@ -14,6 +14,7 @@ from modelyard.schemas.prompting import Conversation, Formatter, GenerationParam
 _NAME_CHARACTERS = 256
 _CHARACTERS_PER_TOKEN = 5  # only the search's first guess
 _WORD_CHARACTERS = 32
+_FAR_TOO_LONG = 32  # characters a token, which no real text averages
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def build_prompt(
     With no formatter the model's chat template is used, or else the Pygmalion format.
     """
     budget = params.max_input_tokens
-    write = _writer(conversation, formatter, tokenizer)
+    write = _writer(conversation, formatter, tokenizer, budget)
     memory, prompt = conversation.memory, conversation.prompt
     # A message takes at least one token, so that older ones than these can never fit.
     turns = [
@@ -64,7 +65,7 @@ def build_prompt(
 
 
 def _writer(
-    conversation: Conversation, formatter: Formatter | None, tokenizer: ChatTokenizer
+    conversation: Conversation, formatter: Formatter | None, tokenizer: ChatTokenizer, budget: int
 ) -> _Write:
     control, template = tokenizer.control, tokenizer.chat_template
 
@@ -83,15 +84,26 @@ def _writer(
             return _encode(control.mark(template.render(system, guarded)), tokenizer)
         form = formatter or Formatter()
         lines = {"user": form.user_template, "assistant": form.bot_template}
+        newest_first = (fill(lines[role], message=content) for role, content in reversed(turns))
         parts = [
             fill(form.memory_template, memory=memory),
             fill(form.prompt_template, prompt=prompt),
-            *(fill(lines[role], message=content) for role, content in turns),
+            *reversed(_until_past(newest_first, budget * _FAR_TOO_LONG)),
             fill(form.response_template),
         ]
         return _encode("".join(parts), tokenizer)
 
     return write
+
+
+def _until_past(lines: Iterable[str], characters: int) -> list[str]:
+    """A long template over many short messages would otherwise give gigabytes to tokenize."""
+    kept = []
+    for line in lines:
+        kept.append(line)
+        if (characters := characters - len(line)) < 0:
+            break
+    return kept
 
 
 def _encode(marked: str, tokenizer: ChatTokenizer) -> Prompt:

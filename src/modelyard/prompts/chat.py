@@ -2,11 +2,12 @@
 
 import contextlib
 import math
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
 import aiohttp
 
+from modelyard.errors import ModelyardError
 from modelyard.prompts.building import Prompt, build_prompt
 from modelyard.prompts.completions import (
     Candidate,
@@ -17,7 +18,11 @@ from modelyard.prompts.completions import (
 )
 from modelyard.prompts.tokenizer import ChatTokenizer
 from modelyard.schemas.prompting import Conversation, Formatter, GenerationParams
+from modelyard.schemas.score import Ranking
 from modelyard.threads import off_loop
+
+Ranker = Callable[[Conversation, Sequence[str]], Awaitable[Ranking]]
+"""Has a reward model weigh the replies to a conversation, or raises a ModelyardError."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class Reply:
     candidates: list[Candidate]
     """Best first, each without white space at its ends."""
     ranked_by: str
-    """`logprob`, or `order` if the server gave no log-probabilities."""
+    """`reward`, `logprob`, or `order` if the server gave no log-probabilities."""
     usage: Usage | None
     reward_input: str | None = None
     """What the reward model read for the chosen reply, if one ranked the candidates."""
@@ -51,21 +56,26 @@ class ChatModel:
         params: GenerationParams,
         *,
         timeout: float,
+        ranker: Ranker | None = None,
     ) -> None:
         self.name = name
         self.tokenizer = tokenizer
         self.formatter = formatter
         self.params = params
-        self._client = CompletionsClient(session, endpoint, name, timeout=timeout)
+        self.ranker = ranker
+        self.client = CompletionsClient(session, endpoint, name, timeout=timeout)
 
     async def reply(self, conversation: Conversation, *, seed: int | None = None) -> Reply:
-        """The best of `best_of` samples, by mean log-probability."""
+        """The best of `best_of` samples, by the reward model or else by mean log-probability."""
         prompt = await self._prompt(conversation)
-        completion = await self._client.complete(self._request(prompt, self.params.best_of, seed))
+        completion = await self.client.complete(self._request(prompt, self.params.best_of, seed))
         candidates = [replace(each, text=each.text.strip()) for each in completion.candidates]
         candidates.sort(key=_merit, reverse=True)
         scored = any(each.mean_logprob is not None for each in candidates)
-        return Reply(prompt, candidates, "logprob" if scored else "order", completion.usage)
+        reply = Reply(prompt, candidates, "logprob" if scored else "order", completion.usage)
+        if self.ranker is None or len(candidates) == 1 or not reply.text:
+            return reply
+        return await _reranked(reply, conversation, self.ranker)
 
     async def stream(
         self, conversation: Conversation, *, seed: int | None = None
@@ -73,7 +83,7 @@ class ChatModel:
         """One sample as it comes, since the best of several is known only at their end."""
         request = self._request(await self._prompt(conversation), 1, seed)
         text, shown = "", 0
-        async with contextlib.aclosing(self._client.stream(request)) as events:
+        async with contextlib.aclosing(self.client.stream(request)) as events:
             async for event in events:
                 if isinstance(event, Usage):
                     yield event
@@ -96,6 +106,18 @@ class ChatModel:
         ids = [*self.tokenizer.eos_ids, *(control[word] for word in words if word in control)]
         params = self.params.model_copy(update={"stopping_words": words, "best_of": samples})
         return CompletionRequest(prompt.token_ids, params, list(dict.fromkeys(ids)), seed)
+
+
+async def _reranked(reply: Reply, conversation: Conversation, ranker: Ranker) -> Reply:
+    texts = list(dict.fromkeys(each.text for each in reply.candidates if each.text))
+    try:
+        ranking = await ranker(conversation, texts)
+    except ModelyardError as error:
+        note = f"Ranked by log-probability, not by the reward model. {error.message}"
+        return replace(reply, ranking_note=note)
+    rewards = dict(zip(texts, ranking.rewards, strict=True))
+    candidates = sorted(reply.candidates, key=lambda each: -rewards.get(each.text, -math.inf))
+    return Reply(reply.prompt, candidates, "reward", reply.usage, ranking.best_input)
 
 
 def _merit(candidate: Candidate) -> tuple[bool, float]:

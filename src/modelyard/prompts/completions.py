@@ -21,6 +21,7 @@ from modelyard.schemas.prompting import GenerationParams
 UNREACHABLE = "service_unreachable"
 """The code of the TemporaryError for a connection that was refused or dropped."""
 
+_HEALTH_SECONDS = 10
 _SERVER_STOP_STRINGS = 4  # vLLM refuses a request with more
 _GREEDY_BELOW = 1e-5  # vLLM refuses n > 1 under this temperature
 _SAMPLING = {
@@ -145,6 +146,16 @@ class CompletionsClient:
                     yield answer.usage
         if running:
             raise self._unreachable("the stream ended before the reply did")
+
+    async def is_healthy(self) -> bool:
+        timeout = aiohttp.ClientTimeout(total=_HEALTH_SECONDS)
+        try:
+            async with self._session.get(
+                f"{self._endpoint}/health", timeout=timeout, allow_redirects=False
+            ) as response:
+                return response.status == HTTPStatus.OK
+        except (aiohttp.ClientError, HttpProcessingError, TimeoutError):
+            return False
 
     async def _events(self, response: aiohttp.ClientResponse) -> AsyncIterator[_Answer]:
         async for line in response.content:

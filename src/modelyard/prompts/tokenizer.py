@@ -10,10 +10,8 @@ from tokenizers import AddedToken, Tokenizer
 from modelyard.errors import PermanentError
 from modelyard.prompts.chat_template import ChatTemplate
 from modelyard.prompts.control_tokens import ControlTokens, clean
-from modelyard.stores import ArtifactStore
-from modelyard.threads import off_loop
 
-_FILES = (
+TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
@@ -49,7 +47,8 @@ class ChatTokenizer:
     @classmethod
     def from_folder(cls, path: Path) -> Self:
         """Blocks."""
-        return cls({name: (path / name).read_bytes() for name in _FILES if (path / name).is_file()})
+        found = (path / name for name in TOKENIZER_FILES if (path / name).is_file())
+        return cls({file.name: file.read_bytes() for file in found})
 
     def encode(self, text: str) -> list[int]:
         """The ids of plain text: no BOS, and no control token, whatever the text spells."""
@@ -58,6 +57,11 @@ class ChatTokenizer:
     def decode(self, token_ids: list[int]) -> str:
         text: str = self._tokenizer.decode(token_ids, skip_special_tokens=False)
         return text
+
+    def ordinary_ids(self) -> list[int]:
+        """Every token of the trained vocabulary that is no control token."""
+        size = self._tokenizer.get_vocab_size(with_added_tokens=False)
+        return sorted(set(range(size)) - {*self.control.ids.values(), *self.eos_ids})
 
     def _id(self, token: str | None) -> int | None:
         return self._tokenizer.token_to_id(token) if token else None
@@ -100,12 +104,6 @@ class ChatTokenizer:
             if len(text) > 1 and (id_ := self._id(text)) is not None:
                 control[id_] = added.get(id_) or AddedToken(text)
         return control
-
-
-async def load_tokenizer(store: ArtifactStore, key: str) -> ChatTokenizer:
-    """The tokenizer of a stored artifact, without fetching its weights."""
-    files = {name: data for name in _FILES if (data := await store.read(key, name)) is not None}
-    return await off_loop(lambda: ChatTokenizer(files))
 
 
 def _unreadable(name: str, cause: object) -> PermanentError:

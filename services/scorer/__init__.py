@@ -1,0 +1,1 @@
+"""Judges text: the family-friendly score and best-of rewards."""

@@ -1,0 +1,138 @@
+"""Request and reply between a chat and the scorer, which ranks the chat's samples."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from itertools import accumulate
+from typing import Any, Literal, Self
+
+import nats.errors
+import structlog
+from nats.aio.msg import Msg
+from pydantic import BaseModel, Field, PositiveFloat, ValidationError
+
+from modelyard.bus.layout import open_table
+from modelyard.bus.link import Link
+from modelyard.bus.tables import Table
+from modelyard.errors import ModelyardError, TemporaryError
+from modelyard.schemas.prompting import Conversation, Message
+from modelyard.schemas.score import Ranking
+from modelyard.tasks import stop
+
+log = structlog.get_logger()
+
+SUBJECT = "modelyard.rewards"
+_CHARACTERS = 16_384  # more than a reward model reads, and far less than a message may hold
+
+
+class RewardRequest(BaseModel, frozen=True):
+    """Which model ranks is for the submission's record to say, not for whoever asks."""
+
+    format_version: Literal[1] = 1
+    submission_id: str
+    conversation: Conversation
+    replies: list[str] = Field(min_length=1, max_length=16)
+    seconds: PositiveFloat
+    """How long the chat will wait."""
+
+
+class _Answer(BaseModel, frozen=True):
+    format_version: Literal[1] = 1
+    ranking: Ranking | None = None
+    refusal: str | None = None
+
+
+class _Default(BaseModel, frozen=True):
+    format_version: Literal[1] = 1
+    reward_repo: str | None
+
+
+_Rank = Callable[[RewardRequest], Coroutine[Any, Any, Ranking]]
+
+
+class RewardLine:
+    def __init__(self, link: Link, defaults: Table[_Default]) -> None:
+        self._nats = link.nats
+        self._defaults = defaults
+
+    @classmethod
+    async def open(cls, link: Link) -> Self:
+        return cls(link, await open_table(link, "rewards", _Default))
+
+    async def default_repo(self) -> str | None:
+        """The installation's reward model. A client's own settings need not be the scorer's."""
+        default = await self._defaults.get("default")
+        return default.reward_repo if default else None
+
+    async def ask(
+        self, submission_id: str, conversation: Conversation, replies: Sequence[str], seconds: float
+    ) -> Ranking:
+        """Raises TemporaryError if the scorer is down or late, or cannot rank."""
+        request = RewardRequest(
+            submission_id=submission_id,
+            conversation=_ending(conversation),
+            replies=[reply[:_CHARACTERS] for reply in replies],
+            seconds=seconds,
+        )
+        try:
+            message = await self._nats.request(SUBJECT, request.model_dump_json().encode(), seconds)
+            answer = _Answer.model_validate_json(message.data)
+        except nats.errors.NoRespondersError as error:
+            raise TemporaryError("no_reward", "No scorer is running.") from error
+        except TimeoutError as error:
+            late = f"The scorer did not answer within {seconds:g} s."
+            raise TemporaryError("no_reward", late) from error
+        except (nats.errors.Error, ValueError) as error:
+            raise TemporaryError("no_reward", f"The scorer cannot be asked: {error}.") from error
+        if answer.ranking is None:
+            raise TemporaryError("no_reward", answer.refusal or "The scorer gave no ranking.")
+        return answer.ranking
+
+    @contextlib.asynccontextmanager
+    async def answering(self, rank: _Rank, default_repo: str | None) -> AsyncIterator[None]:
+        """Answer each request in a task of its own. Replicas share the requests."""
+        tasks: set[asyncio.Task[None]] = set()
+
+        async def take(message: Msg) -> None:
+            task = asyncio.create_task(_answer(message, rank))
+            tasks.add(task)
+            task.add_done_callback(tasks.discard)
+
+        await self._defaults.change("default", lambda _: _Default(reward_repo=default_repo))
+        subscription = await self._nats.subscribe(SUBJECT, queue="scorer", cb=take)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(nats.errors.Error):
+                await subscription.unsubscribe()
+            await stop(tasks)
+
+
+async def _answer(message: Msg, rank: _Rank) -> None:
+    try:
+        answer = _Answer(ranking=await rank(RewardRequest.model_validate_json(message.data)))
+    except ValidationError:
+        answer = _Answer(refusal="The scorer cannot read the request. Run one version of both.")
+    except ModelyardError as error:
+        answer = _Answer(refusal=error.message)
+    except Exception:
+        log.exception("Ranking has a bug.")
+        answer = _Answer(refusal="The scorer met an error of its own. Its log has the traceback.")
+    with contextlib.suppress(nats.errors.Error):
+        await message.respond(answer.model_dump_json().encode())
+
+
+def _ending(conversation: Conversation) -> Conversation:
+    newest_first = [
+        Message(sender=said.sender, message=said.message[-_CHARACTERS:])
+        for said in reversed(conversation.chat_history[-256:])
+    ]
+    sizes = accumulate(len(said.message) for said in newest_first)
+    kept = [said for said, size in zip(newest_first, sizes, strict=True) if size <= 2 * _CHARACTERS]
+    return conversation.model_copy(
+        update={
+            "memory": conversation.memory[:_CHARACTERS],
+            "prompt": conversation.prompt[:_CHARACTERS],
+            "chat_history": kept[::-1],
+        }
+    )
