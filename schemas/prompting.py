@@ -2,12 +2,25 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from modelyard.schemas.templates import placeholders
 
+MOST_MESSAGES = 4096
+MOST_CHARACTERS = 4 * 2**20
+
 _NAMES = ("bot_name", "user_name")
-_Template = Annotated[str, Field(max_length=16_384)]
+_MOST_REPEATS = {"bot_name": 128, "user_name": 128, "memory": 4, "prompt": 4, "message": 4}
+
+
+def _repeats_little(template: str) -> str:
+    for name, most in _MOST_REPEATS.items():
+        if (count := template.count(f"{{{name}}}")) > most:
+            raise ValueError(f"has {{{name}}} {count:,} times, and the limit is {most}")
+    return template
+
+
+_Template = Annotated[str, Field(max_length=16_384), AfterValidator(_repeats_little)]
 _MessageTemplate = Annotated[
     _Template, placeholders(allowed=(*_NAMES, "message"), required="message")
 ]
@@ -103,3 +116,15 @@ class Conversation(BaseModel, frozen=True):
     chat_history: list[Message] = []
     bot_name: str = "Bot"
     user_name: str = "You"
+
+    def excess(self) -> str | None:
+        """Why it is too large to answer, if it is."""
+        if (count := len(self.chat_history)) > MOST_MESSAGES:
+            limit = f"{count:,} messages, and the limit is {MOST_MESSAGES:,}"
+        else:
+            texts = (self.memory, self.prompt, self.bot_name, self.user_name)
+            said = (len(each.sender) + len(each.message) for each in self.chat_history)
+            if (count := sum(map(len, texts)) + sum(said)) <= MOST_CHARACTERS:
+                return None
+            limit = f"{count:,} characters, and the limit is {MOST_CHARACTERS:,}"
+        return f"The conversation has {limit}. Send only its end."

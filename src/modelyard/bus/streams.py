@@ -10,8 +10,20 @@ from nats.aio.msg import Msg
 from nats.js import JetStreamContext, api
 
 from modelyard.bus.link import Link
+from modelyard.errors import PermanentError
 
 _BATCH = 256
+_HEADER_BYTES = 512
+
+
+def check_size(link: Link, what: str, body: bytes) -> None:
+    """nats-py leaves headers out of its own check, and the server then closes the connection."""
+    if len(body) > (most := link.nats.max_payload - _HEADER_BYTES):
+        raise PermanentError(
+            "too_large",
+            f"{what} would have {len(body):,} bytes, and NATS takes {most:,} in one message. "
+            "The operator can raise its max_payload.",
+        )
 
 
 @dataclass(frozen=True)
@@ -21,6 +33,7 @@ class Stream:
 
     async def append(self, subject: str, body: bytes, *, message_id: str) -> int:
         """Store a message, unless one with this id just was. Returns its sequence."""
+        check_size(self.link, f"A message on {subject}", body)
         publish = partial(
             self.link.jetstream.publish, subject, body, headers={"Nats-Msg-Id": message_id}
         )

@@ -10,7 +10,7 @@ from nats.js.kv import KeyValue
 from pydantic import BaseModel, ValidationError
 
 from modelyard.bus.link import Link
-from modelyard.bus.streams import Stream
+from modelyard.bus.streams import Stream, check_size
 from modelyard.errors import BlockedError
 
 M = TypeVar("M", bound=BaseModel)
@@ -78,6 +78,7 @@ class Table(Generic[M]):
 
     async def _swap(self, key: str, value: M, revision: int) -> bool:
         body = value.model_dump_json().encode()
+        check_size(self._link, f"{key} in the bucket {self._name}", body)
         try:
             await self._link.patiently(partial(self._bucket.update, key, body, last=revision))
         except KeyWrongLastSequenceError:
