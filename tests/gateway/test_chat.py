@@ -8,6 +8,9 @@ from tests.gateway.harness import HELLO
 from tests.vllm_standin import Fault, Sample
 from tests.waiting import eventually
 
+# OpenAI's client warns at each use of /v1/completions.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 HI = [{"role": "user", "content": "Hi"}]
 
 
@@ -27,6 +30,7 @@ async def test_chat_uses_the_submissions_formatter_and_counts_as_use(site):
         "model_output": "Better.",
         "reward_input": None,
         "model_name": "Mia",
+        "ranking_note": None,
     }
     await eventually(lambda: site.yard.bus.activity.last_request("m"))
 

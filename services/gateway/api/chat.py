@@ -20,6 +20,7 @@ class ChatReply(BaseModel):
     model_output: str
     reward_input: str | None
     model_name: str
+    ranking_note: str | None = Field(description="Why a reward model did not pick the reply.")
 
 
 class Instances(BaseModel):
@@ -61,4 +62,5 @@ async def _reply(call: Call, record: Record, conversation: Conversation) -> Chat
         model_output=reply.text,
         reward_input=reply.reward_input,
         model_name=record.model_name,
+        ranking_note=reply.ranking_note,
     )

@@ -17,7 +17,7 @@ from pydantic import SecretStr
 from modelyard.bus.endpoints import Endpoints
 from modelyard.bus.keys import new_secret
 from modelyard.bus.layout import create_layout
-from modelyard.bus.link import Link
+from modelyard.bus.link import Link, ping_subject
 from modelyard.errors import BusyError, PermanentError, TemporaryError
 from modelyard.files import write_private
 from modelyard.processes import free_port
@@ -27,7 +27,6 @@ from modelyard.stack.children import Children
 from modelyard.stack.nats_binary import find_nats_server
 from modelyard.tasks import guarded
 from modelyard.threads import off_loop
-from modelyard.worker.loop import ping_subject
 
 T = TypeVar("T")
 

@@ -1,0 +1,75 @@
+// Calls the gateway with the visitor's key, which is kept in this browser and sent in no URL.
+
+const STORED = "modelyard.key";
+const RETRY_MS = 1500;
+
+export const key = {
+  get: () => localStorage.getItem(STORED),
+  set: (secret) => localStorage.setItem(STORED, secret),
+  forget: () => localStorage.removeItem(STORED),
+};
+
+async function request(path, { body, signal, secret = key.get() } = {}) {
+  const headers = { "Content-Type": "application/json" };
+  if (secret) headers.Authorization = `Bearer ${secret}`;
+  const method = body ? "POST" : "GET";
+  // Relative, so that the gateway may stand behind a proxy under any path.
+  const response = await fetch(`.${path}`, { method, headers, signal, body: JSON.stringify(body) }).catch(
+    (error) => {
+      throw signal?.aborted ? error : new Error("The gateway does not answer. Check that it runs.");
+    },
+  );
+  if (response.ok) return response;
+  const failure = await response.json().catch(() => null);
+  const message = failure?.error?.message ?? `The gateway answered ${response.status}.`;
+  if (failure?.error?.code === "unauthorized" && secret === key.get()) {
+    dispatchEvent(new CustomEvent("signedout", { detail: message }));
+  }
+  throw Object.assign(new Error(message), { status: response.status });
+}
+
+/** With a `body` it is a POST. */
+export const call = async (path, options) => (await request(path, options)).json();
+
+export const modelPath = (id) => `/models/${encodeURIComponent(id)}`;
+
+const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+/** Calls `handlers[event](data)` for each server-sent event, and connects again when cut off. */
+export async function follow(path, signal, handlers) {
+  while (!signal.aborted) {
+    try {
+      const { body } = await request(path, { signal });
+      const reader = body.pipeThrough(new TextDecoderStream()).getReader();
+      handlers.connected();
+      let rest = "";
+      for (let read = await reader.read(); !read.done; read = await reader.read()) {
+        const blocks = (rest + read.value).split("\n\n");
+        rest = blocks.pop();
+        for (const block of blocks) {
+          const [, event, data] = block.match(/^event: (\w+)\ndata: (.*)$/s) ?? [];
+          if (event) handlers[event]?.(JSON.parse(data));
+        }
+      }
+    } catch (error) {
+      if (error.status < 500 && error.status !== 429) throw error;
+    }
+    handlers.disconnected();
+    await pause(RETRY_MS);
+  }
+}
+
+/** Shows what `path()` gives now, and again whenever that changes. Returns a way to look sooner. */
+export async function poll(path, signal, seconds, show) {
+  let shown;
+  async function look() {
+    const asked = path();
+    const text = await (await request(asked, { signal })).text();
+    if (asked === path() && text !== shown) show(JSON.parse((shown = text)));
+  }
+  const quietly = () => look().catch(() => {}); // what is shown stays until the next look
+  await look();
+  const timer = setInterval(() => document.hidden || quietly(), seconds * 1000);
+  signal.addEventListener("abort", () => clearInterval(timer));
+  return quietly;
+}

@@ -1,0 +1,23 @@
+// Figures as people read them. What was not measured is a dash, never 0.
+
+const measured = (format) => (value, ...more) => (value == null ? "–" : format(value, ...more));
+const digits = (value, most) => value.toLocaleString("en", { maximumSignificantDigits: most });
+
+export const whole = measured((value) => Math.round(value).toLocaleString("en"));
+export const rating = measured((value) => String(Math.round(value)));
+export const fixed = measured((value) => value.toFixed(2));
+export const percent = measured((value) => `${Math.round(value * 100)}%`);
+export const compact = measured((value) =>
+  value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 }),
+);
+export const bytes = measured((value) =>
+  value < 1e9 ? `${digits(value / 1e6, 3)} MB` : `${digits(value / 1e9, 3)} GB`,
+);
+export const seconds = measured((value) => {
+  if (value < 60) return `${value.toFixed(value < 1 ? 2 : 1)} s`;
+  const all = Math.round(value);
+  return `${Math.floor(all / 60)} min ${all % 60} s`;
+});
+export const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
+export const moment = (time) =>
+  new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });

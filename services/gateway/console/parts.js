@@ -1,0 +1,52 @@
+// The pieces that several pages share.
+
+import { fill, h, icon } from "./dom.js";
+
+export const heading = (title, lead, ...actions) =>
+  h("div.heading", h("div", h("h1", title), lead && h("p.lead", lead)), h("div.actions", actions));
+
+export const card = (title, ...content) => h("section.card", h("h2", title), content);
+
+export const pill = (status, label = status) => h(`span.pill.${status}`, label);
+
+export const problem = (message) => h("p.notice.bad", { role: "alert" }, message);
+
+export const empty = (title, advice, action) =>
+  h("div.card.empty", h("h2", title), h("p", advice), action);
+
+export const field = (label, control, hint) =>
+  h("label.field", h("span", label), control, hint && h("small", hint));
+
+export const submitButton = (me) =>
+  me.role !== "voter" && h("a.button.primary", { href: "#/submit" }, icon("submit"), "Submit a model");
+
+export const submissionLink = (id) => `#/submissions/${encodeURIComponent(id)}`;
+
+export const owns = (me, row) =>
+  me.role === "admin" || (me.role === "developer" && row.developer_uid === me.name);
+
+export const options = (values) => values.map((value) => h("option", { value }, value));
+
+/** `columns` maps each class of cell to its header. */
+export const table = (columns, rows) =>
+  h(
+    "table",
+    h("thead", h("tr", Object.entries(columns).map(([kind, label]) => h(`th.${kind}`, { scope: "col" }, label)))),
+    h("tbody", rows),
+  );
+
+/** Runs `work` with `controls` disabled, and shows in `outlet` why it failed. True if it did not. */
+export async function attempt(outlet, controls, work) {
+  fill(outlet);
+  for (const control of controls) control.disabled = true;
+  try {
+    await work();
+    return true;
+  } catch (error) {
+    fill(outlet, problem(error.message));
+    outlet.scrollIntoView({ block: "nearest" });
+    return false;
+  } finally {
+    for (const control of controls) control.disabled = false;
+  }
+}

@@ -1,0 +1,111 @@
+// What a record looks like: its figures, stage timeline, latency curve and fields.
+
+import { chart, line } from "./charts.js";
+import { h, svg } from "./dom.js";
+import * as format from "./format.js";
+
+export function figures(record) {
+  const { profile, stress, family_friendly: friendly, celo_interval: interval } = record;
+  const tile = (label, value, note) => h("div.card.tile", h("span", label), h("b", value), h("small", note));
+  return [
+    tile(
+      "Rating",
+      format.rating(record.celo_rating),
+      interval ? `${format.rating(interval[0])}–${format.rating(interval[1])}, ${format.whole(record.num_battles)} battles` : "No votes yet",
+    ),
+    tile(
+      "Throughput",
+      format.fixed(profile?.throughput_at_slo ?? record.throughput_3p7s),
+      profile ? (profile.throughput_at_slo_reason ?? `req/s at a mean of ${format.seconds(profile.slo_seconds ?? 3.7)}`) : "Not profiled",
+    ),
+    tile(
+      "Family-friendly",
+      format.fixed(friendly?.score),
+      friendly ? (friendly.reason ?? `± ${format.fixed(friendly.standard_error)}, ${friendly.count} replies`) : "Not scored",
+    ),
+    tile(
+      "Stress check",
+      format.seconds(stress?.percentiles?.["70"]),
+      stress ? `70th percentile; the gate is ${format.seconds(stress.gate_seconds)}` : "Not checked",
+    ),
+  ];
+}
+
+/** `progress` holds the latest report of each stage. */
+export function timeline(stages, progress) {
+  const worked = (run) => (run.seconds ?? 0) + (run.running_since ? Math.max(0, Date.now() - Date.parse(run.running_since)) / 1000 : 0);
+  const start = (run) => Date.parse(run.start) / 1000;
+  const begun = stages.filter((run) => run.start);
+  const first = Math.min(...begun.map(start));
+  const whole = Math.max(...begun.map((run) => start(run) + worked(run))) - first || 1;
+  const bar = (run) =>
+    h("i", { style: { left: `${((start(run) - first) / whole) * 98}%`, width: `${(worked(run) / whole) * 98}%` } });
+
+  function note(run) {
+    const report = run.state === "running" && progress[run.name];
+    const notes = [
+      !["done", "running"].includes(run.state) && run.state,
+      report?.total && `${format.percent(report.done / report.total)} of ${format.compact(report.total)} ${report.unit}`,
+      run.attempts > 1 && `attempt ${run.attempts}`,
+      ["waiting", "retrying", "failed"].includes(run.state) && run.note,
+    ];
+    return notes.filter(Boolean).join(" · ");
+  }
+
+  return stages.map((run) =>
+    h(
+      `li.${run.state}`,
+      h("span.stage", run.name.replace("_", " ")),
+      h("div.lane", run.start && bar(run)),
+      h("span.figure", run.start ? format.seconds(worked(run)) : ""),
+      h("small", note(run)),
+    ),
+  );
+}
+
+export function latencyCurve(profile) {
+  const levels = profile?.latencies;
+  if (!levels?.length) return h("p.faint", "The profile draws this once it has run.");
+  const target = profile.slo_seconds ?? 3.7;
+  const sizes = levels.map((level) => level.batch_size);
+  const curve = (x, y, name) => levels.map((level) => [x(level.batch_size), y(level[name])]);
+  const dot = (x, y, level) =>
+    svg(
+      "circle.level",
+      { cx: x(level.batch_size), cy: y(level.latency_mean), r: 4 },
+      svg("title", `${level.batch_size} at once: ${format.seconds(level.latency_mean)}, ${format.fixed(level.throughput)} req/s`),
+    );
+  return [
+    chart({
+      description: "Latency against concurrency",
+      height: 230,
+      across: { label: "Requests at once", values: [0, ...sizes] },
+      up: { label: "Seconds", values: [0, target, ...levels.map((level) => level.latency_p90)] },
+      marks: (x, y) => [
+        svg("polygon.band", { points: [...curve(x, y, "latency_p50"), ...curve(x, y, "latency_p90").reverse()].join(" ") }),
+        line("target", [[x(0), y(target)], [x(x.ticks.at(-1)), y(target)]]),
+        line("curve", curve(x, y, "latency_mean")),
+        levels.map((level) => dot(x, y, level)),
+      ],
+    }),
+    h("small", "The mean, in a band from the median to the 90th percentile. The dashes are the target."),
+  ];
+}
+
+export function fields(record) {
+  const { artifact, model } = record;
+  const rows = {
+    Id: record.submission_id,
+    Revision: record.model_revision,
+    Developer: record.developer_uid,
+    Submitted: format.moment(record.timestamp),
+    "Ranking group": record.ranking_group + (record.pinned ? ", pinned" : ""),
+    Architecture: model && `${model.architecture}, ${format.compact(model.num_parameters)} parameters`,
+    Artifact: artifact && `${artifact.scheme}, ${format.bytes(artifact.bytes)}${artifact.reused ? ", reused" : ""}`,
+    Prompts: `${record.max_input_tokens} tokens in, ${record.max_output_tokens} out, best of ${record.best_of}`,
+    "Reward model": record.reward_repo,
+    Endpoint: record.endpoint,
+    "Sample reply": record.stress?.sample_reply,
+  };
+  return Object.entries(rows).map(([label, value]) => value && [h("dt", label), h("dd", value)]);
+}
