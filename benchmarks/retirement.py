@@ -1,6 +1,6 @@
 """Simulates retirement as weaker, with the real pairing, fit and test, looking after every battle.
 
-python -m benchmarks.retirement [--runs N]
+python -m benchmarks.retirement weaker|equal [--runs N]
 """
 
 import argparse
@@ -84,10 +84,7 @@ def wrong_retirements(runs: int, battles: int) -> list[Retired]:
     return [end for end in ends if end is not None]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=500)
-    runs = parser.parse_args().runs
+def report_weaker(runs: int) -> None:
     for deficit, by_wins in ((50, False), (50, True), (100, False), (200, False)):
         needed = battles_to_retire(runs, deficit, by_wins=by_wins)
         median, slow = np.quantile(needed, [0.5, 0.9], method="higher")
@@ -97,13 +94,25 @@ def main() -> None:
             f"not the first to go in {np.isinf(needed).sum()} of {runs} runs",
             flush=True,
         )
-    wrong = wrong_retirements(2 * runs, 100_000)
+
+
+def report_equal(runs: int) -> None:
+    wrong = wrong_retirements(runs, 100_000)
     for battles in (20_000, 100_000):
         count = sum(end.all_battles <= battles for end in wrong)
         print(
             f"All equal, {battles:,} battles ({2 * battles // MODELS:,} a model): "
-            f"one is retired in {count} of {2 * runs} runs ({count / (2 * runs):.1%})"
+            f"one is retired in {count} of {runs} runs ({count / runs:.1%})"
         )
+
+
+def main() -> None:
+    reports = {"weaker": report_weaker, "equal": report_equal}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", choices=reports)
+    parser.add_argument("--runs", type=int, default=300)
+    arguments = parser.parse_args()
+    reports[arguments.case](arguments.runs)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from modelyard.schemas.record import Record
-from modelyard.schemas.stages import REMOVING_STAGES
 
 
 class Demand:
@@ -46,5 +45,4 @@ def _key(record: Record) -> tuple[str, int]:
 
 
 def _will_free_room(record: Record) -> bool:
-    removing = any(record.is_due(stage, record.generation) for stage in REMOVING_STAGES)
-    return removing or record.profiler_endpoint is not None
+    return record.is_due("release", record.generation) or record.is_being_torn_down

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from modelyard.arena.battle_files import read_battles
+from modelyard.arena.battle_files import read_battles, respelled, respellings
 from modelyard.arena.export import CSV_HEADER, csv_line, json_line
 from modelyard.errors import PermanentError
 from tests.arena.standing import vote
@@ -89,6 +89,12 @@ def test_a_mistake_is_named_with_its_line(read, complaint):
 
 def test_a_winner_that_is_a_models_name_is_that_model_and_not_a_side(read):
     assert read(HEADER + "B,A,A\n") == {("B", "A", "model_b"): 1}
+
+
+def test_spellings_of_one_name_are_one_model_unless_they_have_met(read):
+    battles = read(HEADER + "é,x,tie\n" * 2 + "E\u0301,x,tie\nx,X,tie\n")
+    merged = respelled(battles, respellings(battles))
+    assert merged == {("é", "x", "tie"): 3, ("x", "X", "tie"): 1}
 
 
 def test_an_export_reads_back(read):

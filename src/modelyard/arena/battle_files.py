@@ -2,6 +2,7 @@
 
 import io
 import json
+import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,32 @@ def read_battles(path: Path) -> Counter[Battle]:
         raise PermanentError("bad_file", f"Cannot read {path}: {error}.") from error
 
 
+def respellings(battles: Counter[Battle]) -> dict[str, str]:
+    """The commonest spelling, for each name that differs from it only in case or Unicode form.
+
+    Spellings that have battled each other are different models, and are left alone.
+    """
+    uses: Counter[str] = Counter()
+    for (a, b, _), count in battles.items():
+        uses[a] += count
+        uses[b] += count
+    folded = {name: _folded(name) for name in uses}
+    distinct = {folded[a] for a, b, _ in battles if a != b and folded[a] == folded[b]}
+    usual = {folded[name]: name for name in sorted(uses, key=lambda name: (uses[name], name))}
+    return {n: usual[key] for n, key in folded.items() if usual[key] != n and key not in distinct}
+
+
+def respelled(battles: Counter[Battle], names: dict[str, str]) -> Counter[Battle]:
+    merged: Counter[Battle] = Counter()
+    for (a, b, winner), count in battles.items():
+        merged[names.get(a, a), names.get(b, b), winner] += count
+    return merged
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
 def _counted(text: io.TextIOWrapper) -> Counter[Battle]:
     # Rows repeat, so each distinct one is understood only once.
     meanings: dict[Cells, Battle | None] = {}
@@ -109,7 +136,8 @@ def _winner(cell: Any, a: str, b: str, line: int) -> Winner:
     if text in _AS_WRITTEN:
         return _AS_WRITTEN[text]
     named: dict[str, Winner] = {a: "model_a", b: "model_b"}
-    winner = named.get(text) or _VERDICTS.get(plain(text))
+    alike = {_folded(name): side for name, side in named.items()}
+    winner = named.get(text) or alike.get(_folded(text)) or _VERDICTS.get(plain(text))
     if winner is None:
         has = f"the winner {text[:60]!r}" if text else "no winner"
         raise BadLineError(line, f"has {has}. It should be model_a, model_b or tie")

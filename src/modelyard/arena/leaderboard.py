@@ -43,7 +43,7 @@ def leaderboard(records: Iterable[Record]) -> list[Row]:
             status=record.status,
             ranking_group=record.ranking_group,
             throughput_3p7s=record.throughput_3p7s,
-            throughput_at_slo=getattr(record.profile, "throughput_at_slo", None),
+            throughput_at_slo=record.profile.throughput_at_slo if record.profile else None,
             family_friendly_score=record.family_friendly_score,
             **_standing(record.rating),
         )

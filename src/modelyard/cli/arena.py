@@ -91,7 +91,7 @@ async def _live_rows() -> list["Row"]:
 def _rows_of_file(path: Path) -> list["Row"]:
     from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
-    from modelyard.arena.battle_files import read_battles
+    from modelyard.arena.battle_files import read_battles, respelled, respellings
     from modelyard.arena.leaderboard import leaderboard_of
     from modelyard.arena.ratings import Method, rate
     from modelyard.arena.tally import Tally
@@ -99,6 +99,9 @@ def _rows_of_file(path: Path) -> list["Row"]:
 
     settings = Settings.load()
     battles = read_battles(path)
+    if names := respellings(battles):
+        battles = respelled(battles, names)
+        say("Counted " + ", ".join(f"{rare} as {usual}" for rare, usual in names.items()) + ".")
     if mirrored := sum(battles.pop(key) for key in list(battles) if key[0] == key[1]):
         say(f"Battles of a model against itself are left out: {mirrored:,}.")
     tally = Tally().with_battles(battles)
