@@ -1,6 +1,5 @@
 """Continuous batching: jobs join and leave between the steps of one loop."""
 
-import ctypes
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -12,8 +11,9 @@ from torch import Tensor
 from modelyard.services.predictor.checkpoint import Checkpoint
 from modelyard.services.predictor.cores import CoreShare, usable_cores
 from modelyard.services.predictor.job import Job
+from modelyard.services.predictor.memory import free_memory, return_free_memory
 from modelyard.services.predictor.models import Cache, Feed, Model
-from modelyard.services.predictor.models.loading import free_memory, load_model
+from modelyard.services.predictor.models.loading import load_model
 from modelyard.services.predictor.options import Options
 from modelyard.services.predictor.protocol import CompletionRequest, Delta, RequestError
 from modelyard.services.predictor.sampling import sample
@@ -105,7 +105,7 @@ class Engine:
         share = CoreShare(self._most_threads)
         while True:
             if not self._wait_for_work(_IDLE_SECONDS):
-                _return_free_memory()
+                return_free_memory()
                 self._wait_for_work(None)
             with share.busy():
                 while self._running or self._waiting:
@@ -208,10 +208,3 @@ def _divide(budget: int, unread: list[int]) -> list[int]:
     for i in sorted(range(len(unread)), key=unread.__getitem__):
         shares[i] += min(unread[i] - shares[i], budget - sum(shares))
     return shares
-
-
-def _return_free_memory() -> None:
-    """Both allocators keep what a burst freed, though other predictors may need it."""
-    torch.cuda.empty_cache()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

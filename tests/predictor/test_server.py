@@ -143,7 +143,7 @@ def test_a_full_queue_answers_429_and_callers_who_leave_free_it(predictor):
         assert (refusal.status, refusal.headers["Retry-After"]) == (429, "1")
     for caller in callers:
         caller.close()
-    # Left to finish, these three would take minutes.
+    # Left to finish, these three would take far longer.
     wait_until(lambda: load_is(predictor, running=0, waiting=0), seconds=15)
     predictor.complete(prompt="Hi")
     assert predictor.log.read_text() == before

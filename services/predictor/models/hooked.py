@@ -9,6 +9,7 @@ from torch import Tensor
 from modelyard.services.predictor import kernels
 from modelyard.services.predictor.checkpoint import Checkpoint
 from modelyard.services.predictor.dequantize import Matrix
+from modelyard.services.predictor.memory import return_free_memory
 from modelyard.services.predictor.models.attention import Batch, Rule
 from modelyard.services.predictor.models.pretrained import rope_switch
 
@@ -113,3 +114,4 @@ def _use_kernels(model: Any, checkpoint: Checkpoint) -> None:
             matrix = Matrix(module.weight)
         product = kernels.linear(matrix, module.bias, torch.device("cpu"))
         model.set_submodule(name, _Packed(product, len(matrix.values)))
+        return_free_memory()

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import psutil
 import torch
 
 from modelyard.services.predictor.checkpoint import Checkpoint
+from modelyard.services.predictor.memory import free_memory
 from modelyard.services.predictor.models import Feed, Model
 from modelyard.services.predictor.models.native import Layout, NativeNetwork
 from modelyard.services.predictor.models.shared import SharedModel
@@ -33,12 +33,6 @@ def load_model(checkpoint: Checkpoint, options: Options) -> Model[Any]:
     if model.forward([Feed.prompt(cache, 1)]).isnan().any():
         raise checkpoint.error("its output is not a number, so its weights are damaged")
     return model
-
-
-def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available
 
 
 def _device(checkpoint: Checkpoint, choice: str, cpu_bytes_per_weight: int) -> torch.device:
