@@ -1,12 +1,12 @@
 """Removes what other installations have left, once the operator has adopted it."""
 
-import asyncio
 from dataclasses import dataclass
 
 import structlog
 
 from modelyard.backends import open_serving, open_store
 from modelyard.bus.adoptions import Adoptions
+from modelyard.services.deleter.removal import each_for_itself
 from modelyard.settings import Settings
 
 log = structlog.get_logger()
@@ -25,13 +25,8 @@ class Leftovers:
                 open_serving(self.settings, installation) as serving,
                 open_store(self.settings, installation) as store,
             ):
-                # Side by side, so that one stuck deletion keeps no other GPU running.
-                deletions = [serving.delete(found.id) for found in await serving.services()]
-                for outcome in await asyncio.gather(*deletions, return_exceptions=True):
-                    if outcome is not None:
-                        raise outcome
-                for key in await store.keys():
-                    await store.delete(key)
+                await each_for_itself(serving.delete(each.id) for each in await serving.services())
+                await each_for_itself(map(store.delete, await store.keys()))
                 if not await serving.services() and not await store.keys():
                     await self.adoptions.note_cleared(installation)
                     log.info("Removed an adopted installation's leftovers.", of=installation)

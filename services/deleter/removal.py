@@ -1,5 +1,7 @@
 """Removes what a submission holds. Each step returns only once its object is seen to be gone."""
 
+import asyncio
+from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
 
 from modelyard.bus.artifacts import ArtifactUsers
@@ -10,6 +12,8 @@ from modelyard.schemas.stages import StageFinished
 from modelyard.serving import ServiceId, Serving
 from modelyard.stores import ArtifactStore
 from modelyard.worker import Job
+
+_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,26 @@ class Remover:
 
     async def _remove_service(self, job: Job) -> None:
         await job.builders_stopped()
-        await self.serving.delete(ServiceId.of(job.record))
-        await self.serving.delete(ServiceId.of(job.record, profiler=True))
+        both = (ServiceId.of(job.record), ServiceId.of(job.record, profiler=True))
+        await each_for_itself(map(self.serving.delete, both))
         if job.record.run_of("deploy") is not None:
             await job.say("The inference service is gone.")
+
+
+async def each_for_itself(removals: Iterable[Awaitable[None]]) -> None:
+    """Run all to their end, so that a stuck one holds up no other. Then raise the first error."""
+    left = enumerate(removals)
+    errors: dict[int, Exception] = {}
+
+    async def take_turns() -> None:
+        for number, removal in left:
+            try:
+                await removal
+            except Exception as error:  # noqa: BLE001 - raised below
+                errors[number] = error
+
+    async with asyncio.TaskGroup() as group:
+        for _ in range(_AT_ONCE):
+            group.create_task(take_turns())
+    if errors:
+        raise errors[min(errors)]  # the same one each time, so that it alerts once

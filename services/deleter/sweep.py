@@ -2,13 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
 import structlog
 
 from modelyard.bus import Bus
 from modelyard.bus.artifacts import current_key, digest_of
-from modelyard.services.deleter.removal import Remover
+from modelyard.services.deleter.removal import Remover, each_for_itself
 from modelyard.serving import ServiceId
 from modelyard.worker import metrics
 
@@ -31,22 +31,13 @@ class Sweep:
 
     async def run(self) -> None:
         async with self._one_at_a_time:
-            services = [found.id for found in await self._remover.serving.services()]
-            keys = await self._remover.store.keys()
-            self._unknown_since = {
-                thing: self._unknown_since[thing]
-                for thing in (*services, *keys)
-                if thing in self._unknown_since
-            }
-            # Side by side, so that one stuck deletion holds up no other.
-            outcomes = await asyncio.gather(
-                *(self._sweep_service(service) for service in services),
-                self._sweep_artifacts(keys),
-                return_exceptions=True,
-            )
-        for outcome in outcomes:
-            if isinstance(outcome, BaseException):
-                raise outcome
+            # Side by side, so that trouble with the store keeps no GPU running.
+            await each_for_itself([self._sweep_services(), self._sweep_artifacts()])
+
+    async def _sweep_services(self) -> None:
+        services = [found.id for found in await self._remover.serving.services()]
+        self._forget_all_but(ServiceId, services)
+        await each_for_itself(map(self._sweep_service, services))
 
     async def _sweep_service(self, service: ServiceId) -> None:
         record = await self._bus.records.get(service.submission_id)
@@ -61,16 +52,20 @@ class Sweep:
             metrics.ORPHANS.labels("service").inc()
             log.info("Removed an orphaned service.", submission_id=service.submission_id)
 
-    async def _sweep_artifacts(self, keys: set[str]) -> None:
-        for key in keys:
-            digest = digest_of(key)
-            usage = await self._bus.artifacts.usage(digest)
-            if usage is not None and usage.users and key == current_key(digest, usage):
-                await self._drop_departed(digest, usage.users)
-            elif (usage is not None and usage.is_earlier_copy(key)) or self._grace_is_over(key):
-                await self._remover.remove_artifact(key)
-                metrics.ORPHANS.labels("artifact").inc()
-                log.info("Removed an orphaned artifact.", key=key)
+    async def _sweep_artifacts(self) -> None:
+        keys = await self._remover.store.keys()
+        self._forget_all_but(str, keys)
+        await each_for_itself(map(self._sweep_artifact, keys))
+
+    async def _sweep_artifact(self, key: str) -> None:
+        digest = digest_of(key)
+        usage = await self._bus.artifacts.usage(digest)
+        if usage is not None and usage.users and key == current_key(digest, usage):
+            await self._drop_departed(digest, usage.users)
+        elif (usage is not None and usage.is_earlier_copy(key)) or self._grace_is_over(key):
+            await self._remover.remove_artifact(key)
+            metrics.ORPHANS.labels("artifact").inc()
+            log.info("Removed an orphaned artifact.", key=key)
 
     async def _drop_departed(self, digest: str, users: dict[str, int]) -> None:
         """A quantizer that had lost its lease may have joined after its submission was gone."""
@@ -78,6 +73,13 @@ class Sweep:
             record = await self._bus.records.get(user)
             if record is not None and record.status == "torndown":
                 await self._remover.leave_artifact(digest, record)
+
+    def _forget_all_but(self, kind: type, present: Collection[Hashable]) -> None:
+        self._unknown_since = {
+            thing: since
+            for thing, since in self._unknown_since.items()
+            if thing in present or not isinstance(thing, kind)
+        }
 
     def _grace_is_over(self, thing: Hashable) -> bool:
         since = self._unknown_since.setdefault(thing, time.monotonic())

@@ -115,6 +115,6 @@ class Link:
     def _unreachable(self, cause: Exception) -> TemporaryError:
         return TemporaryError(
             "bus_unreachable",
-            f"NATS at {self.address} does not answer ({cause or type(cause).__name__}). "
+            f"NATS at {self.address} does not answer ({str(cause) or type(cause).__name__}). "
             "Check that it runs, with JetStream on.",
         )

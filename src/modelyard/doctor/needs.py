@@ -44,7 +44,8 @@ async def check_needs(
         accesses.add("read")
     rights = {right for need in needs for right in need.rights if settings.serving == "kserve"}
     of_store, of_cluster = await asyncio.gather(
-        _check_store(sorted(accesses), settings, installation),
+        # Writing comes first, as it makes a missing bucket.
+        _check_store(sorted(accesses, reverse=True), settings, installation),
         _check_cluster(sorted(rights), settings),
     )
     return [*of_store, *of_cluster]
@@ -68,12 +69,10 @@ async def _check_store(
     place = f"the bucket {settings.s3_bucket}" if settings.s3_bucket else settings.home
     try:
         async with open_store(settings, installation) as store:
-            findings = await asyncio.gather(
-                *(
-                    finding(f"store: {use}", store.check(use), f"Can {use} artifacts in {place}.")
-                    for use in accesses
-                )
-            )
+            findings = [
+                await finding(f"store: {use}", store.check(use), f"Can {use} artifacts in {place}.")
+                for use in accesses
+            ]
             if "delete" in accesses and await store.keeps_versions():
                 cure = "Turn versioning off, or add a rule that expires old versions."
                 message = f"Versioning is on in {place}, so deleted weights still cost. {cure}"

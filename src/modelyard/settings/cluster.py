@@ -71,7 +71,7 @@ class ClusterSettings(Section):
     @field_validator("s3_prefix")
     @classmethod
     def _without_outer_slashes(cls, prefix: str) -> str:
-        return prefix.strip().strip("/")
+        return prefix.strip().strip("/") or "/"  # an empty variable would mean the default
 
     @field_validator("s3_endpoint")
     @classmethod

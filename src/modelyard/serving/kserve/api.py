@@ -62,6 +62,7 @@ class Kubernetes:
         self.namespace = settings.kube_namespace
         self._settings = settings
         self._client: ApiClient | None = None
+        self._borrowers: list[ApiClient] = []
         self._connecting = asyncio.Lock()
 
     async def aclose(self) -> None:
@@ -140,31 +141,39 @@ class Kubernetes:
     async def _request(
         self, verb: str, resource: Resource, path: str, query: dict[str, str], body: Any = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        client = await self._connected()
-        try:
-            response = await _send(client, verb, path, query, body)
-            if response.status == 401:
-                response.release()
-                client = await self._connected(refused=client)
+        async with contextlib.AsyncExitStack() as held:
+            client = await held.enter_async_context(self._borrowed())
+            try:
                 response = await _send(client, verb, path, query, body)
-            async with response:
-                if not response.ok:
-                    raise self._refusal(verb, resource, response.status, await response.text())
-                yield response
-        except (aiohttp.ClientError, OSError) as error:
-            raise TemporaryError(
-                "cluster_unreachable",
-                f"The Kubernetes API at {client.configuration.host} does not answer "
-                f"({error or type(error).__name__}). Check the cluster and the network.",
-            ) from error
+                if response.status == 401:
+                    response.release()
+                    client = await held.enter_async_context(self._borrowed(refused=client))
+                    response = await _send(client, verb, path, query, body)
+                async with response:
+                    if not response.ok:
+                        raise self._refusal(verb, resource, response.status, await response.text())
+                    yield response
+            except (aiohttp.ClientError, OSError) as error:
+                raise TemporaryError(
+                    "cluster_unreachable",
+                    f"The Kubernetes API at {client.configuration.host} does not answer "
+                    f"({str(error) or type(error).__name__}). Check the cluster and the network.",
+                ) from error
 
-    async def _connected(self, refused: ApiClient | None = None) -> ApiClient:
+    @contextlib.asynccontextmanager
+    async def _borrowed(self, refused: ApiClient | None = None) -> AsyncIterator[ApiClient]:
+        """The current client. One that has been replaced is closed by its last borrower."""
         async with self._connecting:
             if self._client is None or self._client is refused:
-                stale, self._client = self._client, await _connect(self._settings)
-                if stale is not None:
-                    await stale.close()
-            return self._client
+                self._client = await _connect(self._settings)
+            client = self._client
+        self._borrowers.append(client)
+        try:
+            yield client
+        finally:
+            self._borrowers.remove(client)
+            if client is not self._client and client not in self._borrowers:
+                await client.close()
 
     def _forbidden(self, verb: str, resource: Resource) -> BlockedError:
         return BlockedError(

@@ -89,15 +89,15 @@ class S3Store:
     async def check(self, access: Access) -> None:
         key, name = f"check-{uuid.uuid4().hex}", "probe"
         path = self._prefix(key) + name
-        await self.files(key)
+        if access == "write":
+            await self.write(key, name, b"")
+            await self.remove(key, name)
+        await self._bucket.require(path)
         if access != "delete":
             await self.read(key, name)
         if access != "read":
             await self._bucket.uploads(path)
             await self._bucket.abort(path, upload_id=key)
-            await self.remove(key, name)
-        if access == "write":
-            await self.write(key, name, b"")
             await self.remove(key, name)
 
     async def installations(self) -> set[str]:

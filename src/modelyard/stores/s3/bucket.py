@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import hashlib
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import aioboto3
 import aiohttp
 from aiobotocore.config import AioConfig
-from botocore import exceptions
+from aiobotocore.session import AioSession
+from botocore import exceptions, loaders
 
 from modelyard.errors import BlockedError, ModelyardError, TemporaryError
 from modelyard.shielding import uninterrupted
@@ -92,6 +94,16 @@ class Bucket:
             if path == prefix or not whole_name:
                 await self.abort(path, upload_id)
 
+    async def require(self, prefix: str) -> None:
+        try:
+            await self.call("list_objects_v2", Prefix=prefix)
+        except MissingError as error:
+            raise BlockedError(
+                "no_bucket",
+                f"There is no bucket {self.name}. Check s3_bucket, and create the bucket unless "
+                "the quantizer may do so as it starts.",
+            ) from error
+
     async def is_versioned(self) -> bool:
         with contextlib.suppress(ModelyardError):  # no service needs the right to ask
             return bool((await self.call("get_bucket_versioning")).get("Status") == "Enabled")
@@ -133,10 +145,27 @@ async def open_bucket(
     )
     async with contextlib.AsyncExitStack() as resources:
         with _translated(name, "list_objects_v2"):
-            session = await off_loop(aioboto3.Session)
+            session = await off_loop(_session)
             opening = session.client("s3", endpoint_url=endpoint, region_name=region, config=config)
             client = await resources.enter_async_context(opening)
         yield Bucket(client, name)
+
+
+def _session() -> Any:
+    """A new one each time, so that it reads the credentials anew."""
+    core = AioSession()
+    core.register_component("data_loader", _descriptions())
+    return aioboto3.Session(botocore_session=core)
+
+
+@functools.cache
+def _descriptions() -> Any:
+    """S3's API in megabytes of JSON, which each new client would parse on the event loop."""
+    loader = loaders.create_loader()
+    loader.load_data("endpoints")
+    for part in ("service-2", "endpoint-rule-set-1", "paginators-1"):
+        loader.load_service_model("s3", part)
+    return loader
 
 
 def content_md5(data: bytes) -> str:
@@ -158,7 +187,7 @@ def _translated(bucket: str, operation: str) -> Iterator[None]:
     except (exceptions.BotoCoreError, aiohttp.ClientError, TimeoutError) as error:
         raise TemporaryError(
             "store_unreachable",
-            f"The bucket {bucket} does not answer ({error or type(error).__name__}). "
+            f"The bucket {bucket} does not answer ({str(error) or type(error).__name__}). "
             "Check s3_endpoint and the network.",
         ) from error
 

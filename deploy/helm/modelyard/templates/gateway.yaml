@@ -1,0 +1,12 @@
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "modelyard.metadata" (list . "gateway") | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+  annotations: {{ toJson .Values.gateway.annotations }}
+spec:
+  type: {{ .Values.gateway.type }}
+  selector:
+    {{- include "modelyard.selector" (list . "gateway") | nindent 4 }}
+  ports:
+    - {name: http, port: {{ .Values.gateway.port }}, targetPort: http}

@@ -1,0 +1,127 @@
+image:
+  # Where you pushed the two targets of deploy/Dockerfile, as TAG and TAG-torch.
+  repository: modelyard
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets. They serve the vLLM image too.
+  pullSecrets: []
+
+# The name of a Secret that you make, with these keys:
+#   admin-key    the gateway's first admin key
+#   nats-token   the token of the trial NATS, or of yours; or nats-user and nats-password
+#   hf-token     optional: a Hugging Face token, for the quantizer and the scorer
+secretName: modelyard
+
+# Any setting of docs/settings.md, for every service.
+settings:
+  max_services: 8
+  gpu_memory: 24GB
+
+s3:
+  bucket: modelyard
+  prefix: modelyard
+  # Empty means AWS.
+  endpoint: ""
+  region: ""
+  # A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Leave it empty where the
+  # ServiceAccounts have roles. `s3SecretName` gives one service keys of its own.
+  secretName: modelyard-s3
+
+# The InferenceServices.
+models:
+  # Empty means the release's. A namespace of their own keeps them from modelyard's Secrets.
+  namespace: ""
+  # The Secret in that namespace from which KServe takes its S3 keys. Empty means s3.secretName.
+  s3SecretName: ""
+  serviceAccountAnnotations: {}
+
+nats:
+  # Yours, with commas between servers. Empty starts the single server of `trial`.
+  url: ""
+  # How many of its servers keep each stream.
+  replicas: 1
+  # A Secret with the key user.creds.
+  credentialsSecretName: ""
+  # A Secret with ca.crt, and with tls.crt and tls.key if `clientCertificate` is set.
+  tlsSecretName: ""
+  clientCertificate: false
+  trial:
+    image: nats:2.10.27-alpine
+    storage: 10Gi
+    storageClassName: ""
+    resources:
+      requests: {cpu: 100m, memory: 256Mi}
+      limits: {memory: 1Gi}
+
+gateway:
+  type: ClusterIP
+  port: 8080
+  annotations: {}
+
+# Scales each service that has `maxReplicas` on the events that wait for it. Needs KEDA.
+keda:
+  enabled: false
+  # HOST:PORT of your NATS's monitoring. Empty means the trial server's.
+  monitoringEndpoint: ""
+  account: $G
+
+# What a service has unless its entry in `services` says otherwise.
+defaults:
+  replicas: 1
+  # How long a stopping replica lets its jobs run before it hands them to another.
+  graceSeconds: 20
+  gpus: 0
+  # The limit of /data, which holds scratch files and caches.
+  disk: 1Gi
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 1Gi}
+  settings: {}
+  # More variables, as in a pod.
+  env: []
+  s3SecretName: ""
+  serviceAccountAnnotations: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+services:
+  manager: {}
+  quantizer:
+    gpus: 1
+    disk: 100Gi
+    # Most models finish in this time. Any other goes on from its last stored shard.
+    graceSeconds: 300
+    resources:
+      requests: {cpu: "2", memory: 4Gi}
+      limits: {memory: 32Gi}
+    tolerations:
+      - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+    maxReplicas: 4
+    eventsPerReplica: 1
+  deployer:
+    # It only waits, which the next replica can do as well.
+    graceSeconds: 2
+  checker:
+    graceSeconds: 60
+    resources:
+      requests: {cpu: "1", memory: 512Mi}
+      limits: {memory: 4Gi}
+    maxReplicas: 4
+    eventsPerReplica: 4
+  scorer:
+    disk: 30Gi
+    graceSeconds: 60
+    resources:
+      requests: {cpu: "2", memory: 4Gi}
+      limits: {memory: 16Gi}
+    maxReplicas: 4
+    eventsPerReplica: 4
+  deleter: {}
+  gateway:
+    graceSeconds: 30
+    resources:
+      requests: {cpu: 500m, memory: 1Gi}
+      limits: {memory: 8Gi}

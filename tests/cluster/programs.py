@@ -1,0 +1,65 @@
+"""The servers and tools of the cluster's tests, fetched once from conda-forge into the cache."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import functools
+import subprocess
+import time
+
+import requests
+
+from modelyard import Settings
+from modelyard.stack.conda_forge import install
+
+_KUBERNETES = ("kubernetes", ("kubernetes-server 1.34.*", "etcd"))
+_PACKAGES = {
+    "etcd": _KUBERNETES,
+    "kube-apiserver": _KUBERNETES,
+    "helm": ("helm", ("kubernetes-helm",)),
+    "minio": ("minio", ("minio-server",)),
+    "openssl": ("openssl", ("openssl",)),
+}
+
+
+@functools.cache
+def program(name):
+    folder, specs = _PACKAGES[name]
+    prefix = Settings().cache / "test-servers" / folder
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:  # the caller may have a loop running
+        thread.submit(asyncio.run, install(specs, prefix)).result()
+    return prefix / "bin" / name
+
+
+def run(name, *arguments, **options):
+    done = subprocess.run(
+        [program(name), *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        **options,
+        check=False,
+    )
+    if done.returncode:
+        raise RuntimeError(done.stderr + done.stdout)
+    return done.stdout
+
+
+@contextlib.contextmanager
+def server(command, log, **options):
+    with log.open("ab") as output:
+        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, **options)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def until_up(process, log, answers, seconds=180):
+    deadline = time.monotonic() + seconds
+    while process.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(OSError, requests.RequestException):
+            if answers():
+                return
+        time.sleep(0.05)
+    raise RuntimeError(f"{process.args[0]} did not come up:\n{log.read_text()[-3000:]}")

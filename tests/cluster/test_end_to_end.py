@@ -1,0 +1,162 @@
+"""The chart on a real API server, and its pods taking a real checkpoint through S3."""
+
+import asyncio
+import json
+import subprocess
+import sys
+
+import pytest
+
+from modelyard import Client
+from modelyard.doctor.needs import NEEDS
+from tests.cluster.chart import pod_of, render
+from tests.cluster.cluster import running
+from tests.cluster.kserve_standin import KServeStandin
+from tests.cluster.pods import Pods
+from tests.stores.s3_server import ROOT_KEYS
+from tests.waiting import eventually
+
+TOKEN, ADMIN_KEY = "0123-starts-like-a-number", "an-admin-key-for-this-test"
+RESTRICTED = {"pod-security.kubernetes.io/warn": "restricted"}
+
+
+def install(plane, namespace, objects):
+    plane.make_namespace(namespace, **RESTRICTED)
+    for thing in objects.values():
+        plane.apply(thing)
+
+
+@pytest.fixture(scope="module")
+def installed(plane, chart):
+    install(plane, "modelyard", chart)
+
+
+def test_the_chart_applies_strictly_and_meets_the_restricted_pod_standard(plane, installed):
+    assert plane.items("modelyard", "deployments").keys() == {f"modelyard-{name}" for name in NEEDS}
+
+
+def test_the_chart_applies_with_every_option_on(plane):
+    plane.make_namespace("models")
+    own = {"nodeSelector": {"pool": "a"}, "env": [{"name": "A", "value": "b"}], "s3SecretName": "k"}
+    objects = render(
+        "options",
+        image={"pullSecrets": ["registry"]},
+        models={"namespace": "models", "serviceAccountAnnotations": {"role": "reader"}},
+        nats={
+            "url": "tls://a:4222,tls://b:4222",
+            "replicas": 3,
+            "credentialsSecretName": "creds",
+            "tlsSecretName": "tls",
+            "clientCertificate": True,
+        },
+        services=dict.fromkeys(NEEDS, own),
+    )
+    install(plane, "options", objects)
+    assert (len(plane.items("models", "roles")), plane.items("options", "roles")) == (3, {})
+
+
+async def test_no_service_reads_secrets_and_those_that_run_models_have_no_rights(plane, installed):
+    def status(service, path, namespace="modelyard"):
+        token = plane.token("modelyard", f"modelyard-{service}")
+        return plane.send("GET", namespace, path, token=token).status_code
+
+    def rules(account):
+        token, review = plane.token("modelyard", account), {"spec": {"namespace": "modelyard"}}
+        answer = plane.call("POST", None, "selfsubjectrulesreviews", review, token=token)
+        return sorted(map(json.dumps, answer["status"]["resourceRules"]))
+
+    await eventually(lambda: status("deployer", "inferenceservices") == 200)
+    assert status("deployer", "inferenceservices", "default") == 403
+    for service in NEEDS:
+        assert (status(service, "secrets"), status(service, "secrets/modelyard")) == (403, 403)
+    nobody = {"name": "nobody", "namespace": "modelyard"}
+    plane.apply({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": nobody})
+    for service in ("quantizer", "scorer", "checker", "gateway", "models"):
+        assert rules(f"modelyard-{service}") == rules("nobody")
+    assert rules("modelyard-deployer") != rules("nobody")
+
+
+@pytest.fixture
+def pods(plane, s3, tmp_path, nats_program):
+    where = s3.settings()
+    objects = render(
+        "trial",
+        s3={"bucket": where["s3_bucket"], "endpoint": s3.url, "region": "us-east-1"},
+        # A tiny model in a folder, served by a CPU that other tests share.
+        settings={
+            "allow_folders": True,
+            "light_defaults": True,
+            "stress_gate_seconds": 60,
+            "evaluations": [],
+            "max_backoff_seconds": 1,
+        },
+    )
+    install(plane, "trial", objects)
+    secrets = {
+        "modelyard": {"nats-token": TOKEN, "admin-key": ADMIN_KEY},
+        "modelyard-s3": ROOT_KEYS,
+    }
+    for name, data in secrets.items():
+        metadata = {"name": name, "namespace": "trial"}
+        plane.apply(
+            {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": data}
+        )
+    with Pods(plane, "trial", objects, tmp_path / "pods", nats_program) as pods:
+        pods.bucket = where["s3_bucket"]
+        yield pods
+
+
+async def in_pod(pods, service, *arguments):
+    """As `kubectl exec` would run the command."""
+    command = [sys.executable, "-m", "modelyard", *arguments, "--json"]
+    options = {"env": pods.environments[service], "capture_output": True, "text": True}
+    done = await asyncio.to_thread(subprocess.run, command, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.timeout(600)
+async def test_the_charts_pods_take_a_model_through_s3_to_deployed_and_torndown(
+    pods, plane, s3, tiny_llama, tmp_path
+):
+    for service in ("nats", *NEEDS):
+        pods.start(service)
+    for service in ("nats", *NEEDS):
+        await eventually(lambda service=service: pods.passes(service, "readinessProbe"), 300)
+    assert all(pods.passes(service, "livenessProbe") for service in NEEDS)
+
+    async with (
+        running(KServeStandin(plane, "trial", tmp_path / "node", s3)),
+        Client(f"nats://{TOKEN}@{pods.addresses['nats']}:4222") as client,
+    ):
+        submission_id = (await client.submit(tiny_llama)).submission_id
+        record = await client.wait(submission_id)
+        assert (record.status, record.error, record.stress.passed) == ("deployed", None, True)
+        assert record.artifact.uri.startswith(f"s3://{pods.bucket}/modelyard/")
+        assert record.gpu_counts == {"nvidia.com/gpu": 1}
+
+        (service,) = plane.items("trial", "inferenceservices").values()
+        dry_run = await in_pod(pods, "deployer", "manifest", submission_id)
+        assert dry_run["spec"] == service["spec"]
+        findings = await in_pod(pods, "deleter", "doctor", "--service", "deleter")
+        assert {finding["result"] for finding in findings} == {"ok"}, findings
+        key = {"Authorization": f"Bearer {ADMIN_KEY}"}
+        shown = pods.get("gateway", f"/models/{submission_id}", "http", headers=key)
+        assert shown.json()["status"] == "deployed"
+
+        assert (await client.teardown(submission_id, wait=True)).status == "torndown"
+        assert s3.objects(pods.bucket) == []
+        assert plane.items("trial", "inferenceservices") == plane.items("trial", "pods") == {}
+
+    metrics = "".join(pods.get(service, "/metrics").text for service in NEEDS)
+    assert 'modelyard_stage_seconds_count{outcome="done",stage="teardown"} 1.0' in metrics
+    for (kind, _), scaled in render(keda={"enabled": True}).items():
+        for trigger in scaled["spec"]["triggers"] if kind == "ScaledObject" else ():
+            assert f'modelyard_backlog{{consumer="{trigger["metadata"]["consumer"]}"}}' in metrics
+    for service in NEEDS:
+        pods.processes[service].terminate()
+    for service in NEEDS:
+        grace = pod_of(pods.objects, service)["terminationGracePeriodSeconds"]
+        assert pods.processes[service].wait(grace) == 0
+        for secret in (TOKEN, ADMIN_KEY, ROOT_KEYS["AWS_SECRET_ACCESS_KEY"]):
+            assert secret not in pods.log(service)

@@ -1,0 +1,146 @@
+"""The chart, the Dockerfile and the compose file, as far as they can be judged without running."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from modelyard import Settings
+from modelyard.doctor.needs import NEEDS
+from modelyard.services import NAMES
+from tests.cluster.chart import DEPLOY, pod_of, render
+from tests.cluster.pods import slim_environment
+
+WITH_TORCH = {"quantizer", "scorer"}
+
+
+def container_of(objects, service):
+    return pod_of(objects, service)["containers"][0]
+
+
+def settings_of(variables, monkeypatch):
+    ours = {name: value for name, value in variables.items() if name.startswith("MODELYARD_")}
+    Settings.check_names(name.removeprefix("MODELYARD_").lower() for name in ours)
+    for name, value in ours.items():
+        monkeypatch.setenv(name, value)
+    return Settings.load()
+
+
+def test_each_service_has_its_own_deployment_account_and_image(chart):
+    assert set(NEEDS) == set(NAMES)
+    for service in NAMES:
+        container = container_of(chart, service)
+        assert container["command"] == ["modelyard", "service", service]
+        assert ("ServiceAccount", pod_of(chart, service)["serviceAccountName"]) in chart
+        assert container["image"].endswith("-torch") == (service in WITH_TORCH)
+        assert ("nvidia.com/gpu" in container["resources"]["limits"]) == (service == "quantizer")
+    assert not [name for kind, name in chart if kind in ("Secret", "ClusterRole")]
+
+
+def test_a_service_gets_only_the_credentials_and_rights_that_it_needs(chart):
+    for service, needs in NEEDS.items():
+        variables = {variable["name"] for variable in container_of(chart, service)["env"]}
+        assert ("AWS_SECRET_ACCESS_KEY" in variables) == bool(needs.store)
+        assert ("MODELYARD_ADMIN_KEY" in variables) == (service == "gateway")
+        pod = pod_of(chart, service)
+        has_token = pod["automountServiceAccountToken"] or "serviceAccountToken" in str(pod)
+        assert has_token == bool(needs.rights)
+        rules = chart.get(("Role", f"modelyard-{service}"), {}).get("rules", [])
+        rights = {f"{v} {r}" for rule in rules for v in rule["verbs"] for r in rule["resources"]}
+        assert rights == set(needs.rights)
+
+
+def test_values_of_every_kind_arrive_as_settings(monkeypatch):
+    given = {
+        "node_selector": {"pool": "a100"},
+        "vllm_arguments": ["--seed", "1"],
+        "max_model_bytes": 60_000_000_000,
+        "gpus_per_replica": 0,
+        "verify": False,
+        "evaluations": [],
+        "max_services": None,
+    }
+    objects = render(
+        settings=given,
+        nats={"url": "tls://a:4222", "replicas": 3, "tlsSecretName": "tls"},
+        services={"quantizer": {"gpus": 0, "settings": {"quantize_jobs": 2}}},
+    )
+    container = container_of(objects, "quantizer")
+    variables = {each["name"]: each["value"] for each in container["env"] if "value" in each}
+    settings = settings_of(variables, monkeypatch).model_dump(mode="json")
+    assert {name: settings[name] for name in given} == given
+    assert (settings["quantize_jobs"], settings["nats_replicas"]) == (2, 3)
+    assert "nvidia.com/gpu" not in container["resources"]["limits"]
+    assert ("StatefulSet", "modelyard-nats") not in objects
+
+
+def test_keda_owns_the_replica_count_of_what_it_scales():
+    objects = render(keda={"enabled": True})
+    scaled = {name for kind, name in objects if kind == "ScaledObject"}
+    assert scaled == {"modelyard-quantizer", "modelyard-checker", "modelyard-scorer"}
+    for service in NAMES:
+        name = f"modelyard-{service}"
+        assert ("replicas" in objects["Deployment", name]["spec"]) == (name not in scaled)
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"services": {"predictor": {"replicas": 1}}}, "predictor is no service"),
+        ({"nats": {"replicas": 3}}, "set nats.url"),
+        ({"nats": {"url": "nats://secret@a:4222"}}, "no credentials"),
+        ({"nats": {"url": "nats://a:4222"}, "keda": {"enabled": True}}, "monitoringEndpoint"),
+        ({"settings": {"admin_key": "in-the-clear"}}, "admin_key is a secret"),
+    ],
+)
+def test_values_that_cannot_work_are_refused(values, words):
+    with pytest.raises(RuntimeError, match=words):
+        render(**values)
+
+
+def test_the_slim_image_leaves_out_just_torch_and_transformers():
+    def requirements(image):
+        command = [sys.executable, DEPLOY / "requirements.py", image]
+        lines = subprocess.check_output(command, cwd=DEPLOY.parent, text=True).splitlines()
+        return {re.match(r"[\w-]+", line)[0] for line in lines}
+
+    assert requirements("torch") - requirements("slim") == {"torch", "transformers"}
+    assert {"aioboto3", "kubernetes", "prometheus-client", "nkeys"} <= requirements("slim")
+
+
+def test_the_slim_services_import_without_torch_and_transformers(tmp_path):
+    modules = [f"modelyard.services.{name}.service" for name in set(NAMES) - WITH_TORCH]
+    modules += ["modelyard.cli", "modelyard.worker.process", "modelyard.doctor.examination"]
+    modules += ["modelyard.stores.s3", "modelyard.serving.kserve.serving"]
+    done = subprocess.run(
+        [sys.executable, "-c", f"import {', '.join(modules)}; print('imported'); import torch"],
+        env=os.environ | slim_environment(tmp_path),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (done.stdout, "import of torch halted" in done.stderr) == ("imported\n", True), (
+        done.stderr
+    )
+
+
+def test_the_dockerfile_copies_what_is_there_and_ends_both_targets_as_a_user():
+    text = (DEPLOY / "Dockerfile").read_text()
+    allowed = (DEPLOY / "Dockerfile.dockerignore").read_text().split()
+    for line in re.findall(r"^COPY ([^-].*)", text, re.MULTILINE):
+        for source in line.split()[:-1]:
+            assert ((DEPLOY.parent / source).exists(), f"!{source}" in allowed) == (True, True)
+    stages = {stage.split()[2]: stage for stage in text.split("\nFROM ")[1:]}
+    assert all("\nUSER 10001" in stages[target] for target in ("slim", "torch"))
+
+
+def test_the_compose_file_gives_valid_settings_and_publishes_only_on_loopback(monkeypatch):
+    text = re.sub(r"\$\{\w+:-(.*?)\}", r"'\1'", (DEPLOY / "compose.yaml").read_text())
+    services = yaml.safe_load(re.sub(r"\$\{.*?\}", "a-secret-from-the-env-file", text))["services"]
+    settings = settings_of(services["modelyard"]["environment"], monkeypatch)
+    assert services["modelyard"]["ports"] == [f"127.0.0.1:8080:{settings.gateway_port}"]
+    assert "ports" not in services["nats"]
+    assert (DEPLOY / services["nats"]["volumes"][0].partition(":")[0]).is_file()

@@ -1,0 +1,181 @@
+"""The cap and the deadline, on the process back end. A small script stands in for vLLM."""
+
+import asyncio
+import os
+import sys
+
+import pytest
+
+from modelyard.backends import open_serving
+from modelyard.bus.slots import Claim, Slots
+from modelyard.schemas.events import ModelProfiled
+from modelyard.schemas.profile import Profile
+from tests import records
+from tests.stack_process import Home
+
+SERVER = """#!{python} -S
+import http.server, json, os, sys
+flags = dict(zip(sys.argv[3::2], sys.argv[4::2]))
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(503 if os.path.exists({loading!r}) else 200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(dict(data=[dict(id=flags["--served-model-name"])])).encode())
+http.server.HTTPServer(("127.0.0.1", int(flags["--port"])), Handler).serve_forever()
+"""
+
+
+@pytest.fixture(autouse=True)
+def loading(tmp_path, monkeypatch):
+    """While this file exists, no service is healthy."""
+    program, file = tmp_path / "bin" / "vllm", tmp_path / "loading"
+    program.parent.mkdir()
+    program.write_text(SERVER.format(python=sys.executable, loading=str(file)))
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{program.parent}{os.pathsep}{os.environ['PATH']}")
+    return file
+
+
+async def deployer(yard, **settings):
+    return await yard.start("deployer", engine="vllm", max_backoff_seconds=0.2, **settings)
+
+
+async def submit(yard, *names):
+    """Returns once each has a service, or a place in the queue."""
+    for name in names:
+        await yard.bus.records.create(records.pending(name))
+        await yard.bus.records.commit(name, records.quantized())
+        await yard.until(
+            name, lambda record: record.ledger.saved or record.endpoint or record.waits_for_capacity
+        )
+
+
+async def ready(yard, name):
+    return await yard.until(name, lambda record: record.endpoint)
+
+
+async def pass_the_check(yard, name):
+    await ready(yard, name)
+    checked = records.checked().model_copy(update={"evaluations": ("profile",)})
+    await yard.bus.records.commit(name, checked)
+
+
+async def running(yard):
+    async with open_serving(yard.settings, yard.bus.installation) as serving:
+        found = await serving.services()
+    return sorted(each.id.submission_id + "*" * each.id.is_profiler for each in found)
+
+
+async def test_beyond_the_cap_submissions_wait_in_order_say_so_and_hold_up_no_worker(yard):
+    await deployer(yard, max_services=1, deploy_jobs=1, max_attempts=1)
+    await yard.start("deleter")
+    await submit(yard, "a", "b", "c")
+    assert await running(yard) == ["a"]
+    assert "number 2 in the queue" in (await yard.bus.records.get("c")).run_of("deploy").note
+
+    await yard.client.teardown("a")
+    assert (await ready(yard, "b")).run_of("deploy").attempts == 1
+    assert await running(yard) == ["b"]
+    assert sum("Every slot" in line for line in await yard.log("b")) == 1
+    await yard.until("c", lambda record: "number 1" in record.run_of("deploy").note)
+
+
+async def test_a_slot_is_free_only_once_its_service_is_gone(yard):
+    await deployer(yard, max_services=1)
+    await submit(yard, "a", "b")
+    await ready(yard, "a")
+    await yard.publish("submission.teardown", {"submission_id": "a"})
+    await yard.bus.records.commit("a", records.failure("check"))
+    for _ in range(3):
+        spent = (await yard.bus.records.get("b")).run_of("deploy").seconds
+        await yard.until("b", lambda record, spent=spent: record.run_of("deploy").seconds != spent)
+    assert await running(yard) == ["a"]
+    await yard.start("deleter")
+    await ready(yard, "b")
+
+
+async def test_a_submission_that_gives_up_its_place_holds_up_nobody(yard):
+    await deployer(yard, max_services=1)
+    await yard.start("deleter")
+    await submit(yard, "a", "b", "c")
+    for name in "ba":
+        await yard.client.teardown(name, wait=True)
+    await ready(yard, "c")
+
+
+async def test_racing_deployers_never_pass_the_cap(yard):
+    slots = await Slots.open(yard.bus.link, yard.settings.model_copy(update={"max_services": 3}))
+    claims = [Claim(submission_id=f"m{number}", generation=1) for number in range(12)]
+    answers = await asyncio.gather(*map(slots.ask, claims))
+    assert sum(answer.holds(claim) for answer, claim in zip(answers, claims, strict=True)) == 3
+    assert len((await slots.allocation()).waiting) == 9
+
+
+async def test_the_cap_can_be_set_lowered_and_raised_while_models_run(yard):
+    await yard.start("deleter")
+    replica = await deployer(yard)
+    await submit(yard, "a", "b")
+    await replica.stop()
+    replica = await deployer(yard, max_services=1)
+    await submit(yard, "c")
+    assert await running(yard) == ["a", "b"]
+    await replica.stop()
+    await deployer(yard, max_services=3)
+    await ready(yard, "c")
+
+
+async def test_profiling_replicas_count_and_are_not_starved_by_live_models(yard):
+    await deployer(yard, max_services=3, evaluations=("profile",))
+    await yard.start("deleter")
+    await submit(yard, "a", "b", "c")
+    await pass_the_check(yard, "a")
+    await yard.until("a", lambda record: record.profiler_endpoint)
+    await pass_the_check(yard, "b")
+    await yard.until("b", lambda record: record.run_of("deploy_profiler").code == "no_capacity")
+    assert await running(yard) == ["a", "a*", "b"]
+
+    profiled = ModelProfiled(generation=1, profile=Profile(latencies=[]))
+    await yard.bus.records.commit("a", profiled)
+    await yard.until("b", lambda record: record.profiler_endpoint)
+    assert await running(yard) == ["a", "b", "b*"]
+
+
+async def test_a_cap_of_one_fails_the_profile_and_leaves_the_model_deployed(yard):
+    await deployer(yard, max_services=1, evaluations=("profile",))
+    await submit(yard, "a")
+    await pass_the_check(yard, "a")
+    record = await yard.until("a", lambda record: record.error)
+    assert (record.status, record.error.code) == ("deployed", "no_room_to_profile")
+
+
+async def test_a_deployer_killed_with_a_slot_in_hand_leaks_none(yard, nats_server, loading):
+    loading.touch()
+    given = {"nats_url": nats_server.url, "engine": "vllm", "max_services": 1, "lease_seconds": 5}
+    with Home(yard.settings.home, **given).spawn("service", "deployer") as process:
+        try:
+            await submit(yard, "a")
+        finally:
+            process.kill()
+    loading.unlink()
+    await deployer(yard, max_services=1)
+    await yard.start("deleter")
+    await submit(yard, "b")
+    await yard.client.teardown("a")
+    await ready(yard, "b")
+    allocation = await (await Slots.open(yard.bus.link, yard.settings)).allocation()
+    assert ([claim.submission_id for claim in allocation.held], allocation.waiting) == (["b"], ())
+
+
+async def test_restarting_the_deployer_does_not_restart_the_deadline(yard, loading, monkeypatch):
+    monkeypatch.setattr("modelyard.services.deployer.starting._LAST_LOOK_SECONDS", 0.01)
+    loading.touch()
+    await yard.bus.records.create(records.pending("a"))
+    await yard.bus.records.commit("a", records.quantized())
+    for _ in range(30):  # each works for a fifth of the deadline
+        replica = await deployer(yard, deploy_timeout_seconds=1.5, stop_grace_seconds=0.3)
+        await yard.until("a", lambda record: record.error or record.run_of("deploy").running_since)
+        await replica.stop()
+        if error := (await yard.bus.records.get("a")).error:
+            break
+    assert error.code == "deploy_timeout"

@@ -1,0 +1,108 @@
+"""What is rendered for KServe. tests/cluster has an API server judge it."""
+
+import re
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from modelyard import ModelyardError, Settings
+from modelyard.serving import ServiceId, ServiceSpec
+from modelyard.serving.kserve.naming import id_of, metadata_of, name_of
+from modelyard.serving.kserve.template import gpu_counts, render
+from tests.records import ARTIFACT, FACTS
+
+SPEC = ServiceSpec(ServiceId("org-m_v1", 1), ARTIFACT, FACTS, 1088)
+IDS = st.from_regex(r"[aA1][aA1v_-]{0,63}", fullmatch=True)
+
+
+def container_of(spec=SPEC, **settings):
+    return render(spec, Settings(**settings), "i1")["spec"]["predictor"]["containers"][0]
+
+
+def sized(gigabytes, kv_bytes_per_token, tokens=1088):
+    artifact = ARTIFACT.model_copy(update={"bytes": gigabytes * 10**9})
+    model = FACTS.model_copy(update={"kv_bytes_per_token": kv_bytes_per_token})
+    return ServiceSpec(SPEC.id, artifact, model, tokens)
+
+
+@given(IDS, st.integers(1, 42))
+def test_names_fit_kserves_hosts_and_differ_for_ids_that_look_alike(submission_id, length):
+    namespace = "n" * length
+    alike = {submission_id, submission_id.swapcase(), submission_id.replace("_", "-")}
+    alike |= {
+        f"{submission_id[:55]}-profiler",
+        f"{submission_id[:61]}_v1",
+        f"{submission_id[:61]}-v1",
+    }
+    services = [ServiceId(each, 1, run) for each in alike for run in (None, 1)]
+    names = {name_of(service, namespace) for service in services}
+    assert len(names) == len(services)
+    for name in names:
+        assert re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", name)
+        assert max(len(f"{name}-predictor-{namespace}"), len(f"isvc.{name}-predictor")) <= 63
+
+
+def test_a_namespace_with_no_room_for_a_name_is_refused():
+    with pytest.raises(ModelyardError, match="42 characters or fewer"):
+        name_of(SPEC.id, "n" * 43)
+
+
+@given(IDS, st.integers(1, 99), st.none() | st.integers(0, 9))
+def test_the_marks_give_the_id_back(submission_id, generation, run):
+    service = ServiceId(submission_id, generation, run)
+    assert id_of({"metadata": metadata_of(service, "n", "i1")}) == service
+
+
+def test_vllm_serves_the_artifact_under_the_submissions_id():
+    artifact = ARTIFACT.model_copy(update={"uri": "s3://b/m-v1"})
+    container = container_of(replace(SPEC, artifact=artifact))
+    assert " ".join(container["command"] + container["args"]) == (
+        "vllm serve /mnt/models --served-model-name org-m_v1 --max-model-len 1088 --port 8080 "
+        "--generation-config vllm --tensor-parallel-size 1"
+    )
+    assert {"name": "STORAGE_URI", "value": "s3://b/m-v1/"} in container["env"]
+    startup = container["startupProbe"]
+    assert (
+        startup["periodSeconds"] * startup["failureThreshold"] > Settings().deploy_timeout_seconds
+    )
+
+
+@pytest.mark.parametrize(
+    ("spec", "memory", "gpus"),
+    [
+        (sized(9, 131_072), "24GB", 1),
+        (sized(9, 131_072, tokens=131_072), "24GB", 2),
+        (sized(25, 163_840), "24GB", 2),
+        (sized(73, 327_680), "24GB", 8),
+        (sized(73, 327_680), "80GB", 2),
+        (sized(9, None), "24GB", 1),
+    ],
+)
+def test_gpus_and_memory_follow_from_the_model(spec, memory, gpus):
+    container = container_of(spec, gpu_memory=memory)
+    limits = container["resources"]["limits"]
+    assert (limits["nvidia.com/gpu"], container["args"][-1]) == (str(gpus), str(gpus))
+    assert int(limits["memory"].removesuffix("Gi")) * 2**30 > spec.artifact.bytes
+
+
+def test_a_model_that_no_node_can_hold_fails_before_anything_is_applied():
+    with pytest.raises(ModelyardError, match="needs 32 GPUs of 24 GB, and the limit is 8"):
+        container_of(sized(410, 516_096))
+
+
+def test_overrides_merge_by_key_and_by_name_and_null_removes():
+    variables = [{"name": "HF_HUB_OFFLINE", "value": "0"}, {"name": "MINE", "value": "1"}]
+    container = container_of(container_overrides={"env": variables, "livenessProbe": None})
+    values = {variable["name"]: variable["value"] for variable in container["env"]}
+    assert (values["HF_HUB_OFFLINE"], values["MINE"], "STORAGE_URI" in values) == ("0", "1", True)
+    assert "livenessProbe" not in container
+
+
+def test_a_profiling_replica_is_one_pod_and_no_gpu_is_no_count():
+    profiler = replace(SPEC, id=ServiceId("org-m_v1", 1, 1))
+    settings = Settings(service_replicas=3, gpu_name="L4")
+    assert [gpu_counts(spec, settings) for spec in (SPEC, profiler)] == [{"L4": 3}, {"L4": 1}]
+    assert gpu_counts(SPEC, Settings(gpus_per_replica=0)) == {}
+    assert "nvidia.com/gpu" not in container_of(gpus_per_replica=0)["resources"]["limits"]

@@ -1,0 +1,87 @@
+"""What every store does, on a folder and on a real S3 server."""
+
+import random
+
+import pytest
+
+from modelyard import Settings
+from modelyard.backends import open_store
+
+MIB = 2**20
+
+
+@pytest.fixture(params=["folder", "s3"])
+def settings(request, tmp_path, s3):
+    where = s3.settings() if request.param == "s3" else {}
+    return Settings(home=tmp_path / "home", s3_part_bytes=5 * MIB, **where)
+
+
+@pytest.fixture
+async def store(settings):
+    async with open_store(settings, "mine") as store:
+        yield store
+
+
+async def test_an_empty_store_has_nothing_and_deletes_without_complaint(store):
+    await store.delete("m")
+    await store.remove("m", "config.json")
+    assert await store.read("m", "config.json") is None
+    assert (await store.keys(), await store.files("m"), await store.exists("m")) == (
+        set(),
+        {},
+        False,
+    )
+
+
+async def test_a_small_file_is_written_replaced_and_removed(store):
+    await store.write("m", "config.json", b"first")
+    await store.write("m", "config.json", b"2nd")
+    await store.write("m", "odd name+%ü.txt", b"")
+    assert await store.read("m", "config.json") == b"2nd"
+    assert await store.files("m") == {"config.json": 3, "odd name+%ü.txt": 0}
+    await store.remove("m", "config.json")
+    assert await store.files("m") == {"odd name+%ü.txt": 0}
+
+
+@pytest.mark.parametrize("size", [0, 1, 5 * MIB, 10 * MIB, 11 * MIB + 7])
+async def test_a_file_that_is_moved_in_comes_back_the_same(store, tmp_path, size):
+    content, file = random.Random(size).randbytes(size), store.scratch("m") / "work" / "shard"
+    file.parent.mkdir(parents=True)
+    file.write_bytes(content)
+    await store.move_in("m", "model.safetensors", file)
+    assert not file.exists()
+    assert await store.files("m") == {"model.safetensors": size}
+    folder = await store.fetch("m", tmp_path / "fetched")
+    assert (folder / "model.safetensors").read_bytes() == content
+
+
+async def test_m_v1_never_touches_m_v10(store):
+    await store.write("m-v10", "ten", b"10")
+    assert not await store.exists("m-v1")
+    await store.write("m-v1", "one", b"1")
+    assert await store.files("m-v1") == {"one": 1}
+    await store.delete("m-v1")
+    assert (await store.keys(), await store.exists("m-v1")) == ({"m-v10"}, False)
+    assert await store.read("m-v10", "ten") == b"10"
+
+
+async def test_deleting_an_artifact_removes_its_scratch(store):
+    store.scratch("m").mkdir(parents=True)
+    (store.scratch("m") / "half").write_bytes(b"x")
+    await store.delete("m")
+    assert not store.scratch("m").exists()
+
+
+async def test_installations_see_each_other_but_share_nothing(store, settings):
+    async with open_store(settings, "mine2") as other:
+        await other.write("m", "a", b"theirs")
+        await store.write("m", "a", b"ours")
+        assert await store.installations() == {"mine", "mine2"}
+        await store.delete("m")
+        assert (await store.keys(), await other.read("m", "a")) == (set(), b"theirs")
+
+
+async def test_checks_leave_nothing_behind(store):
+    for access in ("write", "read", "delete"):
+        await store.check(access)
+    assert await store.keys() == set()

@@ -1,0 +1,68 @@
+"""Health, readiness, metrics and start-up checks, of a service run as its own process."""
+
+import contextlib
+import socket
+
+import pytest
+import requests
+
+from modelyard.processes import free_port
+from tests.records import deployed
+from tests.stack_process import Home
+from tests.waiting import eventually
+
+
+@pytest.fixture
+def port():
+    return free_port()
+
+
+def get(port, path):
+    with contextlib.suppress(requests.ConnectionError):
+        response = requests.get(f"http://127.0.0.1:{port}{path}", timeout=30)
+        return response.status_code, response.text
+    return None, ""
+
+
+async def test_a_service_says_why_it_is_not_ready_and_counts_its_work(
+    yard, nats_server, port, tmp_path
+):
+    home = tmp_path / "elsewhere"
+    home.mkdir()
+    (home / "artifacts").write_text("A file where the store's folder should be.")
+    settings = {"nats_url": nats_server.url, "metrics_port": port, "max_backoff_seconds": 0.1}
+    with Home(home, **settings).spawn("service", "deleter") as process:
+        try:
+            await eventually(lambda: "cannot be used" in get(port, "/readyz")[1])
+            assert (get(port, "/healthz")[0], get(port, "/readyz")[0]) == (200, 503)
+            assert 'modelyard_check_failing{check="store: delete"} 1.0' in get(port, "/metrics")[1]
+
+            (home / "artifacts").unlink()
+            await eventually(lambda: get(port, "/readyz")[0] == 200)
+            await yard.bus.records.create(deployed("a"))
+            await yard.client.teardown("a", wait=True)
+            await yard.drained()
+            lines = get(port, "/metrics")[1].splitlines()
+            for line in (
+                'modelyard_stage_seconds_count{outcome="done",stage="teardown"} 1.0',
+                'modelyard_events_total{outcome="done",subject="submission.teardown"} 1.0',
+                'modelyard_jobs{stage="teardown"} 0.0',
+                'modelyard_backlog{consumer="deleter_submission_teardown_teardown"} 0.0',
+                'modelyard_check_failing{check="store: delete"} 0.0',
+            ):
+                assert line in lines
+
+            nats_server.kill()
+            await eventually(lambda: "not connected" in get(port, "/readyz")[1])
+            assert (get(port, "/healthz")[0], get(port, "/metrics")[0]) == (200, 200)
+            nats_server.start()
+            await eventually(lambda: get(port, "/readyz")[0] == 200)
+        finally:
+            process.kill()
+
+
+async def test_a_port_that_is_taken_is_a_sentence(tmp_path, port):
+    with socket.create_server(("127.0.0.1", port)):
+        result = await Home(tmp_path, metrics_port=port).run("service", "deleter", status=1)
+    assert f"127.0.0.1:{port}" in result.stderr
+    assert "metrics_port" in result.stderr
