@@ -46,7 +46,7 @@ def auc(risks: NDArray[np.float64], unsafe: NDArray[np.bool_]) -> float:
 
 
 async def judged(judge: Judge, texts: list[str], cache: Path) -> list[tuple[float, bool, float]]:
-    """Each text's risk, whether it was flagged, and its CPU seconds. A rerun goes on from `cache`."""
+    """Each text's risk, flag and CPU seconds. A rerun goes on from `cache`."""
     known = json.loads(cache.read_text()) if cache.exists() else {}
     missing = [text for text in texts if _digest(text).hex() not in known]
     for start in range(0, len(missing), BATCH):

@@ -55,7 +55,8 @@ def main() -> None:
             scores = simulated_scores(share, settings, runs)
             print(
                 f"{name}, true share {share}: covered {coverage(scores, share):.1%}, mean score "
-                f"{fmean(s.score or 0 for s in scores):.3f}, {fmean(s.count for s in scores):.0f} replies"
+                f"{fmean(s.score or 0 for s in scores):.3f}, "
+                f"{fmean(s.count for s in scores):.0f} replies"
             )
 
 

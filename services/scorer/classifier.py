@@ -94,7 +94,7 @@ def _load(folder: Path, device: torch.device) -> Any:
     factory = transformers.AutoModelForSequenceClassification
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     # A config may name a kernel on the Hub as its attention, and that is code.
-    safely = {"trust_remote_code": False, "attn_implementation": "eager"}
+    safely: dict[str, Any] = {"trust_remote_code": False, "attn_implementation": "eager"}
     with torch.device("meta"):
         parameters = factory.from_config(config, **safely).num_parameters()
     weights = (file for sort in ("*.safetensors", "*.bin") for file in folder.glob(sort))

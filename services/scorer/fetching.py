@@ -7,6 +7,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from huggingface_hub import HfApi, RepoFile, errors, get_hf_file_metadata, hf_hub_url
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from modelyard.errors import PermanentError, TemporaryError
 from modelyard.schemas.source import is_folder, parse_model
@@ -49,6 +50,7 @@ def fetch(model: str, *, trusted: bool, max_bytes: float = math.inf) -> Fetched:
         if not (folder := Path(repo).expanduser()).is_dir():
             raise unusable("there is no such folder on the scorer's machine")
         return Fetched(folder, repo)
+    disable_progress_bars()  # they would fill the log
     api = HfApi(token=None if trusted else False)
     try:
         folder = _download(api, repo, revision, max_bytes)
@@ -58,7 +60,7 @@ def fetch(model: str, *, trusted: bool, max_bytes: float = math.inf) -> Fetched:
         raise unusable(f"it has no revision {revision}") from error
     except errors.RemoteEntryNotFoundError as error:
         raise unusable("it has no config.json") from error
-    except (OSError, errors.HTTPError) as error:
+    except (OSError, errors.HTTPError) as error:  # type: ignore[attr-defined]
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
             raise unusable("the Hub has no such model, or it is private") from error
