@@ -1,12 +1,13 @@
 """The events on the bus: flat JSON, each kind on a subject of its own."""
 
 import json
-from typing import ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
 from modelyard.schemas.arena import Winner
 from modelyard.schemas.artifact import Fidelity, ModelFacts
+from modelyard.schemas.extent import check_extent
 from modelyard.schemas.ids import SubmissionId
 from modelyard.schemas.mistakes import explain
 from modelyard.schemas.profile import Profile
@@ -18,6 +19,9 @@ from modelyard.schemas.submission import Submission
 
 MAX_REQUEST_BYTES = 64 * 1024
 """A record holds a submission three times over, and must fit into one NATS message."""
+MAX_EVENT_BYTES = 96 * 1024
+"""That message also holds the result of each stage."""
+MAX_EVENT_VALUES = 5000
 
 
 class Event(Change, frozen=True):
@@ -248,15 +252,23 @@ EVENTS: tuple[type[Event], ...] = (
 E = TypeVar("E", bound=Event)
 
 
+def read_body(body: bytes, most_bytes: int = MAX_EVENT_BYTES) -> Any:
+    """The JSON in an event's body. Raises ValueError with a sentence if it is past a limit."""
+    if len(body) > most_bytes:
+        raise ValueError(f"It has {len(body):,} bytes, and the limit is {most_bytes:,}.")
+    try:
+        text = body.decode(json.detect_encoding(body))
+        check_extent(text, MAX_EVENT_VALUES)
+        fields = json.loads(text)
+        json.dumps(fields, ensure_ascii=False).encode()  # half a surrogate pair cannot be stored
+    except ValueError as error:
+        raise ValueError(f"Its body is not valid JSON: {error}.") from error
+    return fields
+
+
 def parse_event(kind: type[E], body: bytes) -> E:
     """Read an event. Raises ValueError with a sentence for each thing that is wrong with it."""
-    if issubclass(kind, Request) and len(body) > MAX_REQUEST_BYTES:
-        raise ValueError(f"It has {len(body):,} bytes, and the limit is {MAX_REQUEST_BYTES:,}.")
-    try:
-        fields = json.loads(body)
-        json.dumps(fields, ensure_ascii=False).encode()  # half a surrogate pair cannot be stored
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"Its body is not valid JSON: {error}.") from error
+    fields = read_body(body, MAX_REQUEST_BYTES if issubclass(kind, Request) else MAX_EVENT_BYTES)
     try:
         event = kind.model_validate(fields)
     except ValidationError as error:

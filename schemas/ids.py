@@ -5,7 +5,7 @@ import re
 from pathlib import PurePosixPath
 from typing import Annotated
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, WithJsonSchema
 
 _STEM_LENGTH = 29
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
@@ -28,7 +28,9 @@ def _checked(text: str) -> str:
     return text
 
 
-SubmissionId = Annotated[str, AfterValidator(_checked)]
+SubmissionId = Annotated[
+    str, AfterValidator(_checked), WithJsonSchema({"type": "string", "pattern": f"^{_ID.pattern}$"})
+]
 
 
 def id_stem(model_repo: str) -> str:

@@ -8,11 +8,14 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 _MOST_MISTAKES = 20
+_TOO_MANY_TO_READ = 10_000  # each takes a kilobyte once it is read
 _LONGEST_VALUE = 60
 
 
 def explain(error: ValidationError, model: type[BaseModel]) -> str:
     """All the mistakes in one message, with a suggestion for each misspelt key."""
+    if error.error_count() > _TOO_MANY_TO_READ:
+        return f"There are {error.error_count():,} mistakes, too many to list."
     details = error.errors()
     sentences = [_sentence(detail, model) for detail in details[:_MOST_MISTAKES]]
     if len(details) > _MOST_MISTAKES:

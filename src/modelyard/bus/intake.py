@@ -14,7 +14,14 @@ from pydantic import BaseModel
 from modelyard.bus.journal import Journal, LogLine
 from modelyard.bus.records import HEAD_START_SECONDS, Records
 from modelyard.bus.tables import Table
-from modelyard.schemas.events import EVENTS, Request, SubmissionCreated, SubmissionRejected
+from modelyard.schemas.events import (
+    EVENTS,
+    MAX_EVENT_VALUES,
+    Request,
+    SubmissionCreated,
+    SubmissionRejected,
+)
+from modelyard.schemas.extent import check_extent
 from modelyard.schemas.ids import id_stem, is_submission_id
 from modelyard.schemas.lifecycle import Refusal, admitted
 from modelyard.schemas.record import Record
@@ -63,8 +70,10 @@ class Envelope:
     @cached_property
     def fields(self) -> dict[str, Any]:
         try:
-            fields = json.loads(self.body)
-        except (ValueError, RecursionError):
+            text = self.body.decode(json.detect_encoding(self.body))
+            check_extent(text, MAX_EVENT_VALUES)
+            fields = json.loads(text)
+        except ValueError:
             return {}
         return fields if isinstance(fields, dict) else {}
 

@@ -198,6 +198,8 @@ class Client:
         """The model's reply to one message, or to a conversation."""
         if isinstance(conversation, str):
             conversation = Conversation(chat_history=[Message(sender="user", message=conversation)])
+        if excess := conversation.excess():
+            raise PermanentError("too_large", excess)
         record = await self.wait(submission_id, lambda r: not r.is_due("restore", r.generation))
         if not record.is_serving:
             raise PermanentError("not_deployed", record.why_not_serving)
