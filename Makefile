@@ -3,13 +3,16 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint format docs install
+.PHONY: demo test chaos lint format docs install
 
 demo: $(INSTALLED)  ## Take a real model through every stage
 	$(BIN)/modelyard run $(MODEL)
 
 test: $(INSTALLED)  ## Run the tests, which fetch and start the servers that they need
 	$(BIN)/pytest -n 2 --dist loadfile
+
+chaos: $(INSTALLED)  ## Run 200 submissions through faults, which takes a while
+	$(BIN)/python -m tests.chaos
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

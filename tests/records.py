@@ -8,6 +8,13 @@ from modelyard.schemas.record import Record
 from modelyard.schemas.stress import StressCheck
 
 ENDPOINT = "http://127.0.0.1:9"
+REACHED_FROM = {
+    "pending": {"failed", "inactive", "torndown"},
+    "deployed": {"pending"},
+    "failed": {"pending", "deployed"},
+    "inactive": {"deployed"},
+    "torndown": {"pending", "deployed", "failed", "inactive"},
+}
 FACTS = ModelFacts(
     architecture="LlamaForCausalLM",
     num_parameters=1000,

@@ -110,10 +110,13 @@ async def test_the_example_script_runs(home, tiny_llama):
     assert output.splitlines()[-1] == b"torndown"
 
 
-async def test_an_unknown_repo_is_named(home):
+async def test_an_unknown_repo_is_named_listed_and_can_be_retried(home):
     result = await home.run("run", "org/absent", "--json", status=1)
     assert result.json["status"] == "failed"
     assert "org/absent" in result.json["error"]["message"]
+    [listed] = (await home.run("list", "--failed", "--json")).json
+    again = await home.run("retry", listed["submission_id"], "--wait", "--json", status=1)
+    assert (again.json["generation"], again.json["error"]) == (2, result.json["error"])
 
 
 async def test_killing_each_service_in_mid_job_still_gives_one_deployment(home, hub):

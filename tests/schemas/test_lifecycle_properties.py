@@ -9,15 +9,8 @@ from modelyard.schemas import events
 from modelyard.schemas.lifecycle import Refusal, advance
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import Stage, StageFinished, StagePaused, StageStarted
-from tests.records import ENDPOINT, checked, failure, pending, quantized, ready
+from tests.records import ENDPOINT, REACHED_FROM, checked, failure, pending, quantized, ready
 
-REACHED_FROM = {
-    "pending": {"failed", "inactive", "torndown"},
-    "deployed": {"pending"},
-    "failed": {"pending", "deployed"},
-    "inactive": {"deployed"},
-    "torndown": {"pending", "deployed", "failed", "inactive"},
-}
 REQUESTS = [events.SubmissionDeactivate, events.SubmissionRedeploy, events.SubmissionTeardown]
 
 

@@ -23,16 +23,29 @@ async def status(submission_id: options.Id, as_json: options.Json = False) -> No
 
 
 @asynchronous
-async def list_(as_json: options.Json = False) -> None:
+async def list_(
+    failed: Annotated[
+        bool,
+        typer.Option("--failed", help="Only those with a failed stage, which `retry` runs again."),
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
     """List all submissions, the oldest first."""
     from modelyard.client import Client
 
     async with Client() as client:
         records = await client.list()
+    if failed:
+        records = [record for record in records if record.error and record.status != "torndown"]
     if as_json:
         show_json([record.as_json() for record in records])
     elif not records:
-        say("There are no submissions yet. Try `modelyard submit MODEL`.")
+        say("Nothing has failed." if failed else "Nothing yet. Try `modelyard submit MODEL`.")
+    elif failed:
+        errors = (
+            (r.submission_id, r.status, r.error.stage, r.error.message) for r in records if r.error
+        )
+        show_table(("submission", "status", "failed at", "because"), errors)
     else:
         rows = (
             (r.submission_id, r.status, r.stage, f"{r.timestamp.astimezone():%F %R}", r.model_repo)

@@ -1,0 +1,132 @@
+"""The world of a cluster: a real API server and S3 server, and the stand-in for KServe."""
+
+import asyncio
+import contextlib
+import threading
+from collections import Counter
+from datetime import datetime
+from urllib.parse import urlsplit
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from tests.chaos.gate import Gate
+from tests.chaos.one_machine import predictors_under
+from tests.cluster.control_plane import running_control_plane
+from tests.cluster.kserve_standin import KServeStandin
+from tests.cluster.programs import server
+from tests.stores.s3_server import ROOT_KEYS, running_s3
+
+_NAMESPACE = "chaos"
+_ACCOUNT = "models"
+
+
+class _Restarting(KServeStandin):
+    """Starts a dead predictor again at its old address, as a kubelet would."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._commands = {}
+
+    def run_until(self, stopping):
+        while not stopping.wait(0.3):
+            # An object that vanishes in mid-step is seen to be gone at the next one.
+            with contextlib.suppress(AssertionError, KeyError, OSError, BotoCoreError, ClientError):
+                self._restart_the_dead()
+                self._reconcile()
+        for resources, _ in self._running.values():
+            resources.close()
+
+    def _restart_the_dead(self):
+        for pod, (resources, _) in self._running.items():
+            if not predictors_under(self._folder / pod):
+                resources.enter_context(server(self._commands[pod], self._folder / f"{pod}.log"))
+
+    def _start(self, service):
+        super()._start(service)
+        for pod in self._running.keys() - self._commands.keys():
+            for process in predictors_under(self._folder / pod):
+                self._commands[pod] = process.info["cmdline"]
+
+
+class Cluster:
+    def __init__(self, folder):
+        self._folder = folder
+        self._resources = contextlib.AsyncExitStack()
+
+    async def __aenter__(self):
+        folders = {name: self._folder / name for name in ("plane", "s3", "pods", "home")}
+        for folder in folders.values():
+            folder.mkdir()
+        self._plane = self._resources.enter_context(running_control_plane(folders["plane"]))
+        self._s3 = self._resources.enter_context(running_s3(folders["s3"]))
+        api = await self._resources.enter_async_context(Gate(self._plane.port))
+        s3 = await self._resources.enter_async_context(Gate(urlsplit(self._s3.url).port))
+        self.faults = {
+            "api_down": api.down,
+            "api_slow": api.slow,
+            "s3_down": s3.down,
+            "s3_slow": s3.slow,
+        }
+        self.settings = self._s3.settings() | {
+            "home": folders["home"],
+            "serving": "kserve",
+            "kube_namespace": _NAMESPACE,
+            "kubeconfig": self._kubeconfig(api.port),
+            "service_account": _ACCOUNT,
+            "s3_endpoint": f"http://127.0.0.1:{s3.port}",
+            "max_services": 4,
+            "metrics_port": 0,
+            "log_format": "text",
+        }
+        self._s3.client.create_bucket(Bucket=self.settings["s3_bucket"])
+        controller = _Restarting(self._plane, _NAMESPACE, folders["pods"], self._s3)
+        stopping = threading.Event()
+        thread = threading.Thread(target=controller.run_until, args=[stopping])
+        thread.start()
+        self._resources.callback(thread.join)
+        self._resources.callback(stopping.set)
+        return self
+
+    async def __aexit__(self, *_):
+        await self._resources.aclose()
+
+    def predictors(self):
+        return predictors_under(self._folder / "pods")
+
+    async def services(self):
+        """One for each InferenceService, and for each pod that has outlived its own."""
+        found = {}
+        for kind in ("pods", "inferenceservices"):
+            for name, thing in (
+                await asyncio.to_thread(self._plane.items, _NAMESPACE, kind)
+            ).items():
+                metadata = thing["metadata"]
+                found[metadata["labels"].get("serving.kserve.io/inferenceservice", name)] = (
+                    metadata["annotations"]["modelyard/submission-id"],
+                    datetime.fromisoformat(metadata["creationTimestamp"]).timestamp(),
+                )
+        return list(found.values())
+
+    async def artifacts(self):
+        listing = await asyncio.to_thread(
+            self._s3.client.list_objects_v2, Bucket=self.settings["s3_bucket"]
+        )
+        sizes = Counter()
+        for entry in listing.get("Contents", ()):
+            sizes[entry["Key"].split("/")[2]] += entry["Size"]
+        return sizes
+
+    def _kubeconfig(self, port):
+        plane = self._plane
+        plane.make_namespace(_NAMESPACE)
+
+        def apply(kind, name, **fields):
+            metadata = {"name": name, "namespace": _NAMESPACE}
+            plane.apply({"apiVersion": "v1", "kind": kind, "metadata": metadata, **fields})
+
+        apply("Secret", "keys", stringData=ROOT_KEYS)
+        apply("ServiceAccount", _ACCOUNT, secrets=[{"name": "keys"}])
+        token = (self._folder / "plane" / "tokens.csv").read_text().partition(",")[0]
+        file = plane.kubeconfig(self._folder / "kubeconfig", token)
+        file.write_text(file.read_text().replace(plane.url, f"https://127.0.0.1:{port}"))
+        return file
