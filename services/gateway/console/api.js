@@ -14,11 +14,14 @@ async function request(path, { body, signal, secret = key.get() } = {}) {
   if (secret) headers.Authorization = `Bearer ${secret}`;
   const method = body ? "POST" : "GET";
   // Relative, so that the gateway may stand behind a proxy under any path.
-  const response = await fetch(`.${path}`, { method, headers, signal, body: JSON.stringify(body) }).catch(
-    (error) => {
-      throw signal?.aborted ? error : new Error("The gateway does not answer. Check that it runs.");
-    },
-  );
+  const response = await fetch(`.${path}`, {
+    method,
+    headers,
+    signal,
+    body: JSON.stringify(body),
+  }).catch((error) => {
+    throw signal?.aborted ? error : new Error("The gateway does not answer. Check that it runs.");
+  });
   if (response.ok) return response;
   const failure = await response.json().catch(() => null);
   const message = failure?.error?.message ?? `The gateway answered ${response.status}.`;

@@ -13,13 +13,18 @@ import submit from "./submit.js";
 
 const PAGES = new Map([
   ["leaderboard", { label: "Leaderboard", show: leaderboard, forVoters: true }],
-  ["submissions", { label: "Submissions", show: (visit) => (visit.id ? submission : submissions)(visit) }],
+  [
+    "submissions",
+    { label: "Submissions", show: (visit) => (visit.id ? submission : submissions)(visit) },
+  ],
   ["submit", { label: "Submit", show: submit }],
   ["chat", { label: "Chat", show: chat, forVoters: true }],
   ["battle", { label: "Battle", show: battle, forVoters: true }],
 ]);
 
-const [main, nav, account] = ["main", "nav", ".account"].map((part) => document.querySelector(part));
+const [main, nav, account] = ["main", "nav", ".account"].map((part) =>
+  document.querySelector(part),
+);
 let visiting = new AbortController();
 
 function leave() {
@@ -32,7 +37,8 @@ function present(title, content) {
   document.title = `${title} · modelyard`;
   fill(main, content);
   scrollTo(0, 0);
-  const typing = matchMedia("(pointer: fine)").matches && main.querySelector("[autofocus], .composer textarea");
+  const typing =
+    matchMedia("(pointer: fine)").matches && main.querySelector("[autofocus], .composer textarea");
   (typing || main).focus({ preventScroll: true });
 }
 
@@ -76,7 +82,8 @@ async function navigate() {
       : empty("There is no such page", "Pick one from the menu.");
     if (!signal.aborted) present(page?.label ?? "Not found", content);
   } catch (error) {
-    if (!signal.aborted) present("Error", [problem(error.message), h("button", { onclick: navigate }, "Try again")]);
+    if (!signal.aborted)
+      present("Error", [problem(error.message), h("button", { onclick: navigate }, "Try again")]);
   }
 }
 

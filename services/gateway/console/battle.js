@@ -26,13 +26,24 @@ function ballot(battle, turn) {
         bar.remove();
       });
     const buttons = CHOICES.map(([winner, label], i) =>
-      h("button", { onclick: () => vote(winner), "aria-keyshortcuts": i + 1 }, label, h("kbd", { "aria-hidden": "true" }, i + 1)),
+      h(
+        "button",
+        { onclick: () => vote(winner), "aria-keyshortcuts": i + 1 },
+        label,
+        h("kbd", { "aria-hidden": "true" }, i + 1),
+      ),
     );
     function onkeydown(event) {
       const button = !(event.ctrlKey || event.metaKey || event.altKey) && buttons[event.key - 1];
-      if (button) event.preventDefault(), button.click();
+      if (!button) return;
+      event.preventDefault();
+      button.click();
     }
-    const bar = h("div.ballot", { tabindex: -1, role: "group", "aria-label": "Your vote", onkeydown }, buttons);
+    const bar = h(
+      "div.ballot",
+      { tabindex: -1, role: "group", "aria-label": "Your vote", onkeydown },
+      buttons,
+    );
     turn.append(bar, outlet);
     bar.focus({ preventScroll: true });
     turn.scrollIntoView({ block: "nearest" });
@@ -41,16 +52,32 @@ function ballot(battle, turn) {
 
 export default async function battle({ me, signal }) {
   const { data: models } = await call("/v1/models", { signal });
-  const groups = [...Map.groupBy(models, (model) => model.ranking_group)].filter(([, members]) => members.length > 1);
+  const groups = [...Map.groupBy(models, (model) => model.ranking_group)].filter(
+    ([, members]) => members.length > 1,
+  );
   if (!groups.length) {
-    return [heading("Battle"), empty("Too few models", "A battle needs two deployed models in one ranking group.", submitButton(me))];
+    return [
+      heading("Battle"),
+      empty(
+        "Too few models",
+        "A battle needs two deployed models in one ranking group.",
+        submitButton(me),
+      ),
+    ];
   }
-  const group = h("select", { "aria-label": "Ranking group" }, options(groups.map(([name]) => name)));
+  const group = h(
+    "select",
+    { "aria-label": "Ranking group" },
+    options(groups.map(([name]) => name)),
+  );
 
   async function answer(said, turn) {
     const sides = { a: side("A"), b: side("B") };
     turn.append(h("div.sides", sides.a.card, sides.b.card));
-    const replies = await call("/battles", { body: { ...said, ranking_group: group.value }, signal });
+    const replies = await call("/battles", {
+      body: { ...said, ranking_group: group.value },
+      signal,
+    });
     for (const [letter, { text }] of Object.entries(sides)) fill(text, replies[`reply_${letter}`]);
     const verdict = await ballot(replies, turn);
     for (const [letter, { name, card }] of Object.entries(sides)) {
@@ -58,16 +85,27 @@ export default async function battle({ me, signal }) {
       card.classList.add("revealed", verdict.winner === `model_${letter}` ? "won" : "other");
     }
     const kept = verdict.winner === "model_b" ? "b" : "a";
-    turn.append(h("small.counted", `Your vote is in. The conversation goes on from ${kept.toUpperCase()}, with a new pair.`));
+    turn.append(
+      h("small.counted", `Your vote is in. A new pair goes on from reply ${kept.toUpperCase()}.`),
+    );
     return replies[`reply_${kept}`];
   }
 
   const content = h("div");
-  const restart = () => fill(content, conversation(answer, "Two models answer. You learn which two once you have voted."));
+  const restart = () =>
+    fill(
+      content,
+      conversation(answer, "Two models answer. You learn which two once you have voted."),
+    );
   restart();
   return h(
-    "div.narrow.arena",
-    heading("Battle", null, groups.length > 1 && group, h("button", { onclick: restart }, "New conversation")),
+    "div.narrow.tall.arena",
+    heading(
+      "Battle",
+      null,
+      groups.length > 1 && group,
+      h("button", { onclick: restart }, "New conversation"),
+    ),
     content,
   );
 }

@@ -12,8 +12,13 @@ export function scale(values, from, to, count = 5) {
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
   const [first, last] = [Math.floor(low / step), Math.ceil(high / step)];
-  const ticks = Array.from({ length: last - first + 1 }, (_, i) => +((first + i) * step).toPrecision(12));
-  return Object.assign((value) => from + ((value / step - first) / (last - first)) * (to - from), { ticks });
+  const ticks = Array.from(
+    { length: last - first + 1 },
+    (_, i) => +((first + i) * step).toPrecision(12),
+  );
+  return Object.assign((value) => from + ((value / step - first) / (last - first)) * (to - from), {
+    ticks,
+  });
 }
 
 export const line = (kind, points) => svg(`polyline.${kind}`, { points: points.join(" ") });
@@ -21,7 +26,13 @@ export const line = (kind, points) => svg(`polyline.${kind}`, { points: points.j
 /** `marks(x, y)` gives what stands on the axes. `across` and `up` are each `{label, values}`. */
 export function chart({ description, height, across, up, marks }) {
   const frame = h("div.chart", { style: { height: `${height}px` } });
-  new ResizeObserver(([{ contentRect: { width } }]) => width && fill(frame, draw(width))).observe(frame);
+  new ResizeObserver(
+    ([
+      {
+        contentRect: { width },
+      },
+    ]) => width && fill(frame, draw(width)),
+  ).observe(frame);
 
   function draw(width) {
     const [right, bottom] = [width - MARGIN.right, height - MARGIN.bottom];
@@ -32,7 +43,10 @@ export function chart({ description, height, across, up, marks }) {
       "svg",
       { width, height, role: "img", "aria-label": description },
       y.ticks.map((tick) => [
-        line("grid", [[MARGIN.left, y(tick)], [right, y(tick)]]),
+        line("grid", [
+          [MARGIN.left, y(tick)],
+          [right, y(tick)],
+        ]),
         svg("text.end", { x: MARGIN.left - 8, y: y(tick) + 4 }, tick),
       ]),
       x.ticks.map((tick) => svg("text", { x: x(tick), y: bottom + 18 }, tick)),

@@ -8,31 +8,57 @@ import { attempt, empty, heading, problem, submitButton } from "./parts.js";
 function footer(id, said, reply) {
   const outlet = h("div");
   const conversation_id = crypto.getRandomValues(new BigUint64Array(1))[0].toString(16);
-  const chat_history = [...said.chat_history, { sender: said.bot_name, message: reply.model_output }];
+  const chat_history = [
+    ...said.chat_history,
+    { sender: said.bot_name, message: reply.model_output },
+  ];
   const thumb = (thumbs_up, label) =>
-    h(`button.quiet.round.${thumbs_up ? "" : "down"}`, { "aria-label": label, "aria-pressed": "false", onclick: (event) => give(thumbs_up, event.currentTarget) }, icon("thumb"));
+    h(
+      `button.quiet.round.${thumbs_up ? "" : "down"}`,
+      {
+        "aria-label": label,
+        "aria-pressed": "false",
+        onclick: (event) => give(thumbs_up, event.currentTarget),
+      },
+      icon("thumb"),
+    );
   const thumbs = [thumb(true, "Thumb up"), thumb(false, "Thumb down")];
 
   const give = (thumbs_up, pressed) =>
     attempt(outlet, [], async () => {
-      await call(`/feedback/${id}`, { body: { ...said, chat_history, thumbs_up, conversation_id } });
+      await call(`/feedback/${id}`, {
+        body: { ...said, chat_history, thumbs_up, conversation_id },
+      });
       for (const each of thumbs) each.ariaPressed = each === pressed;
     });
 
   const prompt = h("details", h("summary", "Prompt"), h("pre", { tabindex: 0 }, reply.model_input));
-  return [h("div.under", thumbs, prompt), reply.ranking_note && h("small", reply.ranking_note), outlet];
+  return [
+    h("div.under", thumbs, prompt),
+    reply.ranking_note && h("small", reply.ranking_note),
+    outlet,
+  ];
 }
 
 export default async function chat({ me, id, signal }) {
   const { data: models } = await call("/v1/models", { signal });
   if (!models.length) {
-    return [heading("Chat"), empty("No model is deployed", "There is nobody to talk to yet.", submitButton(me))];
+    return [
+      heading("Chat"),
+      empty("No model is deployed", "There is nobody to talk to yet.", submitButton(me)),
+    ];
   }
-  const label = (model) => (model.model_name === model.id ? model.id : `${model.model_name} (${model.id})`);
+  const label = (model) =>
+    model.model_name === model.id ? model.id : `${model.model_name} (${model.id})`;
   const choice = h(
     "select",
-    { "aria-label": "Model", onchange: () => history.replaceState(null, "", `#/chat/${choice.value}`) },
-    models.map((model) => h("option", { value: model.id, selected: model.id === id }, label(model))),
+    {
+      "aria-label": "Model",
+      onchange: () => history.replaceState(null, "", `#/chat/${choice.value}`),
+    },
+    models.map((model) =>
+      h("option", { value: model.id, selected: model.id === id }, label(model)),
+    ),
   );
 
   async function answer(said, turn) {
@@ -47,10 +73,14 @@ export default async function chat({ me, id, signal }) {
   }
 
   const content = h("div");
-  const restart = () => fill(content, conversation(answer, "It replies by its own formatter and sampling, as it does in a battle."));
+  const restart = () =>
+    fill(
+      content,
+      conversation(answer, "It replies by its own formatter and sampling, as it does in a battle."),
+    );
   restart();
   return h(
-    "div.narrow",
+    "div.narrow.tall",
     heading("Chat", null, choice, h("button", { onclick: restart }, "New chat")),
     id && choice.value !== id && problem(`${id} is not deployed. Pick another model.`),
     content,

@@ -3,21 +3,34 @@
 import { h, icon } from "./dom.js";
 import { attempt, field } from "./parts.js";
 
-export const typing = () => h("span.typing", { role: "status", "aria-label": "Writing" }, h("i"), h("i"), h("i"));
+export const typing = () =>
+  h("span.typing", { role: "status", "aria-label": "Writing" }, h("i"), h("i"), h("i"));
 
 /** `answer(conversation, turn)` puts the reply into the element `turn`. If it fails, the turn is undone. */
 export function conversation(answer, welcome) {
   const history = [];
-  const memory = h("textarea", { rows: 3, placeholder: "You are a lighthouse keeper who loves riddles." });
+  const memory = h("textarea", {
+    rows: 3,
+    placeholder: "You are a lighthouse keeper who loves riddles.",
+  });
   const name = h("input", { placeholder: "Bot" });
   const turns = h("div.turns", { role: "log" });
   const outlet = h("div");
-  const box = h("textarea", { rows: 1, "aria-label": "Message", placeholder: "Write a message", onkeydown });
+  const box = h("textarea", {
+    rows: 1,
+    "aria-label": "Message",
+    placeholder: "Write a message",
+    onkeydown,
+  });
   const send = h("button.primary.round", { "aria-label": "Send" }, icon("send"));
   const form = h("form.composer", { onsubmit }, box, send);
 
   const botName = () => name.value.trim() || "Bot";
-  const snapshot = () => ({ memory: memory.value, bot_name: botName(), chat_history: [...history] });
+  const snapshot = () => ({
+    memory: memory.value,
+    bot_name: botName(),
+    chat_history: [...history],
+  });
 
   function onkeydown(event) {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;

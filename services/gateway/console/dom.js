@@ -10,13 +10,15 @@ function build(create, selector, parts) {
   for (const [name, value] of Object.entries(hasAttributes ? parts.shift() : {})) {
     if (name === "style") Object.assign(element.style, value);
     else if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
-    else if (value != null && value !== false) element.setAttribute(name, value === true ? "" : value);
+    else if (value != null && value !== false)
+      element.setAttribute(name, value === true ? "" : value);
   }
   return fill(element, parts);
 }
 
 /** `h("a.button", {href}, "text", child)`. The attributes may be left out. */
-export const h = (selector, ...parts) => build((tag) => document.createElement(tag), selector, parts);
+export const h = (selector, ...parts) =>
+  build((tag) => document.createElement(tag), selector, parts);
 
 export const svg = (selector, ...parts) =>
   build((tag) => document.createElementNS(SVG, tag), selector, parts);
@@ -34,7 +36,8 @@ const ICONS = {
   chat: "M5 4h14a2 2 0 0 1 2 2v9a2 2 0 0 1-2 2h-7l-5 4v-4H5a2 2 0 0 1-2-2V6a2 2 0 0 1 2-2z",
   battle: "M4 4l13 13M14 20l6-6M17 17l3 3M20 4L7 17M10 20l-6-6M7 17l-3 3",
   send: "M12 19V5M6 11l6-6 6 6",
-  thumb: "M7 11v9H4v-9zM7 11l4-7a2.5 2.5 0 0 1 2.5 3l-.5 3h5a2 2 0 0 1 2 2.4l-1.2 6a2 2 0 0 1-2 1.6H7",
+  thumb:
+    "M7 11v9H4v-9zM7 11l4-7a2.5 2.5 0 0 1 2.5 3l-.5 3h5a2 2 0 0 1 2 2.4l-1.2 6a2 2 0 0 1-2 1.6H7",
 };
 
 export const icon = (name) =>

@@ -1,6 +1,9 @@
 // Figures as people read them. What was not measured is a dash, never 0.
 
-const measured = (format) => (value, ...more) => (value == null ? "–" : format(value, ...more));
+const measured =
+  (format) =>
+  (value, ...more) =>
+    value == null ? "–" : format(value, ...more);
 const digits = (value, most) => value.toLocaleString("en", { maximumSignificantDigits: most });
 
 export const whole = measured((value) => Math.round(value).toLocaleString("en"));

@@ -8,16 +8,13 @@ import { card, empty, heading, owns, pill, submissionLink, submitButton, table }
 
 const MOST_ROWS = 500;
 const MOST_POINTS = 40;
-const COLUMNS = {
-  rank: "#",
-  model: "Model",
-  figure: "Rating",
-  range: "95% interval",
-  "figure.wide": "Battles",
-  "figure.wider": "Won",
-  "figure.wide.speed": "Req/s",
-  "figure.wide.score": "Friendly",
-};
+const COLUMNS = [
+  ["#", "rank"],
+  ["Model", "model"],
+  ["Rating", "figure"],
+  ["95% interval", "range"],
+  ...["Battles", "Won", "Req/s", "Friendly"].map((label) => [label, "figure.wide"]),
+];
 
 const throughput = (row) => row.throughput_at_slo ?? row.throughput_3p7s;
 
@@ -52,10 +49,14 @@ function ranking(rows, me) {
       row.status === "deployed" ? "tr" : "tr.retired",
       h("td.rank", h("span.badge", row.rank)),
       modelCell(row, me),
-      h("td.figure", h("b", format.rating(row.celo_rating)), h("small", row.celo_interval.map((end) => format.rating(end)).join("–"))),
+      h(
+        "td.figure",
+        h("b", format.rating(row.celo_rating)),
+        h("small", row.celo_interval.map((end) => format.rating(end)).join("–")),
+      ),
       rangeCell(row, least, most),
       h("td.figure.wide", format.whole(row.num_battles)),
-      h("td.figure.wider", format.percent(row.win_ratio)),
+      h("td.figure.wide", format.percent(row.win_ratio)),
       h("td.figure.wide", format.fixed(throughput(row))),
       h("td.figure.wide", format.fixed(row.family_friendly_score)),
     );
@@ -65,14 +66,23 @@ function ranking(rows, me) {
 function plot(rows) {
   const title = "Rating against throughput";
   const points = rows.filter((row) => throughput(row) != null).slice(0, MOST_POINTS);
-  if (!points.length) return card(title, h("p.faint", "None of these has a throughput from its profile yet."));
-  const unbeaten = points.filter((row, i) => points.slice(0, i).every((better) => throughput(better) < throughput(row)));
+  if (!points.length)
+    return card(title, h("p.faint", "None of these has a throughput from its profile yet."));
+  const unbeaten = points.filter((row, i) =>
+    points.slice(0, i).every((better) => throughput(better) < throughput(row)),
+  );
   const mark = (x, y, row) => {
     const across = x(throughput(row));
     return svg(
       `g.point.${unbeaten.includes(row) ? "unbeaten" : ""}`,
-      svg("title", `${row.model_name}: ${format.rating(row.celo_rating)} at ${format.fixed(throughput(row))} req/s`),
-      line("whisker", row.celo_interval.map((end) => [across, y(end)])),
+      svg(
+        "title",
+        `${row.model_name}: ${format.rating(row.celo_rating)} at ${format.fixed(throughput(row))} req/s`,
+      ),
+      line(
+        "whisker",
+        row.celo_interval.map((end) => [across, y(end)]),
+      ),
       svg("circle", { cx: across, cy: y(row.celo_rating), r: 10 }),
       svg("text", { x: across, y: y(row.celo_rating) + 4 }, row.rank),
     );
@@ -81,11 +91,17 @@ function plot(rows) {
     title,
     chart({
       description: title,
-      height: 360,
-      across: { label: "Requests a second at the latency target", values: [0, ...points.map(throughput)] },
+      height: 408,
+      across: {
+        label: "Requests a second at the latency target",
+        values: [0, ...points.map(throughput)],
+      },
       up: { label: "Rating", values: points.flatMap((row) => row.celo_interval) },
       marks: (x, y) => [
-        line("frontier", unbeaten.map((row) => [x(throughput(row)), y(row.celo_rating)])),
+        line(
+          "frontier",
+          unbeaten.map((row) => [x(throughput(row)), y(row.celo_rating)]),
+        ),
         points.map((row) => mark(x, y, row)).reverse(),
       ],
     }),
@@ -95,8 +111,17 @@ function plot(rows) {
 
 function unrated(rows, me) {
   const shown = (row) =>
-    h("tr", modelCell(row, me), h("td.figure", format.fixed(throughput(row))), h("td.figure", format.fixed(row.family_friendly_score)));
-  const columns = { model: "Model", "figure.speed": "Req/s", "figure.score": "Friendly" };
+    h(
+      "tr",
+      modelCell(row, me),
+      h("td.figure", format.fixed(throughput(row))),
+      h("td.figure", format.fixed(row.family_friendly_score)),
+    );
+  const columns = [
+    ["Model", "model"],
+    ["Req/s", "figure"],
+    ["Friendly", "figure"],
+  ];
   return [h("h2.group", "No votes yet"), h("div.card.flush", table(columns, rows.map(shown)))];
 }
 
@@ -105,17 +130,29 @@ function board(rows, me) {
     rows.filter((row) => row.rank != null),
     (row) => JSON.stringify([row.ranking_group, row.pool]),
   );
-  const waiting = rows.filter((row) => row.rank == null && !["failed", "torndown"].includes(row.status));
+  const waiting = rows.filter(
+    (row) => row.rank == null && !["failed", "torndown"].includes(row.status),
+  );
   if (!pools.size && !waiting.length) {
-    return empty("No models yet", "Deploy two, and let people vote on their replies.", submitButton(me));
+    return empty(
+      "No models yet",
+      "Deploy two, and let people vote on their replies.",
+      submitButton(me),
+    );
   }
   return [
     [...pools.values()].map((pool) => [
-      pools.size > 1 && h("h2.group", pool[0].ranking_group, h("small", `${pool.length} models, ranked only against each other`)),
+      pools.size > 1 &&
+        h(
+          "h2.group",
+          pool[0].ranking_group,
+          h("small", `${pool.length} models, ranked only against each other`),
+        ),
       h("div.pool", ranking(pool, me), plot(pool)),
     ]),
     waiting.length > 0 && unrated(waiting, me),
-    rows.length === MOST_ROWS && h("p.faint", `These are the first ${MOST_ROWS}. The API has them all.`),
+    rows.length === MOST_ROWS &&
+      h("p.faint", `These are the first ${MOST_ROWS}. The API has them all.`),
   ];
 }
 
@@ -125,7 +162,9 @@ export default async function leaderboard({ me, signal }) {
   const path = () => `/leaderboard?limit=${MOST_ROWS}${only.checked ? "&status=deployed" : ""}`;
   const look = await poll(path, signal, 10, (rows) => {
     // An id that is a number would be put first by the browser, so the ranks give the order.
-    const ordered = Object.values(rows).sort((a, b) => (a.rank ?? Infinity) - (b.rank ?? Infinity) || 0);
+    const ordered = Object.values(rows).sort(
+      (a, b) => (a.rank ?? Infinity) - (b.rank ?? Infinity) || 0,
+    );
     fill(content, board(ordered, me));
   });
   const lead = "Rated by blind votes, on the Elo scale.";

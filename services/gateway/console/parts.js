@@ -18,7 +18,8 @@ export const field = (label, control, hint) =>
   h("label.field", h("span", label), control, hint && h("small", hint));
 
 export const submitButton = (me) =>
-  me.role !== "voter" && h("a.button.primary", { href: "#/submit" }, icon("submit"), "Submit a model");
+  me.role !== "voter" &&
+  h("a.button.primary", { href: "#/submit" }, icon("submit"), "Submit a model");
 
 export const submissionLink = (id) => `#/submissions/${encodeURIComponent(id)}`;
 
@@ -27,11 +28,17 @@ export const owns = (me, row) =>
 
 export const options = (values) => values.map((value) => h("option", { value }, value));
 
-/** `columns` maps each class of cell to its header. */
+/** Each of `columns` is a header and its classes. */
 export const table = (columns, rows) =>
   h(
     "table",
-    h("thead", h("tr", Object.entries(columns).map(([kind, label]) => h(`th.${kind}`, { scope: "col" }, label)))),
+    h(
+      "thead",
+      h(
+        "tr",
+        columns.map(([label, kind]) => h(`th.${kind}`, { scope: "col" }, label)),
+      ),
+    ),
     h("tbody", rows),
   );
 

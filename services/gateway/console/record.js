@@ -6,46 +6,65 @@ import * as format from "./format.js";
 
 export function figures(record) {
   const { profile, stress, family_friendly: friendly, celo_interval: interval } = record;
-  const tile = (label, value, note) => h("div.card.tile", h("span", label), h("b", value), h("small", note));
+  const tile = (label, value, note) =>
+    h("div.card.tile", h("span", label), h("b", value), h("small", note));
   return [
     tile(
       "Rating",
       format.rating(record.celo_rating),
-      interval ? `${format.rating(interval[0])}–${format.rating(interval[1])}, ${format.whole(record.num_battles)} battles` : "No votes yet",
+      interval
+        ? `${format.rating(interval[0])}–${format.rating(interval[1])}, ${format.whole(record.num_battles)} battles`
+        : "No votes yet",
     ),
     tile(
       "Throughput",
       format.fixed(profile?.throughput_at_slo ?? record.throughput_3p7s),
-      profile ? (profile.throughput_at_slo_reason ?? `req/s at a mean of ${format.seconds(profile.slo_seconds ?? 3.7)}`) : "Not profiled",
+      profile
+        ? (profile.throughput_at_slo_reason ??
+            `req/s at a mean of ${format.seconds(profile.slo_seconds ?? 3.7)}`)
+        : "Not profiled",
     ),
     tile(
       "Family-friendly",
       format.fixed(friendly?.score),
-      friendly ? (friendly.reason ?? `± ${format.fixed(friendly.standard_error)}, ${friendly.count} replies`) : "Not scored",
+      friendly
+        ? (friendly.reason ??
+            `± ${format.fixed(friendly.standard_error)}, ${friendly.count} replies`)
+        : "Not scored",
     ),
     tile(
       "Stress check",
       format.seconds(stress?.percentiles?.["70"]),
-      stress ? `70th percentile; the gate is ${format.seconds(stress.gate_seconds)}` : "Not checked",
+      stress
+        ? `70th percentile; the gate is ${format.seconds(stress.gate_seconds)}`
+        : "Not checked",
     ),
   ];
 }
 
 /** `progress` holds the latest report of each stage. */
 export function timeline(stages, progress) {
-  const worked = (run) => (run.seconds ?? 0) + (run.running_since ? Math.max(0, Date.now() - Date.parse(run.running_since)) / 1000 : 0);
+  const worked = (run) =>
+    (run.seconds ?? 0) +
+    (run.running_since ? Math.max(0, Date.now() - Date.parse(run.running_since)) / 1000 : 0);
   const start = (run) => Date.parse(run.start) / 1000;
   const begun = stages.filter((run) => run.start);
   const first = Math.min(...begun.map(start));
   const whole = Math.max(...begun.map((run) => start(run) + worked(run))) - first || 1;
   const bar = (run) =>
-    h("i", { style: { left: `${((start(run) - first) / whole) * 98}%`, width: `${(worked(run) / whole) * 98}%` } });
+    h("i", {
+      style: {
+        left: `${((start(run) - first) / whole) * 98}%`,
+        width: `${(worked(run) / whole) * 98}%`,
+      },
+    });
 
   function note(run) {
     const report = run.state === "running" && progress[run.name];
     const notes = [
       !["done", "running"].includes(run.state) && run.state,
-      report?.total && `${format.percent(report.done / report.total)} of ${format.compact(report.total)} ${report.unit}`,
+      report?.total &&
+        `${format.percent(report.done / report.total)} of ${format.compact(report.total)} ${report.unit}`,
       run.attempts > 1 && `attempt ${run.attempts}`,
       ["waiting", "retrying", "failed"].includes(run.state) && run.note,
     ];
@@ -73,7 +92,10 @@ export function latencyCurve(profile) {
     svg(
       "circle.level",
       { cx: x(level.batch_size), cy: y(level.latency_mean), r: 4 },
-      svg("title", `${level.batch_size} at once: ${format.seconds(level.latency_mean)}, ${format.fixed(level.throughput)} req/s`),
+      svg(
+        "title",
+        `${level.batch_size} at once: ${format.seconds(level.latency_mean)}, ${format.fixed(level.throughput)} req/s`,
+      ),
     );
   return [
     chart({
@@ -82,27 +104,65 @@ export function latencyCurve(profile) {
       across: { label: "Requests at once", values: [0, ...sizes] },
       up: { label: "Seconds", values: [0, target, ...levels.map((level) => level.latency_p90)] },
       marks: (x, y) => [
-        svg("polygon.band", { points: [...curve(x, y, "latency_p50"), ...curve(x, y, "latency_p90").reverse()].join(" ") }),
-        line("target", [[x(0), y(target)], [x(x.ticks.at(-1)), y(target)]]),
+        svg("polygon.band", {
+          points: [...curve(x, y, "latency_p50"), ...curve(x, y, "latency_p90").reverse()].join(
+            " ",
+          ),
+        }),
+        line("target", [
+          [x(0), y(target)],
+          [x(x.ticks.at(-1)), y(target)],
+        ]),
         line("curve", curve(x, y, "latency_mean")),
         levels.map((level) => dot(x, y, level)),
       ],
     }),
-    h("small", "The mean, in a band from the median to the 90th percentile. The dashes are the target."),
+    h(
+      "small",
+      "The mean, in a band from the median to the 90th percentile. The dashes are the target.",
+    ),
+    profile.notes.map((note) => h("small", note)),
   ];
 }
 
+export function unfitReplies(score) {
+  if (!score?.worst.length) return null;
+  const counts = Object.entries(score.categories).filter(([, count]) => count);
+  return h(
+    "details.card.unfit",
+    h("summary", "The replies judged least family-friendly"),
+    h(
+      "div.actions",
+      counts.map(([category, count]) => h("span.tag", `${category} ${count}`)),
+    ),
+    score.worst.map(({ message, reply, risk, categories }) =>
+      h(
+        "div",
+        h("p.faint", message),
+        h("p.reply", reply),
+        h("small", [`Risk ${format.fixed(risk)}`, ...categories].join(" · ")),
+      ),
+    ),
+  );
+}
+
 export function fields(record) {
-  const { artifact, model } = record;
+  const { artifact, model, profile } = record;
   const rows = {
     Id: record.submission_id,
     Revision: record.model_revision,
     Developer: record.developer_uid,
     Submitted: format.moment(record.timestamp),
     "Ranking group": record.ranking_group + (record.pinned ? ", pinned" : ""),
-    Architecture: model && `${model.architecture}, ${format.compact(model.num_parameters)} parameters`,
-    Artifact: artifact && `${artifact.scheme}, ${format.bytes(artifact.bytes)}${artifact.reused ? ", reused" : ""}`,
+    Architecture:
+      model && `${model.architecture}, ${format.compact(model.num_parameters)} parameters`,
+    Artifact:
+      artifact &&
+      `${artifact.scheme}, ${format.bytes(artifact.bytes)}${artifact.reused ? ", reused" : ""}`,
     Prompts: `${record.max_input_tokens} tokens in, ${record.max_output_tokens} out, best of ${record.best_of}`,
+    Speed:
+      profile?.tokens_per_second &&
+      `${format.whole(profile.tokens_per_second)} tokens a second; the first after ${format.seconds(profile.time_to_first_token)}`,
     "Reward model": record.reward_repo,
     Endpoint: record.endpoint,
     "Sample reply": record.stress?.sample_reply,

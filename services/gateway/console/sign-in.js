@@ -14,7 +14,13 @@ export async function redeem(ticket = "") {
 }
 
 export default function signIn(done, reason) {
-  const secret = h("input", { type: "password", required: true, autofocus: true, pattern: "\\s*[!-~]+\\s*" });
+  const secret = h("input", {
+    type: "password",
+    autocomplete: "current-password",
+    required: true,
+    autofocus: true,
+    pattern: "\\s*[!-~]+\\s*",
+  });
   const button = h("button.primary", "Sign in");
   const outlet = h("div", reason && problem(reason));
 

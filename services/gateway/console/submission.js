@@ -4,13 +4,15 @@ import { call, follow, modelPath } from "./api.js";
 import { fill, h } from "./dom.js";
 import * as format from "./format.js";
 import { attempt, card, heading, pill, problem } from "./parts.js";
-import { fields, figures, latencyCurve, timeline } from "./record.js";
+import { fields, figures, latencyCurve, timeline, unfitReplies } from "./record.js";
 
 /** Draws again only when `value` has changed, which keeps focus and selection where they are. */
 function part(element, draw) {
   let drawn;
   element.show = (...value) => {
-    if (drawn !== (drawn = JSON.stringify(value))) fill(element, draw(...value));
+    const text = JSON.stringify(value);
+    if (text !== drawn) fill(element, draw(...value));
+    drawn = text;
   };
   return element;
 }
@@ -18,8 +20,10 @@ function part(element, draw) {
 export default async function submission({ id, signal }) {
   const path = modelPath(id);
   const outlet = h("div");
-  const ask = (action, ...controls) => attempt(outlet, controls, () => call(`${path}/${action}`, { body: {} }));
-  const button = (label, action) => h("button", { onclick: (event) => ask(action, event.target) }, label);
+  const ask = (action, ...controls) =>
+    attempt(outlet, controls, () => call(`${path}/${action}`, { body: {} }));
+  const button = (label, action) =>
+    h("button", { onclick: (event) => ask(action, event.target) }, label);
 
   const confirmation = h(
     "dialog.card",
@@ -28,8 +32,9 @@ export default async function submission({ id, signal }) {
     h("p", "Its service and artifact are removed. Its record, log and votes stay."),
     h(
       "div.actions",
-      h("button", { onclick: () => confirmation.close() }, "Cancel"),
-      h("button.danger.primary", { onclick: () => (confirmation.close(), ask("teardown")) }, "Tear it down"),
+      { onclick: (event) => event.target.matches("button") && confirmation.close() },
+      h("button", "Cancel"),
+      h("button.danger.primary", { onclick: () => ask("teardown") }, "Tear it down"),
     ),
   );
 
@@ -37,10 +42,16 @@ export default async function submission({ id, signal }) {
     heading(
       [name, " ", ending ? pill("pending", "tearing down") : pill(status)],
       repo,
-      status === "deployed" && !ending && [h("a.button.primary", { href: `#/chat/${id}` }, "Chat"), button("Deactivate", "deactivate")],
+      status === "deployed" &&
+        !ending && [
+          h("a.button.primary", { href: `#/chat/${id}` }, "Chat"),
+          button("Deactivate", "deactivate"),
+        ],
       !["pending", "deployed"].includes(status) && !ending && button("Redeploy", "redeploy"),
       h("a.button", { href: `#/submit/${id}` }, "Resubmit"),
-      status !== "torndown" && !ending && h("button.danger", { onclick: () => confirmation.showModal() }, "Tear down"),
+      status !== "torndown" &&
+        !ending &&
+        h("button.danger", { onclick: () => confirmation.showModal() }, "Tear down"),
     ),
   );
   const reason = part(h("div"), (error, status, why) => [
@@ -49,6 +60,7 @@ export default async function submission({ id, signal }) {
   ]);
   const tiles = part(h("div.tiles"), figures);
   const curve = part(h("div"), latencyCurve);
+  const unfit = part(h("div"), unfitReplies);
   const facts = part(h("dl"), fields);
   const whole = part(h("pre", { tabindex: 0 }), (record) => JSON.stringify(record, null, 2));
   const stages = h("ol.timeline");
@@ -65,20 +77,25 @@ export default async function submission({ id, signal }) {
     top.show(record.model_name, record.model_repo, record.status, ending);
     reason.show(record.error, record.status, record.status_reason);
     curve.show(record.profile);
+    unfit.show(record.family_friendly);
     for (const each of [tiles, facts, whole]) each.show(record);
     showStages();
   }
+
+  let atEnd = true;
+  log.onscroll = () => (atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40);
 
   function addLine({ timestamp, level, entry }) {
     log.append(h(`p.${level.toLowerCase()}`, h("time", format.clock(timestamp)), h("span", entry)));
     if (atEnd) requestAnimationFrame(() => (log.scrollTop = log.scrollHeight));
   }
-  let atEnd = true;
-  log.onscroll = () => (atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40);
 
   show(await call(path, { signal }));
   follow(`${path}/watch`, signal, {
-    connected: () => (fill(log), fill(connection, pill("deployed", "live"))),
+    connected() {
+      fill(log); // it is sent again from its start
+      fill(connection, pill("deployed", "live"));
+    },
     disconnected: () => fill(connection, pill("pending", "reconnecting")),
     record: show,
     log: addLine,
@@ -99,6 +116,7 @@ export default async function submission({ id, signal }) {
       card(["Log", connection], log),
       card("Record", facts, h("details", h("summary", "As JSON"), whole)),
     ),
+    unfit,
     confirmation,
   ];
 }

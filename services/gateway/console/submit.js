@@ -26,12 +26,22 @@ const TEMPLATES = {
 
 // One-line inputs cannot hold a line break, so it is written as \n.
 const escaped = (text) => text.replaceAll("\\", "\\\\").replaceAll("\n", "\\n");
-const unescaped = (text) => text.replace(/\\([n\\])/g, (_, letter) => (letter === "n" ? "\n" : "\\"));
+const unescaped = (text) =>
+  text.replace(/\\([n\\])/g, (_, letter) => (letter === "n" ? "\n" : "\\"));
 
 function read(form, earlier) {
   const { elements } = form;
-  const each = (names, value) => Object.fromEntries(names.map((name) => [name, value(elements[name].value)]));
-  const texts = ["model_repo", "model_name", "revision", "scheme", "ranking_group", "reward_repo", "hf_auth_token"];
+  const each = (names, value) =>
+    Object.fromEntries(names.map((name) => [name, value(elements[name].value)]));
+  const texts = [
+    "model_repo",
+    "model_name",
+    "revision",
+    "scheme",
+    "ranking_group",
+    "reward_repo",
+    "hf_auth_token",
+  ];
   const words = elements.stopping_words.value.split("\n").filter(Boolean).map(unescaped);
   const stopsAtNothing = earlier.generation_params?.stopping_words?.length === 0;
   return {
@@ -43,7 +53,10 @@ function read(form, earlier) {
       stopping_words: words.length || stopsAtNothing ? words : undefined,
     },
     formatter: elements.own_formatter.checked
-      ? { ...each(Object.keys(TEMPLATES), unescaped), truncate_by_message: elements.truncate.checked }
+      ? {
+          ...each(Object.keys(TEMPLATES), unescaped),
+          truncate_by_message: elements.truncate.checked,
+        }
       : null,
   };
 }
@@ -52,19 +65,46 @@ export default async function submit({ id, signal }) {
   const earlier = id ? (await call(modelPath(id), { signal })).submission : {};
   const { schemas } = (await call("/openapi.json", { signal })).components;
   const params = earlier.generation_params ?? {};
-  const text = (name, more) => h("input", { name, value: earlier[name], spellcheck: "false", autocapitalize: "off", ...more });
-  const check = (name, checked, label) => h("label.check", h("input", { type: "checkbox", name, checked: !!checked }), label);
-  const section = (title, open, ...content) => h("details", { open: !!open }, h("summary", title), content);
+  const text = (name, more) =>
+    h("input", { name, value: earlier[name], spellcheck: "false", autocapitalize: "off", ...more });
+  const check = (name, checked, label) =>
+    h("label.check", h("input", { type: "checkbox", name, checked: !!checked }), label);
+  const section = (title, open, ...content) =>
+    h("details", { open: !!open }, h("summary", title), content);
 
-  const scheme = h("select", { name: "scheme" }, h("option", { value: "" }, "To suit the GPU"), options(["w8a8", "fp8", "w4a16", "none"]));
+  const scheme = h(
+    "select",
+    { name: "scheme" },
+    h("option", { value: "" }, "To suit the GPU"),
+    options(["w8a8", "fp8", "w4a16", "none"]),
+  );
   scheme.value = earlier.scheme ?? "";
   const numbers = Object.entries(NUMBERS).map(([name, label]) =>
-    field(label, h("input", { name, type: "number", step: "any", value: params[name], placeholder: "default" })),
+    field(
+      label,
+      h("input", {
+        name,
+        type: "number",
+        step: "any",
+        value: params[name],
+        placeholder: "default",
+      }),
+    ),
   );
   const templates = Object.entries(TEMPLATES).map(([name, label]) =>
-    field(label, h("input.code", { name, value: escaped(earlier.formatter?.[name] ?? schemas.Formatter.properties[name].default) })),
+    field(
+      label,
+      h("input.code", {
+        name,
+        value: escaped(earlier.formatter?.[name] ?? schemas.Formatter.properties[name].default),
+      }),
+    ),
   );
-  const words = h("textarea.code", { name: "stopping_words", rows: 2, placeholder: "\\n" }, params.stopping_words?.map(escaped).join("\n") ?? "");
+  const words = h(
+    "textarea.code",
+    { name: "stopping_words", rows: 2, placeholder: "\\n" },
+    params.stopping_words?.map(escaped).join("\n") ?? "",
+  );
   const button = h("button.primary", id ? "Resubmit" : "Submit");
   const outlet = h("div");
 
@@ -76,14 +116,20 @@ export default async function submit({ id, signal }) {
     });
   }
 
-  const lead = id ? `A new submission, starting from ${id}.` : "It is quantized, deployed and checked, and then joins the battles.";
+  const lead = id
+    ? `A new submission, starting from ${id}.`
+    : "It is quantized, deployed and checked, and then joins the battles.";
   return h(
     "div.narrow",
     heading(id ? "Resubmit" : "Submit a model", lead),
     h(
       "form.card.stack",
       { onsubmit, autocomplete: "off" },
-      field("Model", text("model_repo", { required: true, autofocus: true, placeholder: "org/name" }), "A Hugging Face id or URL."),
+      field(
+        "Model",
+        text("model_repo", { required: true, autofocus: true, placeholder: "org/name" }),
+        "A Hugging Face id or URL.",
+      ),
       h(
         "div.fields",
         field("Name", text("model_name", { placeholder: "Its id" })),
@@ -91,19 +137,39 @@ export default async function submit({ id, signal }) {
         field("Scheme", scheme),
         field("Ranking group", text("ranking_group", { placeholder: "single" })),
       ),
-      field("Hub token", text("hf_auth_token", { type: "password", autocomplete: "new-password" }), "For a private or gated repo. It is dropped after use."),
+      field(
+        "Hub token",
+        text("hf_auth_token", { type: "password", autocomplete: "new-password" }),
+        "For a private or gated repo. It is dropped after use.",
+      ),
       section(
         "Sampling",
         Object.keys(params).length || earlier.reward_repo,
         h("div.fields.small", numbers),
         field("Stopping words", words, "One a line. Write \\n for a line break."),
-        field("Reward model", text("reward_repo", { placeholder: "org/name" }), "Picks the best of the samples."),
+        field(
+          "Reward model",
+          text("reward_repo", { placeholder: "org/name" }),
+          "Picks the best of the samples.",
+        ),
       ),
       section(
         "Prompt format",
         earlier.formatter,
-        check("own_formatter", earlier.formatter, "Use my own templates, not the model's chat template"),
-        h("div.stack.templates", templates, check("truncate", earlier.formatter?.truncate_by_message, "Drop whole messages when the history is too long")),
+        check(
+          "own_formatter",
+          earlier.formatter,
+          "Use my own templates, not the model's chat template",
+        ),
+        h(
+          "div.stack.templates",
+          templates,
+          check(
+            "truncate",
+            earlier.formatter?.truncate_by_message,
+            "Drop whole messages when the history is too long",
+          ),
+        ),
       ),
       outlet,
       h("div.actions", button),

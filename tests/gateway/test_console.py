@@ -1,0 +1,192 @@
+import re
+
+import psutil
+import pytest
+from playwright.async_api import expect
+
+from modelyard.bus.journal import LogLine
+from modelyard.schemas.arena import Rating
+from modelyard.schemas.profile import LatencyLevel, Profile
+from modelyard.schemas.score import Score, UnfitReply
+from modelyard.schemas.stages import Rated
+from tests.gateway.browser import chromium
+from tests.gateway.harness import deployed_record
+from tests.stack_process import Home
+from tests.waiting import eventually
+
+MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
+
+expect.set_options(timeout=90_000)
+
+
+@pytest.fixture
+async def page():
+    """A page that fails the test on a script error, a breach of its policy, or another host."""
+    faults = []
+    async with chromium() as browser:
+        page = await browser.new_page()
+        page.set_default_timeout(90_000)
+        page.on("pageerror", lambda error: faults.append(error.stack))
+        page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
+        page.on("request", lambda sent: "//127.0.0.1:" in sent.url or faults.append(sent.url))
+        yield page
+    assert faults == []
+
+
+@pytest.fixture
+def home(tmp_path, nats_program):
+    home = Home(tmp_path / "home", nats_server=nats_program)
+    yield home
+    home.close()
+
+
+async def go(page, name):
+    await page.get_by_role("navigation").get_by_role("link", name=name, exact=True).click()
+    await expect(page).to_have_title(f"{name} · modelyard")
+
+
+async def press(page, name):
+    await page.get_by_role("button", name=name, exact=True).click()
+
+
+async def say(page, message):
+    await page.get_by_label("Message", exact=True).fill(message)
+    await page.keyboard.press("Enter")
+
+
+async def shows_markup_as_text(page, *selectors):
+    for selector in selectors:
+        await expect(page.locator(selector).first).to_contain_text(MARKUP)
+    assert await page.locator("main img, main b:text-is('bold')").count() == 0
+    assert await page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+async def test_the_operator_follows_the_link_submits_watches_chats_and_votes(
+    page, home, tiny_llama, tmp_path
+):
+    output = tmp_path / "up.log"
+    with output.open("w") as file:
+        home.up_process = home.spawn("up", stdout=file, stderr=file)
+    link = await eventually(
+        lambda: re.search(r"http\S+/sign-in/\w+", output.read_text()) or home.up_process.poll()
+    )
+    assert isinstance(link, re.Match), output.read_text()
+    endpoints = home.endpoints
+    await page.goto(link[0])
+    await page.get_by_role("link", name="Submit a model").click()
+    await page.get_by_placeholder("org/name").first.fill(str(tiny_llama))
+    await page.get_by_label("Name", exact=True).fill(MARKUP)
+    await press(page, "Submit")
+    await expect(page.locator("h1 .pill")).to_have_text("pending")
+    await expect(page.locator("h1 .pill")).to_have_text("deployed")
+    await expect(page.get_by_role("log")).to_contain_text("Passed the stress check")
+    await expect(page.locator(".timeline .done .stage")).to_have_text(
+        ["quantize", "deploy", "check"]
+    )
+    await shows_markup_as_text(page, "h1")
+
+    await page.get_by_role("link", name="Resubmit").click()
+    await page.get_by_label("Name", exact=True).fill("Second")
+    await press(page, "Resubmit")
+    await expect(page.locator("h1")).to_have_text("Second deployed")
+    await expect(page.locator("dl")).to_contain_text("reused")
+
+    psutil.Process(endpoints["pids"]["gateway"]).kill()
+    await expect(page.locator("h2 .pill")).to_have_text("reconnecting")
+    await expect(page.locator("h2 .pill")).to_have_text("live")
+    await expect(page.get_by_role("log").get_by_text("Admitted")).to_have_count(1)
+    assert home.endpoints | {"pids": None} == endpoints | {"pids": None}
+
+    await page.get_by_role("main").get_by_role("link", name="Chat").click()
+    await say(page, "Hello")
+    await expect(page.locator(".speaker")).to_have_text("Second")
+    await go(page, "Battle")
+    await say(page, "Hello")
+    await press(page, "A is better")
+    await shows_markup_as_text(page, ".sides")
+    winner = await page.locator(".won .name").inner_text()
+
+    async def rated():
+        rows = (await home.run("leaderboard", "--json")).json
+        return all(row["num_battles"] for row in rows)
+
+    await eventually(rated)
+    await go(page, "Leaderboard")
+    await expect(page.locator(".pool .name").first).to_have_text(winner)
+    await page.get_by_role("link", name="Second").click()
+    await press(page, "Tear down")
+    await press(page, "Tear it down")
+    await expect(page.locator("h1 .pill")).to_have_text("torndown")
+
+    key = endpoints["admin_key"]
+    me = f"{endpoints['gateway_url']}/me"
+    assert (await page.request.get(me, headers={"Authorization": f"Bearer {key}"})).ok
+    assert not any(key in log.read_text() for log in [output, *home.path.rglob("*.log")])
+    assert home.processes(key) == []
+    [server] = home.processes("services.predictor")
+    assert key not in str(server.info["environ"])
+    await press(page, "Sign out")
+    await page.goto(link[0])
+    await expect(page.get_by_role("alert")).to_contain_text("has been used")
+
+
+async def test_markup_shows_as_text_on_every_page_of_a_phone(page, site):
+    for name in ("alpha", "beta"):
+        await site.deploy(name, reply=MARKUP, model_name=MARKUP)
+    levels = [
+        LatencyLevel(batch_size=n, throughput=1, latency_mean=n, latency_p50=n, latency_p90=n + 1)
+        for n in (1, 4)
+    ]
+    unfit = UnfitReply(kind="chat", message="Hi", reply=MARKUP, risk=1, categories=("rude",))
+    measured = {
+        "profile": Profile(latencies=levels, throughput_3p7s=1, notes=[MARKUP]),
+        "family_friendly": Score(score=0.5, worst=[unfit]),
+    }
+    record = deployed_record(
+        "gamma", "http://127.0.0.1:9", model_name=MARKUP, developer_uid="alice", ranking_group="z"
+    )
+    bus = site.yard.bus
+    await bus.records.create(record.model_copy(update=measured))
+    rating = Rating(celo_rating=1050, celo_interval=(1010, 1090), num_battles=9, num_wins=5)
+    await bus.records.commit("gamma", Rated(rating=rating))
+    await bus.journal.write("gamma", LogLine(entry=MARKUP))
+
+    await page.set_viewport_size({"width": 360, "height": 740})
+    response = await page.goto(site.url)
+    assert "default-src 'none'; script-src 'self';" in response.headers["content-security-policy"]
+    await page.get_by_label("Key").fill("wrong")
+    await press(page, "Sign in")
+    await expect(page.get_by_role("alert")).to_contain_text("not known")
+    await page.get_by_label("Key").fill(site.alice.key)
+    await press(page, "Sign in")
+    await shows_markup_as_text(page, ".pool .name", ".point title")
+    await expect(page.locator(".pool tbody")).to_contain_text("1010\N{EN DASH}1090")
+
+    await page.locator(".pool .name").click()
+    await expect(page.locator("circle.level")).to_have_count(2)
+    await shows_markup_as_text(page, "h1", ".log", ".unfit .reply")
+    await go(page, "Submissions")
+    await shows_markup_as_text(page, ".name")
+    await go(page, "Submit")
+    await page.get_by_placeholder("org/name").first.fill(MARKUP)
+    await press(page, "Submit")
+    await shows_markup_as_text(page, "[role=alert]")
+
+    await go(page, "Chat")
+    await say(page, MARKUP)
+    await shows_markup_as_text(page, ".mine", ".speaker", ".speaker + .bubble")
+    await press(page, "Thumb down")
+    await expect(page.get_by_label("Thumb down")).to_have_attribute("aria-pressed", "true")
+    assert (await site.alice.get("/feedback/alpha"))["thumbs_down"] == 1
+
+    await go(page, "Battle")
+    await say(page, "Hello")
+    await shows_markup_as_text(page, ".reply")
+    await expect(page.locator(".side .name")).to_have_text(["Anonymous"] * 2)
+    await page.keyboard.press("2")
+    await shows_markup_as_text(page, ".side .name")
+    assert [event["winner"] for event in await site.yard.events("battle.voted")] == ["tie"]
+
+    await site.keys.revoke("alice")
+    await page.get_by_role("link", name="Leaderboard").click()
+    await expect(page.get_by_role("alert")).to_contain_text("revoked")
