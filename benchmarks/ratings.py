@@ -7,7 +7,7 @@ python -m benchmarks.ratings history
 
 import argparse
 import json
-import statistics
+import os
 import subprocess
 import sys
 import tempfile
@@ -25,16 +25,22 @@ from threadpoolctl import threadpool_limits
 from benchmarks.ratings_simulation import WINNERS, coverage, long_history, name, random_battles
 from modelyard.arena import bradley_terry
 from modelyard.arena.ratings import Method, rate
+from modelyard.arena.scale import Floats
 from modelyard.arena.tally import Battle, Tally
 from modelyard.schemas.arena import Rating
 
 T = TypeVar("T")
 
 
-def timed(work: Callable[[], T]) -> tuple[float, T]:
-    began = time.perf_counter()
+def timed(work: Callable[[], T]) -> tuple[Floats, T]:
+    """Seconds of wall time and of CPU time, children included, and the result."""
+
+    def clocks() -> Floats:
+        return np.array([time.perf_counter(), sum(os.times()[:4])])
+
+    began = clocks()
     result = work()
-    return time.perf_counter() - began, result
+    return clocks() - began, result
 
 
 def output_of(*command: object) -> Any:
@@ -45,7 +51,7 @@ def rate_rows(rows: list[Battle]) -> dict[str, Rating]:
     return rate(Tally().with_battles(Counter(rows)), Method())
 
 
-def speed(peer: Path, rounds: int = 3) -> None:
+def speed(peer: Path, rounds: int) -> None:
     random = np.random.default_rng(0)
     columns = random_battles(random, random.normal(0, 80, 200), 1_000_000, ties=0.3)
     names = [name(model) for model in range(200)]
@@ -58,26 +64,25 @@ def speed(peer: Path, rounds: int = 3) -> None:
         command = ["leaderboard", "--battles", file, "--json"]
         theirs = [peer, Path(__file__).with_name("ratings_peer.py"), file]
         for _ in range(rounds):
-            seconds["command"].append(timed(partial(output_of, *ours, *command))[0])
-            seconds["script"].append(timed(partial(output_of, *theirs, 1))[0])
+            taken, usual = timed(partial(output_of, *ours, *command))
+            seconds["command"].append(taken)
+            taken, report = timed(partial(output_of, *theirs))
+            seconds["script"].append(taken - report["seconds"]["second"])
             seconds["rows"].append(timed(partial(rate_rows, rows))[0])
-            report = output_of(*theirs, 2)
             for part, taken in report["seconds"].items():
                 seconds[part].append(taken)
         boards = {
-            "the default prior": output_of(*ours, *command),
+            "the default prior": usual,
             "no prior": output_of(*ours, "-s", "rating_prior_points=100000", *command),
         }
-    median = {part: statistics.median(taken) for part, taken in seconds.items()}
+    median = {part: np.median(taken, axis=0) for part, taken in seconds.items()}
     for label, own, other in (
         ("Whole process, from a CSV file", "command", "script"),
         ("From rows in memory, the peer's first call", "rows", "first"),
         ("From rows in memory, the peer already compiled", "rows", "second"),
     ):
-        print(
-            f"{label}: {median[own]:.2f} s, arena-rank {median[other]:.2f} s, "
-            f"{median[other] / median[own]:.1f} times as fast"
-        )
+        for clock, mine, peers in zip(("wall", "CPU"), median[own], median[other], strict=True):
+            print(f"{label}, {clock}: {mine:.2f} s against {peers:.2f} s, {peers / mine:.1f}x")
     for label, board in boards.items():
         own_figures = np.array([[row["celo_rating"], *row["celo_interval"]] for row in board])
         gaps = np.abs(own_figures - [report["ratings"][row["submission_id"]] for row in board])
@@ -119,7 +124,7 @@ def history() -> None:
         size = sum(array.nbytes for array in (tally.pairs, tally.counts, tally.earlier))
         print(
             f"{models:,} models, {300 * models:,} votes: {size / 1e6:.1f} MB of counts, "
-            f"first fit {cold:.2f} s, one more vote {adding + fitting:.2f} s"
+            f"first fit {cold[1]:.2f} s of CPU, one more vote {(adding + fitting)[1]:.2f} s"
         )
     tally = long_history(np.random.default_rng(0), 3000, 900_000)
     with mock.patch.object(bradley_terry, "MOST_BLOCKS", 3000):
@@ -136,13 +141,15 @@ def history() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parts = parser.add_subparsers(dest="part", required=True)
-    parts.add_parser("speed").add_argument("--peer", type=Path, required=True)
+    racing = parts.add_parser("speed")
+    racing.add_argument("--peer", type=Path, required=True)
+    racing.add_argument("--rounds", type=int, default=3)
     parts.add_parser("coverage")
     parts.add_parser("history")
     arguments = parser.parse_args()
     threadpool_limits(1, "blas")  # as the manager and the command do
     if arguments.part == "speed":
-        speed(arguments.peer)
+        speed(arguments.peer, arguments.rounds)
     else:
         {"coverage": coverages, "history": history}[arguments.part]()
 

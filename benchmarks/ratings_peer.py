@@ -10,15 +10,14 @@ from arena_rank.utils.data_utils import PairDataset
 
 
 def main() -> None:
-    began = time.perf_counter()
     table = pd.read_csv(sys.argv[1])
-    seconds = {"read": time.perf_counter() - began}
-    for call in ("first", "second")[: int(sys.argv[2])]:  # the first includes JAX's compilation
-        began = time.perf_counter()
+    seconds = {}
+    for call in ("first", "second"):  # the first includes JAX's compilation
+        wall, cpu = time.perf_counter(), time.process_time()
         battles = PairDataset.from_pandas(table)
         fit = BradleyTerry(len(battles.competitors)).compute_ratings_and_cis(battles)
         figures = [fit[key].tolist() for key in ("ratings", "rating_lower", "rating_upper")]
-        seconds[call] = time.perf_counter() - began
+        seconds[call] = time.perf_counter() - wall, time.process_time() - cpu
     ratings = dict(zip(fit["competitors"], zip(*figures, strict=True), strict=True))
     print(json.dumps({"seconds": seconds, "ratings": ratings}))
 

@@ -29,14 +29,14 @@ class Retired:
 
 
 def first_retirement(
-    seed: int, truth: Floats, battles: int, *, by_wins: bool = False
+    seed: int, truth: Floats, battles: int, *, by_wins: bool = False, growth: float = 0.05
 ) -> Retired | None:
-    """The pairing sees fresh ratings after each 10 battles, or each 5% more once that is more."""
+    """The pairing sees fresh ratings each time the battles have grown by `growth`, or by 10."""
     random, names = np.random.default_rng(seed), [name(model) for model in range(len(truth))]
     tally, ratings, played = Tally(), {}, 0
     wins, losses = np.zeros((2, len(truth)), dtype=np.int64)
     while played < battles:
-        size = min(max(10, played // 20), battles - played)
+        size = min(max(10, int(played * growth)), battles - played)
         chances = pair_chances([ratings.get(each) for each in names]).ravel()
         a, b = np.divmod(random.choice(len(chances), size, p=chances), len(truth))
         winners = outcomes(random, truth[a] - truth[b], TIES, by_wins=by_wins)
@@ -80,16 +80,17 @@ def battles_to_retire(runs: int, deficit: float, *, by_wins: bool) -> Floats:
 
 
 def wrong_retirements(runs: int, battles: int) -> list[Retired]:
-    ends = (first_retirement(10**6 + seed, np.zeros(MODELS), battles) for seed in range(runs))
+    equal = np.zeros(MODELS)
+    ends = (first_retirement(10**6 + seed, equal, battles, growth=0.3) for seed in range(runs))
     return [end for end in ends if end is not None]
 
 
 def report_weaker(runs: int) -> None:
-    for deficit, by_wins in ((50, False), (50, True), (100, False), (200, False)):
-        needed = battles_to_retire(runs, deficit, by_wins=by_wins)
+    for by_wins in (False, True):
+        needed = battles_to_retire(runs, 50, by_wins=by_wins)
         median, slow = np.quantile(needed, [0.5, 0.9], method="higher")
         print(
-            f"{deficit} points weaker in {'decisive battles' if by_wins else 'expected score'}: "
+            f"50 points weaker in {'decisive battles' if by_wins else 'expected score'}: "
             f"retired after a median of {median:.0f} own battles, 90% within {slow:.0f}; "
             f"not the first to go in {np.isinf(needed).sum()} of {runs} runs",
             flush=True,

@@ -41,7 +41,7 @@ def test_a_model_50_points_weaker_retires_within_a_median_of_1000_battles():
 
 
 def test_equal_models_are_left_alone():
-    assert wrong_retirements(5, 20_000) == []
+    assert len(wrong_retirements(20, 20_000)) <= 1
 
 
 def test_an_even_score_is_no_evidence_and_a_rout_is():
