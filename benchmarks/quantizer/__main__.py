@@ -18,7 +18,7 @@ from benchmarks.quantizer.measuring import (
     run_warm,
 )
 from benchmarks.quantizer.overlap import measure_overlap
-from modelyard.services.quantizer.plan import make_plan, warm_up
+from modelyard.services.quantizer.plan import make_plan
 
 SCHEMES = ("w8a8", "fp8", "w4a16")
 ENTRY_POINTS = ("oneshot", "model_free_ptq")
@@ -73,7 +73,6 @@ async def measure_gpu(root: Path) -> None:
 
 
 async def main(options: argparse.Namespace, root: Path) -> None:
-    warm_up()
     if "speed" in options.parts:
         for name in options.models:
             model = generate(root, name) if name == "1B" else real_model()

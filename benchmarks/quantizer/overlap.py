@@ -41,7 +41,7 @@ async def measure_overlap(root: Path) -> None:
 
             clear(out)
             started = time.perf_counter()
-            plan = await make_plan(_REPO, revision=None, scheme="w8a8", hub_url=hub.url, token="-")
+            plan = await make_plan(_REPO, revision=None, scheme="w8a8", hub_url=hub.url, token="")
             await build_artifact(plan, store, out.name, device="cpu")
             stage = time.perf_counter() - started
             print_row(f"{down}, {up}", *legs, stage, stage / max(legs))
@@ -49,7 +49,7 @@ async def measure_overlap(root: Path) -> None:
 
 
 async def _download(url: str, root: Path) -> float:
-    plan = await make_plan(_REPO, revision=None, scheme="w8a8", hub_url=url, token="-")
+    plan = await make_plan(_REPO, revision=None, scheme="w8a8", hub_url=url, token="")
     started = time.perf_counter()
     async with plan.sources[0].connected():
         for shard in divide(plan.weights):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from modelyard.errors import PermanentError
+from modelyard.schemas.extent import check_extent
 from modelyard.services.quantizer.sources import SourceFile, refuse_lfs_pointer
 from modelyard.threads import off_loop
 
@@ -21,6 +22,7 @@ ITEM_BYTES = {
 FLOAT_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+_MOST_VALUES = 2_000_000  # a tensor takes about ten
 _FIRST_READ_BYTES = 64 << 10  # holds most headers, which saves a request
 _MAX_DIMENSIONS = 8
 
@@ -103,9 +105,11 @@ def truncated(file: SourceFile, needed: int) -> PermanentError:
 
 def _parse(file: SourceFile, text: bytes) -> dict[str, Stored]:
     try:
-        entries = json.loads(text.decode())
-    except (ValueError, RecursionError) as error:
-        raise damaged(file, "its header is not JSON") from error
+        header = text.decode()
+        check_extent(header, _MOST_VALUES)
+        entries = json.loads(header)
+    except ValueError as error:
+        raise damaged(file, f"its header is not JSON that can be read ({error})") from error
     if not isinstance(entries, dict):
         raise damaged(file, "its header is not a JSON object")
     entries.pop("__metadata__", None)

@@ -224,7 +224,8 @@ async def open_repo(name: str, revision: str | None, token: str | None, url: str
     if constants.HF_HUB_OFFLINE and url is None:
         return await off_loop(lambda: _open_snapshot(name, revision))
     url = url or os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
-    repo = _Repo(url.rstrip("/"), name, revision or "main", token or await off_loop(get_token))
+    token = await off_loop(get_token) if token is None else token
+    repo = _Repo(url.rstrip("/"), name, revision or "main", token)
     async with repo.connected():
         try:
             listed = await _pin_and_list(repo)

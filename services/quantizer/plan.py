@@ -108,6 +108,7 @@ async def make_plan(
 ) -> Plan:
     """Plan the artifact of a Hub id, `id@revision`, Hub URL or folder.
 
+    With no `token` the machine's own is used, and with an empty one none.
     Raises PermanentError for a model that cannot be served, TemporaryError for the Hub's trouble.
     """
     async with AsyncExitStack() as stack:
@@ -151,13 +152,6 @@ async def make_plan(
         small_files=configs | tokenizer.files,
         sources=opener.opened,
     )
-
-
-def warm_up() -> None:
-    """Do the slow imports now, so that no submission waits for them. Blocks for seconds."""
-    for module in ("hub", "build", "torch_kernel", "architecture", "verify"):
-        importlib.import_module(f"{__package__}.{module}")
-    importlib.import_module("transformers.models.auto.tokenization_auto")
 
 
 def _tokenizer_hints(config: dict[str, object]) -> dict[str, object]:

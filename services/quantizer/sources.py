@@ -16,9 +16,11 @@ import xxhash
 
 from modelyard.documents import decode_text
 from modelyard.errors import PermanentError, TemporaryError
+from modelyard.schemas.extent import check_extent
 from modelyard.threads import off_loop
 
 MAX_SMALL_FILE_BYTES = 128 << 20
+_MOST_VALUES = 5_000_000  # the largest tokenizers have two million
 LFS_POINTER = b"version https://git-lfs"
 
 _HASH_PIECE_BYTES = 64 << 20
@@ -167,7 +169,9 @@ def hash_file(path: Path, stop: threading.Event, span: range | None = None) -> s
 
 def parse_json(name: str, data: bytes) -> dict[str, Any]:
     try:
-        document = json.loads(decode_text(data))
+        text = decode_text(data)
+        check_extent(text, _MOST_VALUES)
+        document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise PermanentError(
             "damaged_file", f"{name} is not valid JSON ({error}). Correct it or save it again."
