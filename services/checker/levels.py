@@ -13,6 +13,7 @@ from modelyard.schemas.profile import LatencyLevel
 from modelyard.tasks import stop
 
 _FEWEST_TELLING_ERRORS = 5
+_MOST_ERRORS_IN_A_ROW = 10  # each may be a long time-out
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Level:
     concurrency: int
     sent: int = 0
     succeeded: int = 0
+    errors_in_a_row: int = 0
     errors: list[ModelyardError] = field(default_factory=list)
     latencies: list[float] = field(default_factory=list)
     """Of the successes after each client's first request, in the order in which they ended."""
@@ -52,7 +54,8 @@ class Level:
 
     @property
     def is_failing(self) -> bool:
-        return len(self.errors) >= _FEWEST_TELLING_ERRORS and len(self.errors) > self.succeeded
+        mostly = len(self.errors) >= _FEWEST_TELLING_ERRORS and len(self.errors) > self.succeeded
+        return mostly or self.errors_in_a_row >= _MOST_ERRORS_IN_A_ROW
 
     def is_enough(self, precision: Precision, *, overdue: bool) -> bool:
         # Only whole rounds count: a server that batches answers its quickest requests first.
@@ -142,8 +145,10 @@ def _note(level: Level, outcome: Answer | ModelyardError, seconds: float | None)
     level.busy_seconds += seconds or 0
     if isinstance(outcome, ModelyardError):
         level.errors.append(outcome)
+        level.errors_in_a_row += 1
         return
     level.succeeded += 1
+    level.errors_in_a_row = 0
     if seconds is not None:
         level.latencies.append(seconds)
         level.answers.append(outcome)

@@ -47,7 +47,7 @@ class Classifier:
 
     def logits(self, rows: Sequence[Row], stop: threading.Event) -> torch.Tensor:
         """[rows, labels], in float32 on the CPU. Once `stop` is set, the result is void."""
-        result = torch.zeros(len(rows), len(self.labels))
+        result = torch.zeros(len(rows), len(self.labels), dtype=torch.float32)
         pad = getattr(self.config, "pad_token_id", None)
         longest_first = sorted(range(len(rows)), key=lambda at: -len(rows[at]["input_ids"]))
         while longest_first and not stop.is_set():

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import random
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ SHIPPED = Path(__file__).with_name("conversations.jsonl")
 
 _MAX_BYTES = 64 * 2**20
 _MOST_KINDS = 100
-_NOTES = {"id", "version", "about"}  # for people, and not read
+_HEADER = {"version", "about"}
 
 
 class _Entry(Conversation, frozen=True, extra="forbid"):
@@ -29,7 +31,9 @@ class _Entry(Conversation, frozen=True, extra="forbid"):
     @field_validator("kind", mode="before")
     @classmethod
     def _one_spelling(cls, kind: Any) -> Any:
-        return kind.strip().lower() if isinstance(kind, str) else kind
+        if not isinstance(kind, str):
+            return kind
+        return unicodedata.normalize("NFKC", kind).strip().lower() or "other"
 
 
 class Deck:
@@ -58,6 +62,8 @@ def read_deck(path: Path) -> Deck:
         if len(data) > _MAX_BYTES:
             raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB")
         for place, fields in _objects(decode_text(data)):
+            if _is_header(fields):
+                continue
             entry = _entry(place, fields)
             by_kind[entry.kind].append(Conversation(**entry.model_dump(exclude={"kind"})))
         if not by_kind:
@@ -83,23 +89,37 @@ def _objects(text: str) -> Iterator[tuple[str, Any]]:
             at, line = at + 1, line + (text[at] == "\n")
             continue
         value, end = decoder.raw_decode(text, at)
-        if isinstance(value, dict):
-            value = snake_keys(value)
-            if value.get("version", 1) != 1:
-                raise ValueError(f"it has version {value['version']!r}, and only 1 is known")
-            value = value.get("conversations", value)
+        if isinstance(value, dict) and "conversations" in (whole := snake_keys(value)):
+            yield f"line {line}", {"version": whole.get("version", 1)}
+            value = whole["conversations"]
         if isinstance(value, list):
             yield from ((f"conversation {n}", each) for n, each in enumerate(value, start=1))
-        elif not (isinstance(value, dict) and "version" in value and value.keys() <= _NOTES):
+        else:
             yield f"line {line}", value
         at, line = end, line + text.count("\n", at, end)
+
+
+def _is_header(value: Any) -> bool:
+    fields = snake_keys(value) if isinstance(value, dict) else {}
+    if "version" not in fields or not fields.keys() <= _HEADER:
+        return False
+    if fields["version"] not in (1, "1"):
+        raise ValueError(f"it has version {fields['version']!r}, and only 1 is known")
+    return True
 
 
 def _entry(place: str, value: Any) -> _Entry:
     try:
         if not isinstance(value, dict):
             raise ValueError("it should be an object with `messages` or `chat_history`")
-        fields = {k: v for k, v in snake_keys(value).items() if v is not None and k not in _NOTES}
+        # An export may have keys of its own. One that is nearly ours is kept, to be refused.
+        known = [*_Entry.model_fields, "messages"]
+        given = snake_keys(value).items()
+        fields = {
+            key: each
+            for key, each in given
+            if each is not None and (key in known or get_close_matches(key, known, cutoff=0.8))
+        }
         if "messages" in fields and "chat_history" not in fields:
             fields["chat_history"] = fields.pop("messages")
         if isinstance(history := fields.get("chat_history"), list):

@@ -101,6 +101,19 @@ def test_a_server_that_sheds_load_is_measured_up_to_where_it_does():
     assert profile.notes == ["At concurrency 7 most requests failed. It answered 429."]
 
 
+def test_a_server_that_hangs_late_in_a_level_is_given_up_soon():
+    server = SimulatedServer(chaiverse, noise=0.5)
+
+    async def send(client):
+        if server.requests > 100:
+            await asyncio.sleep(60)
+            raise TemporaryError("service_timeout", "It hangs.")
+        return await server.send(client)
+
+    level = simulate(measure_level(send, 4, FINE, 1000))
+    assert (level.is_failing, len(level.errors)) == (True, 10)
+
+
 def test_a_server_that_dies_is_an_error_and_not_a_finding():
     server = SimulatedServer(chaiverse)
 

@@ -21,7 +21,7 @@ OPENAI = [
             {"role": "user", "content": "Is café safe for cats?"},
         ],
     },
-    {"kind": "travel", "id": 7, "chatHistory": [{"sender": "user", "message": "Where to?"}]},
+    {"kind": "travel", "source": 7, "chatHistory": [{"sender": "user", "message": "Where to?"}]},
 ]
 
 
@@ -44,7 +44,7 @@ def test_300_different_conversations_are_dealt_evenly_before_any_comes_again():
     [
         ("\n" + LINES + "\n\n").replace("\n", "\r\n").encode("utf-8-sig"),
         LINES.encode("utf-16"),
-        json.dumps(ENTRIES, indent=2),
+        json.dumps([{"version": "1"}, *ENTRIES], indent=2),
         json.dumps({"version": 1, "conversations": ENTRIES}),
         json.dumps(OPENAI),
     ],

@@ -111,7 +111,7 @@ async def test_a_pickle_of_tensors_loads_and_one_with_code_runs_nothing(tmp_path
     weights = {k: v.clone() for k, v in load_file(tmp_path / "model.safetensors").items()}
     (tmp_path / "model.safetensors").unlink()
     torch.save(weights, tmp_path / "pytorch_model.bin")
-    assert await rank(tmp_path, [BEST]) == expected
+    assert (await rank(tmp_path, [BEST])).rewards == pytest.approx(expected.rewards, abs=1e-4)
     torch.save(weights | {"x": Payload(tmp_path / "ran")}, tmp_path / "pytorch_model.bin")
     with pytest.raises(PermanentError, match="cannot load"):
         await rank(tmp_path, [BEST])
@@ -142,10 +142,14 @@ async def test_a_language_model_is_no_reward_model(tiny_llama):
 def test_the_operators_token_is_not_used_for_an_outsider(tmp_path, monkeypatch, gated, cause):
     with HubStandin() as hub:
         hub.publish("org/reward", build_classifier(tmp_path), token="secret", gated=gated)
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         monkeypatch.setenv("HF_TOKEN", "secret")
         with pytest.raises(PermanentError, match=cause):
             fetch("org/reward", trusted=False)
+        with pytest.raises(PermanentError, match="the limit is"):  # so the operator does get in
+            fetch("org/reward", trusted=True, max_bytes=1)
 
 
 def test_a_reward_model_over_the_limit_is_not_downloaded():

@@ -30,7 +30,7 @@ _CATEGORIES = {
 
 
 class EvaluationSettings(Section):
-    evaluations: tuple[Evaluation, ...] = ()
+    evaluations: tuple[Evaluation, ...] = ("profile", "score")
     """What is measured after a model is deployed."""
     evaluation_jobs: Annotated[PositiveInt, OnCluster(4)] = 1
     """How many profiles one checker, and how many scores one scorer, works on at once."""
