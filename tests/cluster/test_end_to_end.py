@@ -17,13 +17,14 @@ from tests.stores.s3_server import ROOT_KEYS
 from tests.waiting import eventually
 
 TOKEN, ADMIN_KEY = "0123-starts-like-a-number", "an-admin-key-for-this-test"
-RESTRICTED = {"pod-security.kubernetes.io/warn": "restricted"}
+POD_SECURITY = "pod-security.kubernetes.io/warn"
 
 
 def install(plane, namespace, objects):
-    plane.make_namespace(namespace, **RESTRICTED)
+    plane.make_namespace(namespace, **{POD_SECURITY: "restricted"})
     for thing in objects.values():
         plane.apply(thing)
+    plane.make_namespace(namespace, **{POD_SECURITY: "baseline"})  # vLLM's image runs as root
 
 
 @pytest.fixture(scope="module")
@@ -130,7 +131,7 @@ async def test_the_charts_pods_take_a_model_through_s3_to_deployed_and_torndown(
         Client(f"nats://{TOKEN}@{pods.addresses['nats']}:4222") as client,
     ):
         submission_id = (await client.submit(tiny_llama)).submission_id
-        record = await client.wait(submission_id)
+        record = await asyncio.wait_for(client.wait(submission_id), 240)
         assert (record.status, record.error, record.stress.passed) == ("deployed", None, True)
         assert record.artifact.uri.startswith(f"s3://{pods.bucket}/modelyard/")
         assert record.gpu_counts == {"nvidia.com/gpu": 1}

@@ -21,7 +21,6 @@ from modelyard.serving.kserve.template import gpu_counts, render
 from modelyard.settings import Settings
 
 _LOOK_SECONDS = 5  # a pod that cannot start changes nothing on its InferenceService
-_CRASHES_TO_FAIL = 2  # one may be bad luck, and the kubelet tries again within seconds
 
 
 class KServeServing:
@@ -47,7 +46,7 @@ class KServeServing:
         await self._api.apply(SERVICES, manifest, manager=manager, force=bool(existing))
 
     async def wait_ready(self, spec: ServiceSpec, report: Report | None = None) -> Ready:
-        earlier_crashes: dict[tuple[str, str], int] | None = None
+        first_seen: dict[tuple[str, str], int] = {}  # a restored service's pod has a past
         while True:
             try:
                 seen, pods = await self._named(spec.id), await self._pods(spec.id)
@@ -63,14 +62,11 @@ class KServeServing:
             current = [
                 p for p in pods.items if id_of(p) == spec.id and not status.is_terminating(p)
             ]
-            crashes = list(status.crashes(current))
-            if earlier_crashes is None:
-                earlier_crashes = {(crash.pod, crash.container): crash.count for crash in crashes}
             holdup = status.holdup(service, current)
-            for crash in crashes:
+            for crash in status.crashes(current):
                 failure = crash.error(await self._log(crash))
-                earlier = earlier_crashes.get((crash.pod, crash.container), 0)
-                if crash.count - earlier >= _CRASHES_TO_FAIL:
+                # One crash may be bad luck, and the kubelet tries again by itself.
+                if crash.count > first_seen.setdefault((crash.pod, crash.container), crash.count):
                     raise failure
                 holdup = Holdup(failure.code, failure.message)
             await _tell(report, holdup)
