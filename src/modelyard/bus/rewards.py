@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from itertools import accumulate
 from typing import Any, Literal, Self
@@ -22,6 +24,7 @@ from modelyard.tasks import stop
 log = structlog.get_logger()
 
 SUBJECT = "modelyard.rewards"
+_DEFAULT_KEPT_SECONDS = 2
 _CHARACTERS = 16_384  # more than a reward model reads, and far less than a message may hold
 
 
@@ -54,6 +57,8 @@ class RewardLine:
     def __init__(self, link: Link, defaults: Table[_Default]) -> None:
         self._nats = link.nats
         self._defaults = defaults
+        self._default: _Default | None = None
+        self._read_at = -math.inf
 
     @classmethod
     async def open(cls, link: Link) -> Self:
@@ -61,8 +66,12 @@ class RewardLine:
 
     async def default_repo(self) -> str | None:
         """The installation's reward model. A client's own settings need not be the scorer's."""
-        default = await self._defaults.get("default")
-        return default.reward_repo if default else None
+        if self._nats.is_connected and time.monotonic() - self._read_at > _DEFAULT_KEPT_SECONDS:
+            with contextlib.suppress(TimeoutError):  # a chat goes on while the bus is away
+                async with asyncio.timeout(1):
+                    self._default = await self._defaults.get("default")
+            self._read_at = time.monotonic()
+        return self._default.reward_repo if self._default else None
 
     async def ask(
         self, submission_id: str, conversation: Conversation, replies: Sequence[str], seconds: float
