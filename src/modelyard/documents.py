@@ -16,6 +16,10 @@ MAX_DOCUMENT_DEPTH = 16
 
 SYNTAXES = {".json": "json", ".yaml": "yaml", ".yml": "yaml", ".toml": "toml"}
 
+# tomllib takes memory by the square of a dotted key's parts.
+_ENDLESS_KEY = re.compile(
+    r"""(?:\.[ \t]*+(?:[\w-]++|'[^'\n]*+'|"(?:[^"\\\n]|\\.)*+")[ \t]*+){100}"""
+)
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -42,7 +46,8 @@ def read_document(path: Path, *, syntax: str | None = None) -> dict[str, Any]:
     except OSError as error:
         raise PermanentError("bad_file", f"Cannot read {path}: {error.strerror}.") from error
     except RecursionError as error:
-        raise PermanentError("bad_file", f"Cannot read {path}: it is nested too deeply.") from error
+        message = f"Cannot read {path}: it is nested too deeply. The limit is {MAX_DOCUMENT_DEPTH}."
+        raise PermanentError("bad_file", message) from error
     except ValueError as error:
         raise PermanentError("bad_file", f"Cannot read {path}: {error}.") from error
 
@@ -81,22 +86,27 @@ def _parse(text: str, syntax: str) -> Any:
     if syntax == "json":
         return json.loads(text, object_pairs_hook=unique_keys)
     if syntax == "toml":
+        if _ENDLESS_KEY.search(text):
+            raise RecursionError
         return tomllib.loads(text)
     from modelyard.plain_yaml import load_yaml  # PyYAML would slow every command's start
 
-    return load_yaml(text)
+    return load_yaml(text, MAX_DOCUMENT_VALUES)
 
 
 def _check_extent(document: Any) -> None:
     """Refuse what is small on disk and huge in memory, as YAML's aliases allow."""
-    pending = [(document, 1)]
-    for _ in range(MAX_DOCUMENT_VALUES):
-        if not pending:
-            return
+    pending, values, characters = [(document, 1)], 1, 0
+    while pending:
         value, depth = pending.pop()
         if depth > MAX_DOCUMENT_DEPTH:
             raise RecursionError
         if isinstance(value, dict | list):
-            inner = value.values() if isinstance(value, dict) else value
+            values += len(value)
+            inner = [*value, *value.values()] if isinstance(value, dict) else value
             pending += [(each, depth + 1) for each in inner]
-    raise ValueError(f"it holds more than {MAX_DOCUMENT_VALUES:,} values")
+        characters += len(value) if isinstance(value, str) else 0
+        if values > MAX_DOCUMENT_VALUES:
+            raise ValueError(f"it holds more than {MAX_DOCUMENT_VALUES:,} values")
+        if characters > MAX_DOCUMENT_BYTES:
+            raise ValueError(f"its aliases make it larger than {MAX_DOCUMENT_BYTES // 1024} KiB")

@@ -1,19 +1,23 @@
-"""Append-only streams: writing once, and reading in order."""
+"""Append-only streams: writing once, reading in order, and copying whole."""
 
 import contextlib
-from collections.abc import AsyncGenerator
+import json
+from collections.abc import AsyncGenerator, AsyncIterable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import nats.errors
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext, api
+from nats.js.errors import APIError
 
 from modelyard.bus.link import Link
 from modelyard.errors import PermanentError
 
 _BATCH = 256
 _HEADER_BYTES = 512
+_COPY_SECONDS = 600  # the server answers the last chunk only once it has unpacked them all
 
 
 def check_size(link: Link, what: str, body: bytes) -> None:
@@ -70,6 +74,44 @@ class Stream:
                 return
             finally:
                 await self._discard(reader, info.name)
+
+    async def describe(self) -> dict[str, Any]:
+        """Its `config` and `state` in the server's own words, as `restore` takes them."""
+        info = await self._ask(f"{api.DEFAULT_PREFIX}.STREAM.INFO.{self.name}")
+        return {"config": info["config"], "state": info["state"]}
+
+    async def snapshot(self) -> AsyncGenerator[bytes]:
+        """The server's own copy, which keeps sequences, times and the consumers' places."""
+        inbox = self.link.nats.new_inbox()
+        chunks = await self.link.nats.subscribe(inbox)
+        try:
+            request = json.dumps({"deliver_subject": inbox}).encode()
+            await self._ask(f"{api.DEFAULT_PREFIX}.STREAM.SNAPSHOT.{self.name}", request)
+            while (chunk := await chunks.next_msg(timeout=30)).data:
+                yield chunk.data
+                if chunk.reply:
+                    await self.link.nats.publish(chunk.reply)
+            if (status := (chunk.headers or {}).get("Status", "204")) != "204":
+                raise APIError(code=int(status), description="the snapshot was cut short")
+        finally:
+            with contextlib.suppress(nats.errors.Error):
+                await chunks.unsubscribe()
+
+    async def restore(self, description: dict[str, Any], snapshot: AsyncIterable[bytes]) -> None:
+        request = json.dumps(description).encode()
+        begun = await self._ask(f"{api.DEFAULT_PREFIX}.STREAM.RESTORE.{self.name}", request)
+        async for chunk in snapshot:
+            await self._ask(begun["deliver_subject"], chunk)
+        await self._ask(begun["deliver_subject"], seconds=_COPY_SECONDS)
+
+    async def _ask(self, subject: str, body: bytes = b"", seconds: float = 30) -> dict[str, Any]:
+        reply = (await self.link.nats.request(subject, body, timeout=seconds)).data
+        if reply.startswith(b"-ERR"):
+            raise APIError(description=reply.decode(errors="replace"))
+        answer: dict[str, Any] = json.loads(reply or b"{}")
+        if "error" in answer:
+            APIError.from_error(answer["error"])
+        return answer
 
     async def _discard(self, reader: JetStreamContext.PullSubscription, consumer: str) -> None:
         # The answer is not awaited: an idle consumer expires anyway.
