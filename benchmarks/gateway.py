@@ -134,9 +134,8 @@ async def compare(session: aiohttp.ClientSession, server: VllmStandin, rounds: i
             ]
             alone, behind = map(statistics.median, zip(*pairs[WARM_UP:], strict=True))
             added = statistics.quantiles((b - a for a, b in pairs[WARM_UP:]), n=10)
-            print(
-                f"{name:30}{alone:8.2f}{behind:9.2f}{behind / alone:7.1f}{added[4]:7.2f}{added[8]:11.2f}"
-            )
+            medians = f"{alone:8.2f}{behind:9.2f}{behind / alone:7.1f}"
+            print(f"{name:30}{medians}{added[4]:7.2f}{added[8]:11.2f}")
 
 
 async def lists(session: aiohttp.ClientSession, yard: Yard) -> None:

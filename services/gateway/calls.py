@@ -12,7 +12,7 @@ from modelyard.bus.votes import Votes
 from modelyard.schemas.keys import Key
 from modelyard.schemas.record import Record
 from modelyard.services.gateway.callers import Callers
-from modelyard.services.gateway.catalog import Catalog
+from modelyard.services.gateway.catalog import Catalog, Listing
 from modelyard.services.gateway.inference import Inference
 from modelyard.services.gateway.matchmaker import Matchmaker
 from modelyard.services.gateway.quota import Quota
@@ -42,6 +42,8 @@ class Call:
     request: web.Request
     caller: Key | None
     """None only on a route that is open to anyone."""
+    owned: Record | None = None
+    """The record of the path, on a route for its owner."""
 
     @property
     def key(self) -> Key:
@@ -54,9 +56,9 @@ class Call:
 
     @property
     def record(self) -> Record:
-        """That of the path, on a route for its owner. It is no older than the request."""
-        return self.gateway.catalog.records[self.submission_id]
+        assert self.owned is not None
+        return self.owned
 
-    def owns(self, record: Record) -> bool:
+    def owns(self, record: Record | Listing) -> bool:
         key = self.key
         return key.role == "admin" or (key.role == "developer" and record.developer_uid == key.name)

@@ -1,35 +1,71 @@
-"""Every record, in memory."""
+"""A little of every record in memory, and the whole of those that are serving."""
 
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Self
 
-from modelyard.bus.link import Link
+from modelyard.arena.leaderboard import Row, leaderboard
+from modelyard.bus import Bus
 from modelyard.bus.mirror import Mirror
 from modelyard.errors import PermanentError
-from modelyard.schemas.record import Record
+from modelyard.schemas.record import Record, Status
+from modelyard.schemas.stages import Stage
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """What lists, the leaderboard and the quota read of a record."""
+
+    submission_id: str
+    developer_uid: str | None
+    timestamp: datetime
+    status: Status
+    stage: Stage | None
+    reward_repo: str | None
+    model_num_parameters: int | None
+    admission_key: str
+    is_live: bool
+    row: Row
+
+    @classmethod
+    def of(cls, record: Record) -> Self:
+        return cls(
+            submission_id=record.submission_id,
+            developer_uid=record.developer_uid,
+            timestamp=record.timestamp,
+            status=record.status,
+            stage=record.stage,
+            reward_repo=record.reward_repo,
+            model_num_parameters=record.model_num_parameters,
+            admission_key=record.ledger.admission_key,
+            is_live=record.status in ("pending", "deployed") and not record.is_being_torn_down,
+            row=leaderboard([record])[0],
+        )
 
 
 class Catalog:
     """It trails the bus by a moment. After `mirror.catch_up()` it does not."""
 
-    def __init__(self, link: Link) -> None:
-        self.mirror = Mirror(link, "records", Record, self._note)
-        self.records: dict[str, Record] = {}
+    def __init__(self, bus: Bus) -> None:
+        self.mirror = Mirror(bus.link, "records", Record, self._note)
+        self.listings: dict[str, Listing] = {}
         self.serving: dict[str, Record] = {}
-        self._by_developer: defaultdict[str | None, dict[str, Record]] = defaultdict(dict)
+        self._records = bus.records
+        self._by_developer: defaultdict[str | None, dict[str, Listing]] = defaultdict(dict)
 
-    def of_developer(self, developer_uid: str) -> Collection[Record]:
+    def of_developer(self, developer_uid: str) -> Collection[Listing]:
         return self._by_developer[developer_uid].values()
 
-    async def find(self, submission_id: str) -> Record | None:
-        """The record as of some moment. Only an unknown id waits on the bus."""
-        if submission_id not in self.records:
+    async def find(self, submission_id: str) -> Listing | None:
+        """Only an unknown id waits on the bus."""
+        if submission_id not in self.listings:
             await self.mirror.catch_up()
-        return self.records.get(submission_id)
+        return self.listings.get(submission_id)
 
     async def current(self, submission_id: str) -> Record:
-        await self.mirror.catch_up()
-        if record := self.records.get(submission_id):
+        if record := await self._records.get(submission_id):
             return record
         raise PermanentError("not_found", f"There is no submission {submission_id[:64]}.")
 
@@ -43,10 +79,10 @@ class Catalog:
     def _note(self, submission_id: str, record: Record | None) -> None:
         self.serving.pop(submission_id, None)
         if record is None:
-            if gone := self.records.pop(submission_id, None):
+            if gone := self.listings.pop(submission_id, None):
                 del self._by_developer[gone.developer_uid][submission_id]
             return
-        self.records[submission_id] = record
-        self._by_developer[record.developer_uid][submission_id] = record
+        listing = self.listings[submission_id] = Listing.of(record)
+        self._by_developer[record.developer_uid][submission_id] = listing
         if record.is_serving:
             self.serving[submission_id] = record

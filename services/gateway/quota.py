@@ -19,7 +19,7 @@ from modelyard.schemas.events import Request
 from modelyard.schemas.keys import Key
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import now
-from modelyard.services.gateway.catalog import Catalog
+from modelyard.services.gateway.catalog import Catalog, Listing
 
 R = TypeVar("R", bound=Request)
 
@@ -61,12 +61,8 @@ class Quota:
             return None
         return self._usual if key.live_models is None else key.live_models
 
-    def live(self, key: Key) -> list[Record]:
-        return [
-            record
-            for record in self._catalog.of_developer(key.name)
-            if record.status in ("pending", "deployed") and not record.is_being_torn_down
-        ]
+    def live(self, key: Key) -> list[Listing]:
+        return [listing for listing in self._catalog.of_developer(key.name) if listing.is_live]
 
     async def within(self, key: Key, request: R, send: Callable[[R], Awaitable[Record]]) -> Record:
         """Send a request that makes a model live, if the key has room for it."""
@@ -88,7 +84,7 @@ class Quota:
             seen = await self._table.get(_entry(key)) or Holds()
             holds = [*[other for other in seen.holds if await self._is_open(other)], hold]
             await self._catalog.mirror.catch_up()  # after the receipts: it has what they admitted
-            live = {record.ledger.admission_key: record.submission_id for record in self.live(key)}
+            live = {each.admission_key: each.submission_id for each in self.live(key)}
             held = {h.submission_id or live.get(h.receipt_key, h.receipt_key) for h in holds}
             if len(held.union(live.values())) > limit:
                 raise PermanentError(

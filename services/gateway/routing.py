@@ -5,7 +5,7 @@ import contextlib
 import json
 import typing
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from modelyard.errors import ModelyardError, PermanentError, TemporaryError
+from modelyard.schemas.extent import check_extent
 from modelyard.schemas.mistakes import explain
 from modelyard.services.gateway.calls import Call, Gateway
 from modelyard.services.gateway.failures import failure_response
@@ -26,6 +27,7 @@ Access = Literal["anyone", "any key", "developer", "owner", "admin"]
 """An admin may do everything. `owner` is the developer of the submission in the path."""
 
 _PATIENCE_SECONDS = 40
+_MOST_VALUES = 200_000
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -86,7 +88,7 @@ async def _handle(
         async with asyncio.timeout(seconds) as deadline:
             call = await _identified(gateway, route, request)
             with gateway.callers.serving(call.key) if call.caller else contextlib.nullcontext():
-                await _check_access(call, route.access)
+                call = await _allowed(call, route.access)
                 arguments = await _arguments(route, request)
                 if route.kind == "endless" and (handler := asyncio.current_task()):
                     deadline.reschedule(None)
@@ -116,15 +118,19 @@ async def _identified(gateway: Gateway, route: Route, request: web.Request) -> C
     return Call(gateway, request, key)
 
 
-async def _check_access(call: Call, access: Access) -> None:
+async def _allowed(call: Call, access: Access) -> Call:
     if access in ("anyone", "any key"):
-        return
+        return call
     role = call.key.role
     if role == "voter" or (access == "admin" and role != "admin"):
         needed = "an admin's" if access == "admin" else "a developer's or an admin's"
         raise PermanentError("forbidden", f"This needs {needed} key, not a {role}'s.")
-    if access == "owner" and not call.owns(await call.gateway.catalog.current(call.submission_id)):
+    if access != "owner":
+        return call
+    record = await call.gateway.catalog.current(call.submission_id)
+    if not call.owns(record):
         raise PermanentError("forbidden", f"{call.submission_id} is not your submission.")
+    return replace(call, owned=record)
 
 
 async def _arguments(route: Route, request: web.Request) -> dict[str, Any]:
@@ -138,9 +144,9 @@ async def _arguments(route: Route, request: web.Request) -> dict[str, Any]:
             else:
                 arguments[name] = model.model_validate_json(await _text(request))
         except ValidationError as error:
-            first = error.errors()[0]
-            broken = first["type"] == "json_invalid"  # explain() could quote a token in it
-            mistakes = f"{first['msg']}." if broken else explain(error, model)
+            lone = error.errors() if error.error_count() == 1 else []
+            broken = lone and lone[0]["type"] == "json_invalid"  # explain() could quote a token
+            mistakes = f"{lone[0]['msg']}." if broken else explain(error, model)
             raise PermanentError("bad_request", f"Bad {name}: {mistakes}") from error
     return arguments
 
@@ -148,13 +154,17 @@ async def _arguments(route: Route, request: web.Request) -> dict[str, Any]:
 async def _text(request: web.Request) -> str:
     try:
         body = await request.read()
-        return body.decode(json.detect_encoding(body))  # which drops a byte order mark
+        text = body.decode(json.detect_encoding(body))  # which drops a byte order mark
+        check_extent(text, _MOST_VALUES)
     except web.HTTPRequestEntityTooLarge as error:
         raise PermanentError(
             "too_large", f"The body is over the limit of {request.client_max_size:,} bytes."
         ) from error
     except (UnicodeDecodeError, web.RequestPayloadError) as error:
         raise PermanentError("bad_request", "Bad body: it is not UTF-8 text. Send JSON.") from error
+    except ValueError as error:
+        raise PermanentError("bad_request", f"Bad body: {error}.") from error
+    return text
 
 
 @web.middleware

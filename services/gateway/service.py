@@ -1,6 +1,7 @@
 """Puts the gateway's parts together, and has them listen."""
 
 import errno
+import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -8,6 +9,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 import structlog
 from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
 
 from modelyard.bus import Bus
 from modelyard.bus.battles import Battles
@@ -55,7 +57,7 @@ async def open_gateway(settings: Settings, bus: Bus) -> AsyncIterator[Gateway]:
     keys, thumbs, catalog = (
         await Keys.open(bus.link),
         await Thumbs.open(bus.link),
-        Catalog(bus.link),
+        Catalog(bus),
     )
     # The pool has no limit, so that one stuck model cannot use up the others' connections.
     async with (
@@ -82,6 +84,7 @@ async def open_gateway(settings: Settings, bus: Bus) -> AsyncIterator[Gateway]:
 @asynccontextmanager
 async def _listening(app: web.Application, settings: Settings) -> AsyncIterator[None]:
     host, port = settings.gateway_host, settings.gateway_port or _USUAL_PORT
+    logging.getLogger("aiohttp.server").addFilter(_quotes_no_request)
     runner = web.AppRunner(
         app,
         access_log=None,
@@ -104,3 +107,8 @@ async def _listening(app: web.Application, settings: Settings) -> AsyncIterator[
         yield
     finally:
         await runner.cleanup()
+
+
+def _quotes_no_request(entry: logging.LogRecord) -> bool:
+    """aiohttp logs a malformed header in full, such as a key with a stray carriage return."""
+    return not (entry.exc_info and isinstance(entry.exc_info[1], HttpProcessingError))

@@ -6,10 +6,10 @@ from datetime import date, datetime
 from pydantic import BaseModel, Field, PositiveInt, RootModel
 from pydantic_core import to_json
 
-from modelyard.arena.leaderboard import Row, leaderboard
+from modelyard.arena.leaderboard import Row, _ranked
 from modelyard.bus.feedback import Thumbs
-from modelyard.schemas.record import Record, Status
-from modelyard.services.gateway.catalog import Catalog
+from modelyard.schemas.record import Status
+from modelyard.services.gateway.catalog import Catalog, Listing
 from modelyard.threads import off_loop
 
 _ANSWERS_KEPT = 8
@@ -22,11 +22,11 @@ class Selection(BaseModel, frozen=True):
     status: Status | None = None
     limit: PositiveInt | None = Field(None, description="Only the first so many rows.")
 
-    def takes(self, record: Record) -> bool:
-        day = record.timestamp.date()
+    def takes(self, listing: Listing) -> bool:
+        day = listing.timestamp.date()
         return (
-            self.status in (None, record.status)
-            and self.ranking_group in (None, record.ranking_group)
+            self.status in (None, listing.status)
+            and self.ranking_group in (None, listing.row.ranking_group)
             and (self.start_date is None or _day(self.start_date) <= day)
             and (self.end_date is None or day <= _day(self.end_date))
         )
@@ -64,32 +64,34 @@ class Standings:
             if self._revisions < wanted or len(self._answers) > _ANSWERS_KEPT:
                 self._revisions, self._answers = self._now(), {}
             if selection not in self._answers:
-                records = dict(self._catalog.records)
-                self._answers[selection] = await off_loop(lambda: self._write(records, selection))
+                listings = dict(self._catalog.listings)
+                self._answers[selection] = await off_loop(lambda: self._write(listings, selection))
             return self._answers[selection]
 
     def _now(self) -> tuple[int, int]:
         return self._catalog.mirror.revision, self._thumbs.mirror.revision
 
-    def _write(self, records: dict[str, Record], selection: Selection) -> bytes:
-        rows = leaderboard(filter(selection.takes, records.values()))[: selection.limit]
+    def _write(self, listings: dict[str, Listing], selection: Selection) -> bytes:
+        rows = _ranked(each.row for each in listings.values() if selection.takes(each))[
+            : selection.limit
+        ]
         # Row by row, because one call for all would hold the interpreter, and so the event loop.
         members = (
-            b'"%s":%s' % (row.submission_id.encode(), self._row(row, records[row.submission_id]))
+            b'"%s":%s' % (row.submission_id.encode(), self._row(row, listings[row.submission_id]))
             for row in rows
         )
         return b"{%s}" % b",".join(members)
 
-    def _row(self, row: Row, record: Record) -> bytes:
+    def _row(self, row: Row, listing: Listing) -> bytes:
         return to_json(
             vars(row)
-            | self._thumbs.counts(record.submission_id)
+            | self._thumbs.counts(listing.submission_id)
             | {
-                "timestamp": record.timestamp,
-                "developer_uid": record.developer_uid,
-                "reward_repo": record.reward_repo,
-                "is_custom_reward": record.reward_repo is not None,
-                "model_num_parameters": record.model_num_parameters,
+                "timestamp": listing.timestamp,
+                "developer_uid": listing.developer_uid,
+                "reward_repo": listing.reward_repo,
+                "is_custom_reward": listing.reward_repo is not None,
+                "model_num_parameters": listing.model_num_parameters,
             }
         )
 

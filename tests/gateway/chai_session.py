@@ -7,7 +7,7 @@ from pathlib import Path
 import chai_guanaco as chai
 from chai_guanaco import chat, feedback, formatters, submit, utils
 
-url, key, hub_token, results = sys.argv[1:]
+url, key, rivals_key, hub_token, results = sys.argv[1:]
 utils.BASE_URL = chat.BASE_URL = feedback.BASE_URL = url
 Path(utils.guanaco_data_dir(), "developer_key.json").write_text(key)  # as its `login` does
 
@@ -26,7 +26,8 @@ seen = {"id": submission_id, "deployed": chai.get_my_submissions()}
 chai.SubmissionChatbot(submission_id).chat("leo", show_model_input=True)
 input("Over to the test.")
 seen["feedback"] = chai.get_feedback(submission_id).df.to_dict("records")
-board = chai.get_leaderboard(max_workers=1)
+# The client's writing-speed figure fails on conversations without times, which a rival never gets.
+board = chai.get_leaderboard(max_workers=1, developer_key=rivals_key)
 seen["leaderboard"] = json.loads(board.to_json(orient="records"))
 chai.deactivate_model(submission_id)
 seen["deactivated"] = chai.get_my_submissions()

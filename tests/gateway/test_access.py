@@ -139,6 +139,17 @@ async def test_a_key_works_at_once_in_either_header_and_is_stored_only_as_a_hash
     assert ADMIN.encode() not in stored
 
 
+async def test_a_key_in_a_malformed_header_reaches_no_log(site, caplog):
+    reader, writer = await asyncio.open_connection(*site.url.removeprefix("http://").split(":"))
+    request = "GET /me HTTP/1.1\r\nHost: gateway\r\nAuthorization: Bearer {}\r\n\r\n"
+    writer.write(request.format(site.alice.key).encode())
+    await reader.readuntil(b"}")
+    writer.write(request.format(site.alice.key + "\r").encode())
+    assert b" 400 " in await reader.readline()
+    writer.close()
+    assert site.alice.key not in caplog.text
+
+
 async def test_a_revocation_ends_the_keys_open_requests_on_every_replica(site):
     server = await site.deploy("hers")
     server.latency = 60

@@ -61,7 +61,7 @@ async def test_chais_and_openais_clients_work_on_a_real_model(chai_python, hub, 
     await yard.start_all()
     session = await asyncio.create_subprocess_exec(
         *(chai_python, "-I", Path(__file__).with_name("chai_session.py")),
-        *(site.url, site.alice.key, TOKEN, results),
+        *(site.url, site.alice.key, site.bob.key, TOKEN, results),
         env=os.environ | {"GUANACO_DATA_DIR": str(tmp_path), "NO_PROXY": "127.0.0.1"},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

@@ -69,8 +69,8 @@ async def vote(call: Call, body: VoteBody) -> Verdict:
         winner=body.winner,
         model_a=voted.model_a,
         model_b=voted.model_b,
-        model_name_a=a.model_name if a else voted.model_a,
-        model_name_b=b.model_name if b else voted.model_b,
+        model_name_a=a.row.model_name if a else voted.model_a,
+        model_name_b=b.row.model_name if b else voted.model_b,
     )
 
 

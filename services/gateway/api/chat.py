@@ -2,12 +2,11 @@
 
 from pydantic import BaseModel, Field, field_validator
 
-from modelyard.schemas.prompting import Conversation, Message
+from modelyard.schemas.prompting import MOST_MESSAGES, Conversation, Message
 from modelyard.schemas.record import Record
 from modelyard.services.gateway.calls import Call
 from modelyard.services.gateway.together import together
 
-MOST_MESSAGES = 4096
 MOST_PROMPTS = 32
 
 

@@ -6,8 +6,8 @@ from pydantic import BaseModel, Field, StrictInt, ValidationError, field_validat
 
 from modelyard.errors import PermanentError
 from modelyard.schemas.mistakes import explain
-from modelyard.schemas.prompting import Conversation, GenerationParams, Message
-from modelyard.services.gateway.api.chat import MOST_MESSAGES, MOST_PROMPTS
+from modelyard.schemas.prompting import MOST_MESSAGES, Conversation, GenerationParams, Message
+from modelyard.services.gateway.api.chat import MOST_PROMPTS
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "tools": ([],),

@@ -5,7 +5,7 @@ import heapq
 from collections.abc import Collection
 from datetime import datetime
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, RootModel, SecretStr, field_validator
 
@@ -17,6 +17,7 @@ from modelyard.schemas.source import is_folder
 from modelyard.schemas.stages import Evaluation, Stage
 from modelyard.schemas.submission import Submission
 from modelyard.services.gateway.calls import Call
+from modelyard.services.gateway.catalog import Listing
 
 _LONGEST_TOKEN = 1024
 
@@ -51,15 +52,20 @@ class Statuses(RootModel[dict[str, Status]]):
     """By submission id."""
 
 
-class Summary(BaseModel, from_attributes=True):
+class Summary(BaseModel):
     submission_id: str
     model_name: str
-    model_repo: str
+    model_repo: str | None
     developer_uid: str | None
     timestamp: datetime
     status: Status
     stage: Stage | None
     celo_rating: float | None
+
+    @classmethod
+    def of(cls, listing: Listing) -> Self:
+        more = {name: getattr(listing, name) for name in ("developer_uid", "timestamp", "stage")}
+        return cls.model_validate(vars(listing.row) | more)
 
 
 class Page(BaseModel):
@@ -73,13 +79,13 @@ class Search(BaseModel):
     offset: NonNegativeInt = 0
     limit: int = Field(100, ge=1, le=1000)
 
-    def finds(self, record: Record) -> bool:
-        if self.status not in (None, record.status):
+    def finds(self, listing: Listing) -> bool:
+        if self.status not in (None, listing.status):
             return False
         if not self.search:
             return True
-        given = record.submission
-        words = (record.submission_id, given.model_name, given.model_repo, given.developer_uid)
+        row = listing.row
+        words = (row.submission_id, row.model_name, row.model_repo, listing.developer_uid)
         return self.search.lower() in "\n".join(filter(None, words)).lower()
 
 
@@ -109,8 +115,8 @@ async def statuses(call: Call) -> Statuses:
 async def search(call: Call, query: Search) -> Page:
     """A page of the caller's submissions, the newest first."""
     found = list(filter(query.finds, await _owned(call)))
-    newest = heapq.nlargest(query.offset + query.limit, found, key=lambda record: record.timestamp)
-    summaries = [Summary.model_validate(record) for record in newest[query.offset :]]
+    newest = heapq.nlargest(query.offset + query.limit, found, key=lambda each: each.timestamp)
+    summaries = [Summary.of(listing) for listing in newest[query.offset :]]
     return Page(total=len(found), submissions=summaries)
 
 
@@ -166,11 +172,11 @@ async def _ask(call: Call, request: events.Request) -> PublicRecord:
     return public(record)
 
 
-async def _owned(call: Call) -> Collection[Record]:
+async def _owned(call: Call) -> Collection[Listing]:
     catalog = call.gateway.catalog
     await catalog.mirror.catch_up()
     is_admin = call.key.role == "admin"
-    return catalog.records.values() if is_admin else catalog.of_developer(call.key.name)
+    return catalog.listings.values() if is_admin else catalog.of_developer(call.key.name)
 
 
 async def _check_developers(call: Call, submission: Submission) -> None:
