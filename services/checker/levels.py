@@ -74,8 +74,9 @@ class Level:
         """Requests that run together are slow together, so the means of rounds have a say too."""
         starts = range(0, len(self.latencies), self.concurrency)
         rounds = [fmean(self.latencies[start : start + self.concurrency]) for start in starts]
-        samples = [values for values in (self.latencies, rounds) if len(values) > 1]
-        return max((stdev(values) / math.sqrt(len(values)) for values in samples), default=None)
+        if len(rounds) < 2:
+            return None
+        return max(stdev(values) / math.sqrt(len(values)) for values in (self.latencies, rounds))
 
     def figures(self) -> LatencyLevel:
         # Little's law. Counting answers in a window would depend on where its edges cut a batch.
