@@ -40,6 +40,14 @@ async def test_a_bus_that_is_away_fails_and_hides_no_other_trouble(tmp_path):
     assert "hush" not in result.stdout
 
 
+@pytest.mark.parametrize("content", [b"", b"users:\n\t- token: hush", b"\xff\xfe\x00"])
+async def test_a_broken_kubeconfig_is_a_sentence_that_quotes_none_of_it(tmp_path, content):
+    (tmp_path / "config").write_bytes(content)
+    settings = Settings(home=tmp_path, serving="kserve", kubeconfig=tmp_path / "config")
+    result, message = (await troubles(settings))["cluster"]
+    assert (result, "empty or malformed" in message, "hush" in message) == ("failed", True, False)
+
+
 async def test_silent_services_and_blocked_submissions_are_named(yard):
     blocked = StagePaused(
         generation=1, stage="quantize", state="waiting", note="Fix it.", blocked=True

@@ -246,9 +246,10 @@ async def _connect(settings: Settings) -> ApiClient:
             file = settings.kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
             await load_kube_config(str(file), None, configuration, persist_config=False)
         return await off_loop(lambda: ApiClient(configuration))
-    except (ConfigException, OSError, yaml.YAMLError, TypeError) as error:
+    except (ConfigException, OSError, yaml.YAMLError, TypeError, ValueError) as error:
         # A YAML error quotes the line that it is about, which may hold a token.
-        reason = "it is not YAML" if isinstance(error, yaml.YAMLError) else str(error).rstrip(".")
+        telling = isinstance(error, ConfigException | OSError)
+        reason = str(error).rstrip(".") if telling else "the kubeconfig is empty or malformed"
         raise BlockedError(
             "cluster_no_credentials",
             f"The credentials for Kubernetes cannot be read ({reason}). Set kubeconfig, or in a "
