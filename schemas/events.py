@@ -249,6 +249,8 @@ EVENTS: tuple[type[Event], ...] = (
     SubmissionTorndown,
 )
 
+_WITHOUT_A_SUBMISSION = (SubmissionCreated, SubmissionRejected, BattleVoted)
+
 E = TypeVar("E", bound=Event)
 
 
@@ -273,6 +275,6 @@ def parse_event(kind: type[E], body: bytes) -> E:
         event = kind.model_validate(fields)
     except ValidationError as error:
         raise ValueError(explain(error, kind)) from error
-    if event.submission_id is None and kind not in (SubmissionCreated, BattleVoted):
+    if event.submission_id is None and kind not in _WITHOUT_A_SUBMISSION:
         raise ValueError("submission_id is missing.")
     return event

@@ -6,7 +6,7 @@ from datetime import date, datetime
 from pydantic import BaseModel, Field, PositiveInt, RootModel
 from pydantic_core import to_json
 
-from modelyard.arena.leaderboard import Row, _ranked
+from modelyard.arena.leaderboard import Row, ranked
 from modelyard.bus.feedback import Thumbs
 from modelyard.schemas.record import Status
 from modelyard.services.gateway.catalog import Catalog, Listing
@@ -72,7 +72,7 @@ class Standings:
         return self._catalog.mirror.revision, self._thumbs.mirror.revision
 
     def _write(self, listings: dict[str, Listing], selection: Selection) -> bytes:
-        rows = _ranked(each.row for each in listings.values() if selection.takes(each))[
+        rows = ranked(each.row for each in listings.values() if selection.takes(each))[
             : selection.limit
         ]
         # Row by row, because one call for all would hold the interpreter, and so the event loop.

@@ -8,6 +8,7 @@ file on the Hub is checked before it is downloaded and then streams like any oth
 import io
 import math
 import pickle
+import pickletools
 import struct
 import zipfile
 from collections import OrderedDict
@@ -41,6 +42,7 @@ _STORAGE_TYPES = {
 _ZIP_ENTRY = struct.Struct("<26xHH")  # a local header, ending in the lengths of what follows it
 _BLOCK_BYTES = 256 << 10
 _MAX_PICKLE_BYTES = 32 << 20
+_MOST_STEPS = 500_000  # a tensor takes about 30
 
 
 class _Storage(NamedTuple):
@@ -95,6 +97,20 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(stream)
         self.name = name
         self.storages: dict[str, _Storage] = {}
+        self._stream = stream
+
+    def load(self) -> Any:
+        """Counts the steps first: one can fill 200 bytes, and one with a large index gigabytes."""
+        start = self._stream.tell()
+        for count, (step, argument, _) in enumerate(pickletools.genops(self._stream)):
+            if max(count, int(argument or 0) if step.name.endswith("PUT") else 0) > _MOST_STEPS:
+                raise PermanentError(
+                    "damaged_file",
+                    f"{self.name} has a list of tensors of more than {_MOST_STEPS:,} steps. "
+                    "Save the model with save_pretrained, as safetensors.",
+                )
+        self._stream.seek(start)
+        return super().load()
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and name in _STORAGE_TYPES:

@@ -35,7 +35,7 @@ class Row(BaseModel, frozen=True):
 
 def leaderboard(records: Iterable[Record]) -> list[Row]:
     """A row for each record: pool by pool, the best first, and then the unrated."""
-    return _ranked(
+    return ranked(
         Row(
             submission_id=record.submission_id,
             model_name=record.model_name,
@@ -53,7 +53,7 @@ def leaderboard(records: Iterable[Record]) -> list[Row]:
 
 def leaderboard_of(ratings: Mapping[str, Rating]) -> list[Row]:
     """The same for models of which only names and ratings are known."""
-    return _ranked(
+    return ranked(
         Row(submission_id=name, model_name=name, **_standing(rating))
         for name, rating in ratings.items()
     )
@@ -66,7 +66,7 @@ def _standing(rating: Rating | None) -> dict[str, Any]:
     return rating.model_dump(exclude={"last_vote"}) | {"win_ratio": win_ratio}
 
 
-def _ranked(rows: Iterable[Row]) -> list[Row]:
+def ranked(rows: Iterable[Row]) -> list[Row]:
     pools: dict[tuple[str, str], list[Row]] = defaultdict(list)
     battles: Counter[tuple[str, str]] = Counter()
     unrated = []

@@ -12,6 +12,7 @@ import typer
 
 from modelyard.cli import (
     arena,
+    backup,
     chatting,
     doctor,
     inspecting,
@@ -45,7 +46,7 @@ _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
 for panel, commands in _PANELS.items():
     for command in commands:
         app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
-for module in (arena, doctor, keys, profile):
+for module in (arena, backup, doctor, keys, profile):
     app.add_typer(module.commands)
 
 
