@@ -1,5 +1,6 @@
 """Credentials, TLS and replicas, on real NATS servers."""
 
+import asyncio
 import base64
 import contextlib
 import json
@@ -7,6 +8,7 @@ import os
 
 import nkeys
 import pytest
+import structlog
 
 from modelyard import ModelyardError, Settings
 from modelyard.bus import Bus
@@ -122,6 +124,18 @@ async def test_a_creds_file_lets_in_however_it_was_saved(serve, tmp_path):
             assert await bus.records.create(pending())
     file.write_text("not credentials")
     assert "has no NATS USER JWT" in await refusal(url, nats_credentials=file)
+
+
+async def test_a_service_says_once_that_it_waits_for_nats(yard, nats_server, monkeypatch):
+    monkeypatch.setattr("modelyard.bus.link._SILENCE_SECONDS", 0.2)
+    nats_server.kill()
+    await eventually(lambda: not yard.bus.link.nats.is_connected)
+    with structlog.testing.capture_logs() as lines:
+        reads = asyncio.gather(*(yard.bus.records.get(name) for name in "abc"))
+        await eventually(lambda: lines)
+        nats_server.start()
+        assert await reads == [None] * 3
+    assert ["does not answer" in line["reason"] for line in lines] == [True]
 
 
 async def test_more_replicas_than_servers_is_a_sentence(nats_server):

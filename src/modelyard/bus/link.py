@@ -21,6 +21,7 @@ from modelyard.threads import off_loop
 
 T = TypeVar("T")
 
+_SILENCE_SECONDS = 10
 _PASSING = (
     TimeoutError,
     nats.errors.NoRespondersError,
@@ -43,6 +44,7 @@ class Link:
         self.jetstream = self.nats.jetstream(timeout=3)
         self.closed = asyncio.Event()
         self._patience = patience
+        self._has_warned = False
         self.address = ", ".join(urlsplit(url).netloc.rpartition("@")[2] for url in servers)
 
     @classmethod
@@ -81,20 +83,34 @@ class Link:
 
     async def patiently(self, call: Callable[[], Awaitable[T]]) -> T:
         """Repeat `call`, which must be safe to repeat, while NATS does not answer."""
-        deadline = time.monotonic() + self._patience
+        began = time.monotonic()
         cause: Exception = nats.errors.ConnectionReconnectingError()
-        while not self.nats.is_closed and time.monotonic() < deadline:
+        while not self.nats.is_closed and time.monotonic() - began < self._patience:
             if self.nats.is_connected:
                 try:
-                    return await call()
+                    answer = await call()
                 except _PASSING as error:
                     cause = error
+                else:
+                    self._has_warned = False
+                    return answer
+            if self._patience == math.inf and time.monotonic() - began > _SILENCE_SECONDS:
+                self._warn_once(cause)
             await asyncio.sleep(0.1)
         raise self._unreachable(cause) from cause
 
     async def close(self) -> None:
         with contextlib.suppress(OSError, nats.errors.Error):
             await self.nats.close()
+
+    def _warn_once(self, cause: Exception) -> None:
+        """A call that never gives up would otherwise never say why it waits."""
+        import structlog  # which a client, whose calls do give up, need not load
+
+        if not self._has_warned:
+            reason = self._unreachable(cause).message
+            structlog.get_logger().warning("Waiting for NATS.", reason=reason)
+        self._has_warned = True
 
     def _why_not_connected(self, errors: list[Exception]) -> BlockedError | TemporaryError:
         for error in errors:

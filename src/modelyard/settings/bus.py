@@ -31,7 +31,7 @@ class BusSettings(Section):
     """The nats-server program for the local stack. Unset, it is found on PATH or fetched."""
     lease_seconds: Annotated[float, Field(ge=1), OnCluster(30.0)] = 10.0
     """How long a silent worker keeps its job before another takes it over."""
-    max_attempts: PositiveInt = 5
+    max_attempts: Annotated[PositiveInt, OnCluster(10)] = 5
     """How often a stage may meet a temporary error, or lose its worker, before it fails."""
     max_backoff_seconds: Annotated[PositiveFloat, OnCluster(60.0)] = 5.0
     """The longest pause before a stage is tried again."""

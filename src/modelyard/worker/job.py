@@ -9,6 +9,8 @@ import structlog
 from modelyard.bus import Bus
 from modelyard.bus.journal import Level, LogLine, Progress
 from modelyard.bus.leases import stage_lease
+from modelyard.errors import PermanentError
+from modelyard.schemas.events import MAX_EVENT_BYTES, read_body
 from modelyard.schemas.lifecycle import Refusal
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import BUILDING_STAGES, Change, ProgressSaved, Stage
@@ -16,6 +18,7 @@ from modelyard.schemas.stages import BUILDING_STAGES, Change, ProgressSaved, Sta
 log = structlog.get_logger()
 
 _WATCH_SECONDS = 0.25
+_ENVELOPE_BYTES = 256  # the ids that a commit adds
 
 
 class WithdrawnError(Exception):
@@ -53,7 +56,16 @@ class Job:
 
     async def save(self, state: dict[str, Any]) -> None:
         """Keep a little JSON on the record, for the next attempt to go on from."""
-        await self.commit(ProgressSaved(stage=self.stage, state=state))
+        await self.commit(self.bounded(ProgressSaved(stage=self.stage, state=state)))
+
+    def bounded(self, change: Change) -> Change:
+        """Refuse a result that could fill the record, which would then take no teardown."""
+        try:
+            read_body(change.model_dump_json().encode(), MAX_EVENT_BYTES - _ENVELOPE_BYTES)
+        except ValueError as error:
+            message = f"The {self.stage} stage's result is too large to keep. {error}"
+            raise PermanentError("result_too_large", message) from error
+        return change
 
     async def builders_stopped(self, stages: Iterable[Stage] = BUILDING_STAGES) -> None:
         """Wait until no worker can still be making something for this submission."""

@@ -89,7 +89,8 @@ class StageRunner:
                     f"The {route.stage} stage was started {most} times, and the process doing the "
                     "work died before it could finish. The usual cause is too little memory.",
                 )
-            return await guarded(route.handler(job), job.watch(), self._until_handing_back())
+            result = await guarded(route.handler(job), job.watch(), self._until_handing_back())
+            return job.bounded(result)
         except WithdrawnError:
             raise
         except Exception as error:
