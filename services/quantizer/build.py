@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import errno
 import importlib
 import shutil
 import statistics
@@ -20,16 +19,16 @@ from modelyard.services.quantizer.devices import Device, pick_device
 from modelyard.services.quantizer.plan import Plan
 from modelyard.services.quantizer.shards import INDEX_NAME, Shard, ShardWriter, divide, make_index
 from modelyard.services.quantizer.sources import dump_json, hash_bytes, hash_file
-from modelyard.services.quantizer.tasks import together
 from modelyard.stores import ArtifactStore
+from modelyard.stores.folder import OPERATOR_MUST_FIX
 from modelyard.stores.manifests import write_manifest
+from modelyard.tasks import together
 from modelyard.threads import off_loop
 
 JOURNAL_NAME = "modelyard-journal.json"
 
 # Per leg: one shard being filled, and one being drained by the next leg.
 _SHARDS_IN_FLIGHT = 2
-_OPERATOR_MUST_FIX = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT}
 
 Progress = Callable[[int, int], None]
 
@@ -217,7 +216,7 @@ async def _workplace(plan: Plan, store: ArtifactStore, key: str) -> AsyncIterato
                 await stack.enter_async_context(source.connected())
             yield scratch
     except OSError as error:
-        if error.errno not in _OPERATOR_MUST_FIX:
+        if error.errno not in OPERATOR_MUST_FIX:
             raise
         raise BlockedError(
             "store_unusable",

@@ -24,7 +24,7 @@ from modelyard.services.quantizer.sources import (
     read_stretch,
     write_at,
 )
-from modelyard.services.quantizer.tasks import together
+from modelyard.tasks import together
 from modelyard.threads import off_loop
 
 T = TypeVar("T")

@@ -24,7 +24,7 @@ from modelyard.services.quantizer.headers import (
     truncated,
 )
 from modelyard.services.quantizer.sources import SourceFile, refuse_lfs_pointer
-from modelyard.services.quantizer.tasks import together
+from modelyard.tasks import together
 from modelyard.threads import off_loop
 
 _STORAGE_TYPES = {

@@ -29,9 +29,9 @@ from modelyard.services.quantizer.plan import Plan
 from modelyard.services.quantizer.schemes import Encoding
 from modelyard.services.quantizer.skeleton import Skeleton
 from modelyard.services.quantizer.sources import open_folder
-from modelyard.services.quantizer.tasks import together
 from modelyard.services.quantizer.torch_kernel import add_product, quantize
 from modelyard.services.quantizer.weights import Weight
+from modelyard.tasks import together
 from modelyard.threads import off_loop
 
 _PASSAGE_TOKENS = 128

@@ -1,8 +1,8 @@
-"""Runs work beside the tasks that guard it."""
+"""Runs coroutines together, so that none outlives its caller."""
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
@@ -27,6 +27,35 @@ async def guarded(work: Coroutine[Any, Any, T], *guards: Coroutine[Any, Any, NoR
             await stop([worker])
         finally:
             await stop(watchers)
+
+
+async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Their results in order, or the first error as it is, once the others have been stopped."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await stop(tasks)
+
+
+async def uninterrupted(work: Awaitable[T], hurry: Callable[[], object] | None = None) -> T:
+    """Await `work`, which must end by itself. A cancellation calls `hurry`, and waits for that.
+
+    An abandoned thread, or a server with an abandoned request, could still make something after
+    the deleter has seen that nothing is left.
+    """
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        if hurry is not None:
+            hurry()
+        while not task.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([task])
+        if not task.cancelled():
+            task.exception()  # retrieved, so that asyncio does not report it as lost
+        raise
 
 
 async def stop(tasks: Iterable[asyncio.Task[Any]]) -> None:

@@ -16,7 +16,7 @@ from modelyard.threads import off_loop
 
 T = TypeVar("T")
 
-_OPERATOR_MUST_FIX = {
+OPERATOR_MUST_FIX = {
     errno.EACCES,
     errno.EPERM,
     errno.EROFS,
@@ -24,6 +24,7 @@ _OPERATOR_MUST_FIX = {
     errno.EDQUOT,
     errno.ENOTDIR,
 }
+"""The errors of a disk that block a stage, rather than fail it."""
 
 
 class FolderStore:
@@ -105,7 +106,7 @@ class FolderStore:
         try:
             return await off_loop(work)
         except OSError as error:
-            if error.errno not in _OPERATOR_MUST_FIX:
+            if error.errno not in OPERATOR_MUST_FIX:
                 raise
             raise BlockedError(
                 "store_unusable",

@@ -17,7 +17,7 @@ from kubernetes.aio.config.incluster_config import InClusterConfigLoader
 
 from modelyard.errors import BlockedError, ModelyardError, PermanentError, TemporaryError
 from modelyard.settings import Settings
-from modelyard.shielding import uninterrupted
+from modelyard.tasks import uninterrupted
 from modelyard.threads import off_loop
 
 Object = dict[str, Any]

@@ -14,7 +14,7 @@ from aiobotocore.session import AioSession
 from botocore import exceptions, loaders
 
 from modelyard.errors import BlockedError, ModelyardError, TemporaryError
-from modelyard.shielding import uninterrupted
+from modelyard.tasks import uninterrupted
 from modelyard.threads import off_loop
 
 _RIGHTS = {

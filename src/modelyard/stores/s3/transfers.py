@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from modelyard.errors import ModelyardError
-from modelyard.shielding import uninterrupted
 from modelyard.stores.s3.bucket import Bucket, content_md5
-from modelyard.tasks import stop
+from modelyard.tasks import stop, uninterrupted
 from modelyard.threads import off_loop
 
 T = TypeVar("T")
