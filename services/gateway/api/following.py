@@ -13,8 +13,7 @@ from modelyard.schemas.events import BattleVoted
 from modelyard.services.gateway.api.submissions import public
 from modelyard.services.gateway.calls import Call
 from modelyard.services.gateway.server_events import EventStream
-from modelyard.services.gateway.together import together
-from modelyard.tasks import guarded
+from modelyard.tasks import guarded, together
 
 T = TypeVar("T")
 

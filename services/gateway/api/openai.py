@@ -35,7 +35,7 @@ from modelyard.services.gateway.api.openai_shapes import (
 from modelyard.services.gateway.calls import Call
 from modelyard.services.gateway.failures import failure_of
 from modelyard.services.gateway.server_events import EventStream
-from modelyard.services.gateway.together import together
+from modelyard.tasks import together
 
 _USUAL_MAX_TOKENS = 16  # OpenAI's default
 

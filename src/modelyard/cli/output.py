@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rich.console import Console
-    from rich.table import Table
 
+_MOST_FOLDED = 200  # rich takes about a millisecond a row
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -42,19 +42,30 @@ def console(*, stderr: bool = False) -> "Console":
 
 def show_table(headers: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
     """A table with headers, or else one of labels and values."""
-    screen = console()
-    with screen.capture() as capture:
-        screen.print(table(headers, rows))
-    sys.stdout.writelines(line.rstrip() + "\n" for line in capture.get().splitlines())
+    cells = [["-" if cell is None else printable(cell) for cell in row] for row in rows]
+    lines = (
+        _aligned([headers, *cells])
+        if headers and len(cells) > _MOST_FOLDED
+        else _folded(headers, cells)
+    )
+    sys.stdout.writelines(line.rstrip() + "\n" for line in lines)
 
 
-def table(headers: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> "Table":
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)) for row in rows]
+
+
+def _folded(headers: Sequence[str] | None, rows: Iterable[Sequence[str]]) -> list[str]:
     from rich.table import Table
 
-    grid = Table(box=None, show_header=headers is not None, pad_edge=False)
+    table = Table(box=None, show_header=headers is not None, pad_edge=False)
     for index, header in enumerate(headers or ("", "")):
         style = "bold" if headers is None and index == 0 else None
-        grid.add_column(header, style=style, overflow="fold")
+        table.add_column(header, style=style, overflow="fold")
     for row in rows:
-        grid.add_row(*("-" if cell is None else printable(cell) for cell in row))
-    return grid
+        table.add_row(*row)
+    screen = console()
+    with screen.capture() as capture:
+        screen.print(table)
+    return capture.get().splitlines()
