@@ -23,7 +23,7 @@ def parse_model(text: str) -> tuple[str, str | None]:
     if is_folder(text):
         return text, None
     revision: str | None
-    if "://" in text or text.partition("/")[0].lower() in _HUB_HOSTS:
+    if "://" in text or text.partition("/")[0].rpartition("@")[2].lower() in _HUB_HOSTS:
         repo, revision = _parse_url(text)
     else:
         repo, _, revision = text.partition("@")
@@ -39,6 +39,11 @@ def parse_model(text: str) -> tuple[str, str | None]:
 def _parse_url(text: str) -> tuple[str, str | None]:
     url = urlsplit(text if "://" in text else f"https://{text}")
     parts = [unquote(part) for part in url.path.split("/") if part]
+    if "@" in url.netloc:  # it would be kept for good, in the event and on the record
+        raise ValueError(
+            "The model's URL holds a user or a token. Leave that out, and use HF_TOKEN or "
+            "hf_auth_token."
+        )
     if url.hostname not in _HUB_HOSTS:
         raise ValueError(
             f"The model's URL is on {url.hostname or 'no host'}, not huggingface.co. Give its id, "

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 
 from modelyard.bus import Bus
 from modelyard.bus.leases import stage_lease
-from modelyard.bus.slots import Allocation, Claim, Slots
+from modelyard.bus.slots import UNLIMITED, Allocation, Claim, Slots
 from modelyard.errors import BusyError, PermanentError
 from modelyard.schemas.stages import Stage
 from modelyard.serving import ServiceId, Serving
@@ -40,10 +40,13 @@ class Capacity:
         if cap is not None and not allocation.holds(claim):
             ahead = allocation.ahead_of(claim)
             kind = "a profiling replica" if service.is_profiler else "a live model"
+            why = (
+                "profiles take turns" if cap.total == UNLIMITED else f"max_services is {cap.total}"
+            )
             raise BusyError(
                 "no_capacity",
-                f"Every slot for {kind} is taken (max_services is {cap.total}). It is number "
-                f"{ahead + 1} in the queue, and goes on by itself.",
+                f"Every slot for {kind} is taken ({why}). It is number {ahead + 1} in the queue, "
+                "and goes on by itself.",
             )
 
     async def review(self) -> None:
@@ -52,7 +55,7 @@ class Capacity:
         allocation = await self._free(await self._unwanted((*allocation.held, *allocation.waiting)))
         metrics.SLOTS.labels("held").set(len(allocation.held))
         metrics.SLOTS.labels("waiting").set(len(allocation.waiting))
-        if self.slots.cap is not None:
+        if self.slots.cap is not None and self.slots.cap.total != UNLIMITED:
             metrics.SLOTS.labels("cap").set(self.slots.cap.total)
 
     async def _free(self, unwanted: list[Claim]) -> Allocation:

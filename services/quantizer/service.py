@@ -11,9 +11,12 @@ from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import Manifest, ModelFacts
 from modelyard.schemas.events import (
     Artifact,
+    Event,
     ModelQuantized,
+    StageFailed,
     SubmissionCreated,
     SubmissionRedeploy,
+    SubmissionTorndown,
 )
 from modelyard.schemas.prompting import Formatter, GenerationParams
 from modelyard.schemas.record import Record
@@ -24,17 +27,20 @@ from modelyard.services.quantizer.schemes import default_scheme
 from modelyard.settings import Settings
 from modelyard.stores import ArtifactStore
 from modelyard.stores.manifests import read_manifest
-from modelyard.worker import Job, Service, StageRoute
+from modelyard.worker import Job, Reaction, Service, StageRoute
 
 
 @asynccontextmanager
 async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
     async with open_store(settings, bus.installation) as store:
-        quantize = Quantizer(settings, bus, store).quantize
+        quantizer, slots = Quantizer(settings, bus, store), settings.quantize_jobs
         yield Service(
             [
-                StageRoute(SubmissionCreated, "quantize", quantize, settings.quantize_jobs),
-                StageRoute(SubmissionRedeploy, "quantize", quantize, settings.quantize_jobs),
+                StageRoute(SubmissionCreated, "quantize", quantizer.quantize, slots),
+                StageRoute(SubmissionRedeploy, "quantize", quantizer.quantize, slots),
+                Reaction(ModelQuantized, quantizer.drop_token),
+                Reaction(StageFailed, quantizer.drop_token),
+                Reaction(SubmissionTorndown, quantizer.drop_token),
             ]
         )
 
@@ -45,18 +51,12 @@ class Quantizer:
     bus: Bus
     store: ArtifactStore
 
-    async def quantize(self, job: Job) -> ModelQuantized:
-        """Quantize, and drop the submitter's Hub token unless another attempt will need it."""
-        drop_token = partial(self.bus.source_tokens.delete, job.record.ledger.admission_key)
-        try:
-            quantized = await self._quantize(job)
-        except PermanentError:
-            await drop_token()
-            raise
-        await drop_token()
-        return quantized
+    async def drop_token(self, event: Event) -> None:
+        """Not before the stage's end is committed, since another attempt would need it."""
+        if record := await self.bus.records.get(event.submission_id or ""):
+            await self.bus.source_tokens.delete(record.ledger.admission_key)
 
-    async def _quantize(self, job: Job) -> ModelQuantized:
+    async def quantize(self, job: Job) -> ModelQuantized:
         record = job.record
         if record.artifact is not None:  # a redeploy, which needs no source while this is whole
             key = await self._claim(job, record.artifact.digest)

@@ -5,6 +5,7 @@ import pytest
 
 from modelyard.bus.intake import Envelope
 from modelyard.schemas.events import SubmissionCreated, parse_event
+from tests.records import failure
 
 
 async def accept(yard, sequence, **fields):
@@ -36,6 +37,14 @@ async def test_a_crash_before_the_receipt_does_not_cost_a_second_id(yard, monkey
 async def test_a_copy_of_an_event_with_an_id_is_the_same_submission(yard):
     first = await accept(yard, 1, event_id="mine")
     assert await accept(yard, 7, event_id="mine") == first
+
+
+async def test_the_same_fields_under_a_used_id_are_not_silently_ignored(yard):
+    await accept(yard, 1, submission_id="a")
+    assert (await accept(yard, 2, submission_id="a")).submission_id == "a"
+    assert "is pending" in (await accept(yard, 3, submission_id="a", event_id="new")).refusal
+    await yard.bus.records.commit("a", failure("quantize"))
+    assert "is failed" in (await accept(yard, 4, submission_id="a")).refusal
 
 
 async def test_a_picked_id_is_passed_over_and_never_overwritten(yard):

@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
+from modelyard import Settings
 from modelyard.backends import open_serving
-from modelyard.bus.slots import Claim, Slots
+from modelyard.bus.slots import Cap, Claim, Slots
 from modelyard.schemas.events import ModelProfiled
 from modelyard.schemas.profile import Profile
 from tests import records
@@ -179,3 +180,12 @@ async def test_restarting_the_deployer_does_not_restart_the_deadline(yard, loadi
         if error := (await yard.bus.records.get("a")).error:
             break
     assert error.code == "deploy_timeout"
+
+
+def test_on_one_machine_only_one_profiling_replica_runs_at_a_time():
+    cap = Cap.of(Settings(max_services=None))
+    held = [Claim(submission_id=name, generation=1) for name in "abc"]
+    first, second = (Claim(submission_id=name, generation=1, profiler_run=1) for name in "ab")
+    assert cap.has_room(held, first)
+    assert not cap.has_room([*held, first], second)
+    assert cap.has_room([*held, first], Claim(submission_id="d", generation=1))

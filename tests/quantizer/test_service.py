@@ -165,6 +165,7 @@ async def test_a_token_opens_a_private_repo_once_and_is_stored_nowhere(
     await yard.start("quantizer")
     record = await quantize(yard, "org/private", hf_auth_token="hf_sesame")
     assert record.artifact is not None
+    await yard.drained()
     assert await yard.bus.source_tokens.get(record.ledger.admission_key) is None
     stored = [file for file in tmp_path.rglob("*") if file.is_file()]
     assert any("jetstream" in file.parts for file in stored)

@@ -48,6 +48,12 @@ def test_the_value_of_an_unknown_key_is_never_repeated():
     assert "hf_secret" not in str(raised.value)
 
 
+def test_a_url_with_a_token_in_it_is_refused_without_repeating_it():
+    with pytest.raises(ValueError, match="holds a user or a token") as raised:
+        created(model_repo="https://me:hf_secret@huggingface.co/org/name")
+    assert "hf_secret" not in str(raised.value)
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [

@@ -158,11 +158,14 @@ class Intake:
         if event.submission_id is None:
             return await self._admit_under_next_id(envelope.key, event)
         record = await self._create(event.submission_id, envelope.key, event)
-        if record.submission != event.submission:
+        # With no `event_id` to tell them apart, the same fields again are a copy while they apply.
+        is_copy = event.event_id is None and record.submission == event.submission
+        is_copy &= record.status in ("pending", "deployed")
+        if record.ledger.admission_key != envelope.key and not is_copy:
             return await self.reject(
                 envelope,
-                f"The id {event.submission_id} belongs to another submission. "
-                "Pick another id, or leave it out.",
+                f"The id {event.submission_id} belongs to another submission, which is "
+                f"{record.status}. Pick another id or leave it out, or else redeploy that one.",
             )
         return await self.receipts.create(envelope.key, Receipt(submission_id=record.submission_id))
 

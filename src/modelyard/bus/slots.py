@@ -4,6 +4,7 @@ Holders and queue are one entry, so one compare-and-swap decides between any num
 The cap is not stored: each decision uses the cap of the moment, so it can be changed.
 """
 
+import sys
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -14,6 +15,8 @@ from modelyard.bus.layout import open_table
 from modelyard.bus.link import Link
 from modelyard.bus.tables import Table
 from modelyard.settings import Settings
+
+UNLIMITED = sys.maxsize
 
 _KEY = "all"
 
@@ -49,7 +52,9 @@ class Cap:
     @classmethod
     def of(cls, settings: Settings) -> Self | None:
         if (total := settings.max_services) is None:
-            return None
+            # A replica that could only wait for its turn would hold memory for nothing.
+            one_at_a_time = cls(UNLIMITED, UNLIMITED, 1)
+            return one_at_a_time if settings.evaluations_take_turns else None
         profilers = min(settings.profiler_slots, total - 1)
         return cls(total, total - profilers * ("profile" in settings.evaluations), profilers)
 

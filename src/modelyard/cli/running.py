@@ -85,6 +85,7 @@ async def _up(settings: "Settings", as_json: bool) -> None:
 async def _run(settings: "Settings", submission: "Submission", as_json: bool) -> None:
     from modelyard.cli.record_view import conclude
     from modelyard.client import Client
+    from modelyard.stack.runs import Runs
     from modelyard.stack.supervisor import local_stack, until_stack_is_up
     from modelyard.tasks import guarded
 
@@ -92,6 +93,7 @@ async def _run(settings: "Settings", submission: "Submission", as_json: bool) ->
         stack = None
         if settings.nats_url is None:
             say("Getting the local stack ready.")
+            runs = await resources.enter_async_context(Runs.joined(settings.home))
             try:
                 stack = await resources.enter_async_context(local_stack(settings, NAMES))
             except BusyError:
@@ -99,6 +101,8 @@ async def _run(settings: "Settings", submission: "Submission", as_json: bool) ->
         client = await resources.enter_async_context(Client(settings=settings))
         job = _submit_and_settle(client, submission, deactivate=stack is not None)
         record, reply = await (guarded(job, stack.supervise(say)) if stack else job)
+        if stack is not None:
+            await guarded(runs.others_ended(say), stack.supervise(say))
     conclude(record, as_json=as_json, sample=(_GREETING, reply) if reply is not None else None)
     if stack is not None:
         say(f"To bring it back: `modelyard up`, then `modelyard redeploy {record.submission_id}`.")

@@ -25,6 +25,7 @@ from modelyard.serving.process import end_all
 from modelyard.settings import Settings
 from modelyard.stack.children import Children
 from modelyard.stack.nats_binary import find_nats_server
+from modelyard.stack.runs import lock_file
 from modelyard.tasks import guarded
 from modelyard.threads import off_loop
 
@@ -96,15 +97,7 @@ async def until_stack_is_up(home: Path) -> None:
 
 @contextlib.contextmanager
 def _sole_owner(home: Path) -> Iterator[None]:
-    try:
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = (home / "stack.lock").open("w")
-    except OSError as error:
-        raise PermanentError(
-            "bad_home",
-            f"Cannot use {home}: {error.strerror}. Set MODELYARD_HOME to another folder.",
-        ) from error
-    with lock:
+    with lock_file(home, "stack") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -1,0 +1,52 @@
+"""Lets several `modelyard run` share the stack that the first of them has started."""
+
+import asyncio
+import contextlib
+import fcntl
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Self, TextIO
+
+from modelyard.errors import PermanentError
+
+
+def lock_file(home: Path, name: str) -> TextIO:
+    try:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return (home / f"{name}.lock").open("w")
+    except OSError as error:
+        raise PermanentError(
+            "bad_home",
+            f"Cannot use {home}: {error.strerror}. Set MODELYARD_HOME to another folder.",
+        ) from error
+
+
+class Runs:
+    """Each run holds a shared lock. The one that stops the stack holds it alone meanwhile."""
+
+    def __init__(self, lock: TextIO) -> None:
+        self._lock = lock
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def joined(cls, home: Path) -> AsyncIterator[Self]:
+        with lock_file(home, "runs") as lock:
+            runs = cls(lock)
+            await runs._until_locked(fcntl.LOCK_SH)
+            yield runs
+
+    async def others_ended(self, say: Callable[[str], object]) -> None:
+        if not self._try_lock(fcntl.LOCK_EX):
+            say("Keeping the stack up until another `modelyard run` is done with it.")
+            await self._until_locked(fcntl.LOCK_EX)
+
+    async def _until_locked(self, kind: int) -> None:
+        while not self._try_lock(kind):  # noqa: ASYNC110 (a blocking flock cannot be cancelled)
+            await asyncio.sleep(0.1)
+
+    def _try_lock(self, kind: int) -> bool:
+        try:
+            fcntl.flock(self._lock, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
