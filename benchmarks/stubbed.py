@@ -1,0 +1,185 @@
+"""Real service processes whose stage work is stubbed: no model is read, served or judged.
+
+The manager, gateway, deployer and deleter are the real ones, and an inference service is an
+empty file. The quantizer, checker and scorer are the real worker loop with a made-up result.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import importlib
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+from pydantic import SecretStr
+
+from modelyard import Settings, backends
+from modelyard.bus import Bus
+from modelyard.bus.link import Link
+from modelyard.schemas import events
+from modelyard.schemas.artifact import Fidelity, ModelFacts
+from modelyard.schemas.profile import LatencyLevel, Profile
+from modelyard.schemas.score import KindCount, Score
+from modelyard.schemas.stages import ArtifactClaimed
+from modelyard.schemas.stress import StressCheck
+from modelyard.serving import Found, Ready, ServiceId, ServiceSpec
+from modelyard.stack.supervisor import local_stack
+from modelyard.worker import Job, Service, StageRoute
+from modelyard.worker.process import serve
+
+_FACTS = ModelFacts(
+    architecture="LlamaForCausalLM",
+    num_parameters=8_030_261_248,
+    context_length=8192,
+    kv_bytes_per_token=131_072,
+    has_chat_template=True,
+)
+_STRESS = StressCheck(
+    passed=True,
+    gate_seconds=4,
+    mean=1.5,
+    percentiles={str(n): 1 + n / 97 for n in (5, *range(10, 100, 10), 95, 99)},
+    latencies=[1 + n / 7 for n in range(5)],
+    sample_reply="A reply of the usual length. " * 8,
+)
+_LEVELS = [
+    LatencyLevel(
+        batch_size=n, throughput=n / 3, latency_mean=n / 7, latency_p50=n / 7, latency_p90=n / 6
+    )
+    for n in (1, 2, 4, 8, 16, 32)
+]
+_SCORE = Score(score=0.9, count=500, kinds={kind: KindCount(judged=100) for kind in "abcde"})
+
+
+class FileServing:
+    def __init__(self, settings: Settings, *_: object) -> None:
+        self._root = settings.home / "stubs"
+        self._root.mkdir(exist_ok=True)
+
+    async def apply(self, spec: ServiceSpec) -> None:
+        self._file(spec.id).touch()
+
+    async def wait_ready(self, *_: object) -> Ready:
+        return Ready("http://127.0.0.1:9", {})
+
+    async def services(self) -> list[Found]:
+        names = (file.name.split(".") for file in self._root.iterdir())
+        return [Found(ServiceId(name, int(g), int(run) or None), True) for name, g, run in names]
+
+    async def delete(self, service: ServiceId) -> None:
+        self._file(service).unlink(missing_ok=True)
+
+    def _file(self, of: ServiceId) -> Path:
+        return self._root / f"{of.submission_id}.{of.generation}.{of.profiler_run or 0}"
+
+
+@contextlib.asynccontextmanager
+async def _open_stub(
+    name: str, seconds: float, settings: Settings, bus: Bus
+) -> AsyncIterator[Service]:
+    async def quantize(job: Job) -> events.ModelQuantized:
+        await asyncio.sleep(seconds)
+        record = job.record
+        digest = hashlib.sha256(record.model_repo.encode()).hexdigest()[:32]
+        await job.commit(ArtifactClaimed(digest=digest))
+        key = await bus.artifacts.join(digest, record.submission_id, record.generation)
+        folder = settings.home / "artifacts" / bus.installation / key
+        folder.mkdir(parents=True, exist_ok=True)
+        made = {"scheme": "w8a8", "bytes": 9 * 10**9, "reused": False, "fidelity": Fidelity()}
+        return events.ModelQuantized(
+            artifact=events.Artifact(uri=folder.as_uri(), digest=digest, key=key, **made),
+            model=_FACTS,
+            model_revision=digest,
+            formatter=record.formatter,
+            generation_params=record.generation_params,
+        )
+
+    async def check(job: Job) -> events.SubmissionDeployed:
+        await asyncio.sleep(seconds)
+        return events.SubmissionDeployed(
+            endpoint=job.record.endpoint, stress=_STRESS, evaluations=settings.evaluations
+        )
+
+    async def profile(_: Job) -> events.ModelProfiled:
+        return events.ModelProfiled(profile=Profile(latencies=_LEVELS, throughput_3p7s=7))
+
+    async def score(_: Job) -> events.ModelScored:
+        return events.ModelScored(family_friendly=_SCORE)
+
+    routes = {
+        "quantizer": [
+            StageRoute(events.SubmissionCreated, "quantize", quantize, settings.quantize_jobs)
+        ],
+        "checker": [
+            StageRoute(events.ServiceReady, "check", check, settings.check_jobs),
+            StageRoute(events.ProfilerReady, "profile", profile, settings.check_jobs),
+        ],
+        "scorer": [StageRoute(events.SubmissionDeployed, "score", score, settings.check_jobs)],
+    }
+    yield Service(routes[name])
+
+
+@dataclass(frozen=True)
+class Stack:
+    settings: Settings
+    bus: Bus
+    processes: list[tuple[str, psutil.Process]]
+
+    async def drained(self) -> None:
+        """Wait until every service has acked every event."""
+        consumers = partial(self.bus.link.jetstream.consumers_info, self.bus.events.name)
+        while any(each.num_pending or each.num_ack_pending for each in await consumers()):
+            await asyncio.sleep(0.05)
+
+
+@contextlib.asynccontextmanager
+async def stubbed_stack(
+    names: Sequence[str], *, job_seconds: float = 0, **given: Any
+) -> AsyncIterator[Stack]:
+    """A nats-server and a process for each name, all ready, in a home that is then removed."""
+    async with contextlib.AsyncExitStack() as resources:
+        home = Path(resources.enter_context(tempfile.TemporaryDirectory()))
+        settings = Settings(home=home, nats_url=None, serving="process", s3_bucket=None, **given)
+        local = await resources.enter_async_context(local_stack(settings, []))
+        settings = settings.model_copy(update={"nats_url": SecretStr(local.nats_url)})
+        link = await Link.connect(settings, local.nats_url, name="benchmark", patience=30)
+        resources.push_async_callback(link.close)
+        processes = [("nats-server", psutil.Process(local.endpoints.pids["nats-server"]))]
+        logs = [home / "logs" / f"{name}-{number}.log" for number, name in enumerate(names)]
+        for name, log in zip(names, logs, strict=True):
+            child = psutil.Popen(
+                [sys.executable, "-m", __spec__.name, name, str(job_seconds)],
+                env=os.environ | settings.as_environment(),
+                stdout=resources.enter_context(log.open("w")),
+                stderr=subprocess.STDOUT,
+            )
+            resources.enter_context(child)
+            resources.callback(child.terminate)
+            processes.append((name, child))
+        for (_, child), log in zip(processes[1:], logs, strict=True):
+            while "Ready." not in log.read_text():
+                if child.poll() is not None:
+                    sys.exit(log.read_text())
+                await asyncio.sleep(0.05)
+        yield Stack(settings, await Bus.open(link, settings), processes)
+
+
+def _run_service(name: str, job_seconds: str) -> None:
+    backends.ProcessServing = FileServing
+    if name in ("quantizer", "checker", "scorer"):
+        opener = partial(_open_stub, name, float(job_seconds))
+    else:
+        opener = importlib.import_module(f"modelyard.services.{name}.service").open_service
+    asyncio.run(serve(name, opener, Settings.load()))
+
+
+if __name__ == "__main__":
+    _run_service(*sys.argv[1:])
