@@ -16,7 +16,7 @@ class _PlainLoader(yaml.SafeLoader):
     }
 
     # A tag changes nothing either: `!!pairs` or `!!int 1:1:1` would slip past the limits.
-    yaml_constructors: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+    yaml_constructors: ClassVar[dict[Any, Any]] = {
         tag: yaml.SafeLoader.construct_yaml_str if str(tag).endswith(_AS_TEXT) else constructor
         for tag, constructor in yaml.SafeLoader.yaml_constructors.items()
         if tag is None or tag.endswith((":null", ":map", ":seq", *_AS_TEXT))
@@ -27,7 +27,7 @@ class _PlainLoader(yaml.SafeLoader):
         self._most_values = most_values
         self._nodes = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         self._nodes += 1
         if self._nodes > 2 * self._most_values:  # a key is a node too
             raise ValueError(f"it holds more than {self._most_values:,} values")
