@@ -12,13 +12,17 @@ from modelyard.schemas.lifecycle.edits import (
     with_fields,
     with_ledger,
 )
-from modelyard.schemas.record import Record
+from modelyard.schemas.record import Record, StageError
 from modelyard.schemas.stages import EVALUATION_OF, Evaluation
 
 
 def begun(record: Record, name: Evaluation) -> Record:
-    if record.error is not None and EVALUATION_OF.get(record.error.stage) == name:
-        record = with_fields(record, error=None)
+    other_failures = (
+        StageError(stage=run.name, code=run.code, message=run.note)
+        for run in record.stages
+        if run.state == "failed" and EVALUATION_OF.get(run.name) != name
+    )
+    record = with_fields(record, error=next(other_failures, None))
     if name == "score":
         return queued(record, "score")
     # The new replica replaces any that is left, and its higher number keeps a late deleter off.

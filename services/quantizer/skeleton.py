@@ -70,7 +70,7 @@ class Skeleton:
         """Those of these that the model's own set-up reads, and so cannot be loaded packed."""
         modules = {self.model.get_submodule(name.rpartition(".")[0]): name for name in weights}
         taken = {module: module._parameters.pop("weight") for module in modules}
-        needed = set()
+        needed: set[str] = set()
         for module in self.model.modules():
             module._is_hf_initialized = False
         try:

@@ -4,18 +4,12 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
-from modelyard.errors import BusyError, ModelyardError, TemporaryError
+from modelyard.errors import ModelyardError, TemporaryError
 from modelyard.prompts.chat import ChatModel
 from modelyard.services.scorer.conversations import Deck
 from modelyard.services.scorer.judges import Judge
 from modelyard.services.scorer.tally import Outcome
 from modelyard.tasks import stop
-
-
-def service_is_away() -> BusyError:
-    return BusyError(
-        "no_service", "The inference service is away. The score goes on when it is back."
-    )
 
 
 async def judged_batch(
@@ -52,8 +46,12 @@ async def _reply(model: ChatModel, deck: Deck, number: int) -> Outcome:
     try:
         reply = await model.reply(conversation, seed=number)
     except ModelyardError as error:
-        # That the service died says nothing of the model.
+        # That is no verdict on a reply. It costs an attempt, as the batch may be what kills it.
         if isinstance(error, TemporaryError) and not await model.client.is_healthy():
-            raise service_is_away() from error
+            raise TemporaryError(
+                "service_died",
+                "The inference service died while it was being scored. If that goes on, lower "
+                "score_concurrency, or give the service more memory.",
+            ) from error
         return Outcome(kind, message, failure=error.message)
     return Outcome(kind, message, reply.text, ranking_note=reply.ranking_note)

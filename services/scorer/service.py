@@ -15,7 +15,7 @@ from modelyard.bus.journal import LogLine
 from modelyard.bus.rewards import RewardLine, RewardRequest
 from modelyard.bus.turns import in_turn
 from modelyard.chat_models import ChatModels, open_chat_models
-from modelyard.errors import ModelyardError, PermanentError, TemporaryError
+from modelyard.errors import BusyError, ModelyardError, PermanentError, TemporaryError
 from modelyard.schemas.events import ModelScored, StageRetry, SubmissionDeployed
 from modelyard.schemas.prompting import Conversation, Message
 from modelyard.schemas.score import Ranking
@@ -24,7 +24,7 @@ from modelyard.services.scorer.judges import Judge, method_of
 from modelyard.services.scorer.loading import load_judge
 from modelyard.services.scorer.moderation import ModerationJudge
 from modelyard.services.scorer.rewards import Rewards
-from modelyard.services.scorer.scoring import judged_batch, service_is_away
+from modelyard.services.scorer.scoring import judged_batch
 from modelyard.services.scorer.tally import Tally
 from modelyard.settings import Settings
 from modelyard.threads import off_loop
@@ -68,7 +68,7 @@ class Scorer:
     async def score(self, job: Job) -> ModelScored:
         """Judge the live model's replies until its score is known well enough."""
         if job.record.endpoint is None:
-            raise service_is_away()
+            raise _service_is_away()
         return await in_turn(self.bus.leases, self.settings, partial(self._score, job))
 
     async def rank(self, request: RewardRequest) -> Ranking:
@@ -112,9 +112,9 @@ class Scorer:
 
     async def _with_batch(self, job: Job, judge: Judge, deck: Deck, tally: Tally) -> Tally:
         record, most = job.record, self.settings.score_max_replies
-        if record.endpoint is None:
-            raise service_is_away()
-        model = await self.models.of(record, rewards=False)
+        model = await self.models.of(record, rewards=False) if record.endpoint else None
+        if model is None or not await model.client.is_healthy():
+            raise _service_is_away()
         if self.rewards.applies_to(record):  # directly, for a score can wait where a chat cannot
             model.ranker = partial(self.rewards.rank, record)
         started = time.monotonic()
@@ -141,3 +141,9 @@ def _tally_so_far(job: Job, method: str) -> Tally:
         if (saved := Tally.model_validate(job.saved)).method == method:
             return saved
     return Tally(method=method)
+
+
+def _service_is_away() -> BusyError:
+    return BusyError(
+        "no_service", "The inference service is away. The score goes on when it is back."
+    )

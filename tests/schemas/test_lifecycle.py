@@ -130,3 +130,12 @@ def test_a_blocked_teardown_alerts_once_for_each_cause():
         record = after(record, StageStarted(generation=1, stage="teardown"), pause)
     assert announced(record).count("teardown.blocked") == 2
     assert record.status == "deployed"
+
+
+def test_retrying_one_evaluation_leaves_the_others_failure_on_show():
+    both = checked().model_copy(update={"evaluations": ("profile", "score")})
+    record = after(
+        pending(), quantized(), ready(), both, failure("deploy_profiler"), failure("score")
+    )
+    record = after(record, events.StageRetry(stage="score", sequence=5))
+    assert (record.status, record.error.stage) == ("deployed", "deploy_profiler")

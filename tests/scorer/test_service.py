@@ -99,7 +99,9 @@ async def test_a_killed_checker_repeats_at_most_one_level(yard, server):
     assert [level.batch_size for level in record.latencies] == [1, 2, 4]
 
 
-async def test_a_score_waits_for_a_lost_service_and_holds_nothing_against_it(yard, judge, server):
+async def test_a_score_waits_for_a_lost_service_and_holds_nothing_against_the_model(
+    yard, judge, server
+):
     def dying(number, _):
         server.healthy = number < 8
         return None if server.healthy else Fault(drop=True)
@@ -115,7 +117,7 @@ async def test_a_score_waits_for_a_lost_service_and_holds_nothing_against_it(yar
         )
         record = await yard.until(ID, lambda record: record.is_settled)
     assert (record.family_friendly.count, record.family_friendly.failed) == (24, 0)
-    assert (len(restored.requests), record.run_of("score").attempts) == (18, 1)
+    assert (len(restored.requests), record.run_of("score").attempts) == (18, 2)
 
 
 async def test_a_failed_score_leaves_the_model_deployed_and_can_be_run_again(yard, judge, server):
