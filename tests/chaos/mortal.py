@@ -1,7 +1,7 @@
 """Runs a real service that can be made to die at an exact point: `python -m ... FOLDER NAME`.
 
 A file in FOLDER arms the point that it is named for. The first process to get there takes the
-file and kills itself. With a file `deleter_lies`, no service is ever really deleted.
+file and kills itself. With a file `deleter_lies`, no live service is ever really deleted.
 """
 
 import asyncio
@@ -19,7 +19,6 @@ def install(folder):
     from modelyard.bus.records import Records
     from modelyard.bus.streams import Stream
     from modelyard.schemas.events import Event
-    from modelyard.serving.process import ProcessServing
 
     def reach(point):
         try:
@@ -49,8 +48,18 @@ def install(folder):
         await ack(self)
 
     Records.commit, Stream.append, Msg.ack = mortal_commit, mortal_append, mortal_ack
-    if (folder / "deleter_lies").exists():
-        ProcessServing.delete = lambda self, service: asyncio.sleep(0)
+
+
+def make_the_deleter_lie():
+    from modelyard.serving.process import ProcessServing
+
+    delete = ProcessServing.delete
+
+    async def delete_only_profilers(self, service):
+        if service.is_profiler:
+            await delete(self, service)
+
+    ProcessServing.delete = delete_only_profilers
 
 
 def print_tasks(*_):
@@ -68,5 +77,7 @@ if __name__ == "__main__":
 
     signal.signal(signal.SIGUSR1, print_tasks)
     install(Path(sys.argv[1]))
+    if Path(sys.argv[1], "deleter_lies").exists():
+        make_the_deleter_lie()
     sys.argv[1:] = ["service", sys.argv[2]]
     main()
