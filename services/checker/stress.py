@@ -1,6 +1,5 @@
 """The stress check: does a new service answer real conversations, soundly and in time?"""
 
-import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from modelyard.prompts.chat import ChatModel
 from modelyard.prompts.completions import UNREACHABLE, Candidate
 from modelyard.schemas.stress import StressBurst, StressCheck
 from modelyard.services.checker.stress_conversations import ROUND_LENGTH, conversation
+from modelyard.tasks import together
 
 _LONGEST_SAMPLE = 2000
 _PERCENTILES = (5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99)
@@ -56,7 +56,7 @@ async def stress_check(
         return check
 
     started = time.perf_counter()
-    results = await load.send_at_once((rounds + 1) * ROUND_LENGTH, burst)
+    results = await together(load.send((rounds + 1) * ROUND_LENGTH + at) for at in range(burst))
     latencies = _latencies(results)
     figures = StressBurst(
         requests=burst,
@@ -128,15 +128,6 @@ class _Load:
         if self.progress is not None:
             self.progress(self.done, self.planned)
         return result
-
-    async def send_at_once(self, first: int, count: int) -> list[_Result]:
-        tasks = [asyncio.create_task(self.send(first + at)) for at in range(count)]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:  # a TaskGroup would do this too, but would wrap the error in a group
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def _latencies(results: list[_Result]) -> list[float]:

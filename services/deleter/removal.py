@@ -1,6 +1,5 @@
 """Removes what a submission holds. Each step returns only once its object is seen to be gone."""
 
-import asyncio
 from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ from modelyard.schemas.record import Record
 from modelyard.schemas.stages import StageFinished
 from modelyard.serving import ServiceId, Serving
 from modelyard.stores import ArtifactStore
+from modelyard.tasks import for_each
 from modelyard.worker import Job
 
 _AT_ONCE = 32
@@ -65,18 +65,15 @@ class Remover:
 
 async def each_for_itself(removals: Iterable[Awaitable[None]]) -> None:
     """Run all to their end, so that a stuck one holds up no other. Then raise the first error."""
-    left = enumerate(removals)
     errors: dict[int, Exception] = {}
 
-    async def take_turns() -> None:
-        for number, removal in left:
-            try:
-                await removal
-            except Exception as error:  # noqa: BLE001 - raised below
-                errors[number] = error
+    async def remove(numbered: tuple[int, Awaitable[None]]) -> None:
+        number, removal = numbered
+        try:
+            await removal
+        except Exception as error:  # noqa: BLE001 - raised below
+            errors[number] = error
 
-    async with asyncio.TaskGroup() as group:
-        for _ in range(_AT_ONCE):
-            group.create_task(take_turns())
+    await for_each(enumerate(removals), remove, _AT_ONCE)
     if errors:
         raise errors[min(errors)]  # the same one each time, so that it alerts once

@@ -9,7 +9,7 @@ from modelyard.prompts.chat import ChatModel
 from modelyard.services.scorer.conversations import Deck
 from modelyard.services.scorer.judges import Judge
 from modelyard.services.scorer.tally import Outcome
-from modelyard.tasks import stop
+from modelyard.tasks import together
 
 
 async def judged_batch(
@@ -31,11 +31,7 @@ async def judged_batch(
         answered(done)
         return outcome
 
-    tasks = [asyncio.create_task(ask(number)) for number in numbers]
-    try:
-        outcomes = await asyncio.gather(*tasks)
-    finally:
-        await stop(tasks)
+    outcomes = await together(map(ask, numbers))
     verdicts = iter(await judge.verdicts([each.reply for each in outcomes if each.reply]))
     return [replace(each, verdict=next(verdicts)) if each.reply else each for each in outcomes]
 

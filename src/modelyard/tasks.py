@@ -38,6 +38,17 @@ async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         await stop(tasks)
 
 
+async def for_each(things: Iterable[T], work: Callable[[T], Awaitable[None]], at_once: int) -> None:
+    """Work on every thing, several at a time. The first error stops the rest, and is raised."""
+    left = iter(things)
+
+    async def take_turns() -> None:
+        for thing in left:
+            await work(thing)
+
+    await together(take_turns() for _ in range(at_once))
+
+
 async def uninterrupted(work: Awaitable[T], hurry: Callable[[], object] | None = None) -> T:
     """Await `work`, which must end by itself. A cancellation calls `hurry`, and waits for that.
 

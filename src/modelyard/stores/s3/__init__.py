@@ -9,7 +9,8 @@ from pathlib import Path
 from modelyard.stores import Access
 from modelyard.stores.s3.bucket import Bucket, MissingError, open_bucket
 from modelyard.stores.s3.scratch import Scratch
-from modelyard.stores.s3.transfers import Transfers, each
+from modelyard.stores.s3.transfers import Transfers
+from modelyard.tasks import for_each
 from modelyard.threads import off_loop
 
 # Some servers, MinIO among them, list an unfinished upload only by its object's whole name.
@@ -83,7 +84,9 @@ class S3Store:
                 await self._bucket.abort_uploads(path, whole_name=True)
         await self._bucket.abort_uploads(prefix)
         # One request for each, which every server understands and which has its own result.
-        await each((prefix + name for name in names), self._bucket.remove, self._transfers.at_once)
+        await for_each(
+            (prefix + name for name in names), self._bucket.remove, self._transfers.at_once
+        )
         await off_loop(partial(self._scratch.remove, key))
 
     async def check(self, access: Access) -> None:

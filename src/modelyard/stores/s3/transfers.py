@@ -3,17 +3,13 @@
 import asyncio
 import contextlib
 import uuid
-from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from modelyard.errors import ModelyardError
 from modelyard.stores.s3.bucket import Bucket, content_md5
-from modelyard.tasks import stop, uninterrupted
+from modelyard.tasks import for_each, uninterrupted
 from modelyard.threads import off_loop
-
-T = TypeVar("T")
 
 _MOST_PARTS = 10_000
 
@@ -54,7 +50,7 @@ class Transfers:
 
         try:
             await off_loop(unfinished.touch)
-            await each(range(0, size, self._part_bytes), fetch, self.at_once)
+            await for_each(range(0, size, self._part_bytes), fetch, self.at_once)
             await off_loop(partial(unfinished.replace, file))
         finally:
             await off_loop(partial(unfinished.unlink, missing_ok=True))
@@ -72,26 +68,9 @@ class Transfers:
                 sent = await call("upload_part", PartNumber=number, Body=data, ContentMD5=checksum)
             tags[number] = sent["ETag"]
 
-        await each(range(0, size, length), send, self.at_once)
+        await for_each(range(0, size, length), send, self.at_once)
         parts = [{"PartNumber": number, "ETag": tags[number]} for number in sorted(tags)]
         await uninterrupted(call("complete_multipart_upload", MultipartUpload={"Parts": parts}))
-
-
-async def each(things: Iterable[T], work: Callable[[T], Awaitable[None]], at_once: int) -> None:
-    """Work on every thing, several at a time. The first error stops the rest, and is raised."""
-    left = iter(things)
-
-    async def take_turns() -> None:
-        for thing in left:
-            await work(thing)
-
-    workers = [asyncio.create_task(take_turns()) for _ in range(at_once)]
-    try:
-        done, _ = await asyncio.wait(workers, return_when=asyncio.FIRST_EXCEPTION)
-        for worker in done:
-            worker.result()
-    finally:
-        await stop(workers)
 
 
 def _read_at(file: Path, start: int, length: int) -> tuple[bytes, str]:
