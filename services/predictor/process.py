@@ -1,6 +1,7 @@
 """The process's life: HTTP on the main thread, the engine on another, and how both end."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import socket
@@ -45,18 +46,22 @@ def _run_engine(server: Server, options: Options) -> None:
     except ModelyardError as error:
         _exit(1, error.message)
     except BaseException as error:  # noqa: BLE001 - without its engine the server would only hang
-        traceback.print_exc()
+        _write(traceback.format_exc())
         what = "The engine stopped" if server.engine else f"Cannot load {options.folder}"
         _exit(1, f"{what}: {type(error).__name__}: {error}")
 
 
 def _say(sentence: str) -> None:
-    print(" ".join(sentence.split()), file=sys.stderr, flush=True)  # noqa: T201
+    _write(" ".join(sentence.split()) + "\n")
+
+
+def _write(text: str) -> None:
+    with contextlib.suppress(OSError):  # a full disk must not end the engine's thread
+        sys.stderr.write(text)
+        sys.stderr.flush()
 
 
 def _exit(status: int, sentence: str) -> NoReturn:
     """End at once. There is nothing to save, and a load or a step cannot be interrupted."""
-    try:
-        _say(sentence)
-    finally:
-        os._exit(status)
+    _say(sentence)
+    os._exit(status)

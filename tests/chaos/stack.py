@@ -7,6 +7,7 @@ import os
 import secrets
 import signal
 import sys
+from functools import partial
 
 from modelyard import Settings
 from modelyard.bus import Bus
@@ -102,9 +103,14 @@ class Stack:
         with contextlib.suppress(ModelyardError):
             return await Link.connect(self.settings, self.url, name="harness", patience=120)
 
+    async def _lay_out(self, link):
+        with contextlib.suppress(ModelyardError):  # until the third server has joined
+            await create_layout(link, self.settings)
+            return True
+
     async def _keep_every_revision(self, link):
         """So that the verdict sees each change of status, and not just those that it catches."""
-        await create_layout(link, self.settings)
+        await eventually(partial(self._lay_out, link))
         self.bus = await Bus.open(link, self.settings)
         info = await link.patiently(lambda: link.jetstream.stream_info("KV_modelyard_records"))
         config = info.config.evolve(max_msgs_per_subject=1_000_000)

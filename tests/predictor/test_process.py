@@ -10,6 +10,7 @@ from modelyard.services.predictor.engine import Engine
 Engine.step = lambda self: 1 / 0
 {MAIN}
 """
+FULL_DISK = "import os; os.dup2(os.open('/dev/full', os.O_WRONLY), 2)\n"
 
 
 def test_health_is_503_while_loading_and_sigterm_does_not_wait_for_the_load(own_llama):
@@ -54,3 +55,13 @@ def test_the_process_ends_with_its_engine(llama):
         contextlib.closing(predictor.ready().send({"prompt": "Hi"})),
     ):
         assert predictor.ending() == (1, "The engine stopped: ZeroDivisionError: division by zero")
+
+
+def test_a_log_that_cannot_be_written_neither_stops_the_engine_nor_hides_its_end(llama):
+    with start(llama, program=("-c", FULL_DISK + MAIN)) as predictor:
+        assert predictor.ready().complete(prompt="Hi", max_tokens=2)["choices"]
+    with (
+        start(llama, program=("-c", FULL_DISK + BROKEN_ENGINE)) as predictor,
+        contextlib.closing(predictor.ready().send({"prompt": "Hi"})),
+    ):
+        assert predictor.process.wait(120) == 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+from pathlib import Path
 
 import pytest
 import requests
@@ -57,6 +58,27 @@ async def test_a_service_says_why_it_is_not_ready_and_counts_its_work(
             assert (get(port, "/healthz")[0], get(port, "/metrics")[0]) == (200, 200)
             nats_server.start()
             await eventually(lambda: get(port, "/readyz")[0] == 200)
+        finally:
+            process.kill()
+
+
+async def test_a_service_works_on_while_its_log_cannot_be_written(yard, nats_server, tmp_path):
+    await yard.bus.records.create(deployed("a"))
+    home = Home(tmp_path, nats_url=nats_server.url)
+    with Path("/dev/full").open("w") as full, home.spawn("service", "deleter", stderr=full) as own:
+        try:
+            assert (await yard.client.teardown("a", wait=True)).status == "torndown"
+        finally:
+            own.kill()
+
+
+async def test_a_service_waits_for_the_servers_that_its_replicas_need(nats_server, port, tmp_path):
+    home = Home(tmp_path, nats_url=nats_server.url, nats_replicas=3, metrics_port=port)
+    log = tmp_path / "log"
+    with log.open("w") as output, home.spawn("service", "deleter", stderr=output) as process:
+        try:
+            await eventually(lambda: "lower nats_replicas" in log.read_text())
+            assert (get(port, "/healthz")[0], get(port, "/readyz")[0]) == (200, 503)
         finally:
             process.kill()
 

@@ -1,6 +1,7 @@
 """A service as a process of its own: its logging, connection, checks and signals."""
 
 import asyncio
+import contextlib
 import logging
 import signal
 import sys
@@ -15,7 +16,7 @@ from modelyard.bus.endpoints import find_bus
 from modelyard.bus.layout import create_layout
 from modelyard.bus.link import Link
 from modelyard.doctor.needs import check_bus, check_needs
-from modelyard.errors import TemporaryError
+from modelyard.errors import BlockedError, TemporaryError
 from modelyard.settings import Settings
 from modelyard.tasks import guarded
 from modelyard.worker import Service, metrics
@@ -53,7 +54,7 @@ async def _serve(name: str, open_service: OpenService, settings: Settings, healt
     if link is None:
         return
     try:
-        await create_layout(link, settings)
+        await _lay_out(link, settings)
         bus = await Bus.open(link, settings)
         async with open_service(settings, bus) as service:
             health.worker = Worker(name, service, bus, settings)
@@ -99,6 +100,19 @@ async def _connect(name: str, settings: Settings, stopping: asyncio.Event) -> Li
     return None
 
 
+async def _lay_out(link: Link, settings: Settings) -> None:
+    """The servers of a new NATS cluster join one by one, so too few of them is no reason to end."""
+    complained = False
+    while True:
+        try:
+            return await create_layout(link, settings)
+        except BlockedError as error:
+            if not complained:
+                log.warning("Waiting for NATS.", reason=error.message)
+            complained = True
+            await asyncio.sleep(1)
+
+
 class _OverdueError(Exception):
     pass
 
@@ -107,6 +121,16 @@ async def _overdue(stopping: asyncio.Event, settings: Settings) -> NoReturn:
     await stopping.wait()
     await asyncio.sleep(settings.stop_grace_seconds + 7)
     raise _OverdueError
+
+
+class _Lossy(structlog.WriteLogger):
+    """Drops a line that cannot be written, so that a full disk stops no teardown."""
+
+    def msg(self, message: str) -> None:
+        with contextlib.suppress(OSError):
+            super().msg(message)
+
+    info = warning = error = exception = msg
 
 
 def _set_up_logging(name: str, settings: Settings) -> None:
@@ -127,6 +151,6 @@ def _set_up_logging(name: str, settings: Settings) -> None:
             renderer,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Lossy(sys.stderr),
     )
     structlog.contextvars.bind_contextvars(service=name)
