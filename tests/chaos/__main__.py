@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -32,6 +33,8 @@ def enter_own_mounts():
 async def main(options, own_mounts):
     from tests.tiny_models import build_model
 
+    # So that the servers and services are ended too, which each run in a session of their own.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
     settings = Settings()
     program = await find_nats_server(settings.nats_server, settings.cache)
     root = Path(tempfile.mkdtemp(prefix="modelyard-chaos-"))

@@ -130,11 +130,9 @@ class Stack:
 
     def _start_service(self, name):
         service, replica = name.split("-")
-        own = {
-            "gateway_port": self.gateway_ports[int(replica)],
-            # A profile doubles a submission's cost, so only one checker asks for it.
-            "evaluations": ("score",) if replica == "0" else ("profile", "score"),
-        }
+        own = {"gateway_port": self.gateway_ports[int(replica)]}
+        if name == "checker-0":  # a profile doubles a submission's cost, so one checker skips it
+            own["evaluations"] = ("score",)
         settings = self.settings.model_copy(update=own).as_environment()
         command = [sys.executable, "-m", "tests.chaos.mortal", str(self.armed), service]
         self._children.start(name, command, os.environ | settings)
