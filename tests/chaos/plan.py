@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-REQUESTS = ("deactivate", "redeploy", "redeploy", "teardown", "vote", "vote")
+REQUESTS = ("deactivate", "redeploy", "teardown")
 _COSTLY = ("kill_everything",)
 
 
@@ -25,7 +25,7 @@ def make_plan(seed, submissions, faults, fault_names):
         chosen += rng.sample(cheap, len(cheap))
     steps = [("fault", name) for name in chosen[:faults]]
     steps += [("submit", rng.choice(("new", "again"))) for _ in range(submissions - 2)]
-    steps += [("request", rng.choice(REQUESTS)) for _ in range(submissions * 3 // 2)]
+    steps += [("request", rng.choice(REQUESTS)) for _ in range(submissions)]
     rng.shuffle(steps)
     return [
         Step(kind, name, rng.uniform(0, 1), rng.getrandbits(32))

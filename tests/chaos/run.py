@@ -70,6 +70,13 @@ class Run:
             revisions.append(record)
 
     async def _act(self, faults):
+        await guarded(self._follow_plan(faults), self._users.keep_voting(random.Random(self.seed)))
+        if not await self._within_bound(self._disorder):
+            for record in self._records():
+                await self._users.tear_down(record)
+            await self._within_bound(self._remains)
+
+    async def _follow_plan(self, faults):
         names = list(self.only_faults or faults.all)
         async with asyncio.TaskGroup() as meanwhile:
             for step in make_plan(self.seed, self.submissions, self.faults, names):
@@ -80,13 +87,9 @@ class Run:
                         break
                     await self._users.submit(step.name, rng)
                 elif step.kind == "request":
-                    meanwhile.create_task(self._users.request(step.name, rng))
+                    meanwhile.create_task(self._users.request(step.name, self._records(), rng))
                 else:
                     meanwhile.create_task(self._strike(faults, step.name, rng))
-        if not await self._within_bound(self._disorder):
-            for record in self._records():
-                await self._users.tear_down(record)
-            await self._within_bound(self._remains)
 
     async def _strike(self, faults, name, rng):
         if await faults.all[name](rng):
@@ -110,6 +113,7 @@ class Run:
     async def _disorder(self):
         if ignored := await self._users.unanswered():
             return [f"{request.subject} {request.body} has had no answer" for request in ignored]
+        await self._users.make_room(self._records())  # under a cap, one may wait for a slot
         wrong = await verdict.unsettled(self._world, self._users, self._records(), self._session)
         return wrong + await verdict.miscounted(self._bus, self._users, self._records())
 

@@ -1,5 +1,6 @@
 """What people do meanwhile, and what they were told was accepted."""
 
+import asyncio
 import contextlib
 import json
 import uuid
@@ -9,6 +10,11 @@ import aiohttp
 from modelyard.bus.intake import Envelope
 
 _MOST_ALIVE = 4
+_SUITS = {
+    "deactivate": ("deployed",),
+    "redeploy": ("inactive", "failed", "torndown"),
+    "teardown": ("pending",),
+}
 _CHAT = {"chat_history": [{"sender": "user", "message": "Hello."}]}
 
 
@@ -28,21 +34,26 @@ class Users:
         name = f"submission {len(self.submitted)}"
         self.submitted.append(await self._publish("submission.created", model_name=name, **fields))
 
-    async def request(self, verb, rng):
-        if verb == "vote":
+    async def request(self, verb, records, rng):
+        """About a recent submission: half the time one whose status suits the verb, else any."""
+        recent = records[-6:]
+        suited = [record for record in recent if record.status in _SUITS[verb]]
+        if chosen := rng.choice((suited, recent)) or recent:
+            about = rng.choice(chosen).submission_id
+            await self._publish(f"submission.{verb}", submission_id=about)
+
+    async def keep_voting(self, rng):
+        while True:
             await self._vote(rng)
-            return
-        receipt = await self._bus.intake.receipts.get(rng.choice(self.submitted[-6:]).key)
-        if receipt is not None:
-            await self._publish(f"submission.{verb}", submission_id=receipt.submission_id)
+            await asyncio.sleep(rng.uniform(0, 1))
 
     async def make_room(self, records):
         """Keep the number of models within what two cores can serve. False while it is not."""
         alive = [r for r in records if r.status in ("pending", "deployed")]
         staying = [record for record in alive if not record.is_being_torn_down]
-        for record in staying[: max(0, len(staying) - _MOST_ALIVE + 1)]:
-            if record.status == "deployed":
-                await self.tear_down(record)
+        deployed = [record for record in staying if record.status == "deployed"]
+        for record in deployed[: max(0, len(staying) - _MOST_ALIVE + 1)]:
+            await self.tear_down(record)
         return len(staying) < _MOST_ALIVE
 
     async def tear_down(self, record):
