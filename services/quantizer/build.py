@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pydantic
 
-from modelyard.errors import BlockedError, PermanentError
+from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import MANIFEST_NAME, Fidelity, Manifest, StoredFile
 from modelyard.services.quantizer.adapters import read_factors
 from modelyard.services.quantizer.devices import Device, pick_device
@@ -20,7 +20,7 @@ from modelyard.services.quantizer.plan import Plan
 from modelyard.services.quantizer.shards import INDEX_NAME, Shard, ShardWriter, divide, make_index
 from modelyard.services.quantizer.sources import dump_json, hash_bytes, hash_file
 from modelyard.stores import ArtifactStore
-from modelyard.stores.folder import OPERATOR_MUST_FIX
+from modelyard.stores.disk import using_folder
 from modelyard.stores.manifests import write_manifest
 from modelyard.tasks import together
 from modelyard.threads import off_loop
@@ -209,19 +209,13 @@ async def _workplace(plan: Plan, store: ArtifactStore, key: str) -> AsyncIterato
     # Of this job alone: a stalled twin that wakes must not write into this job's files.
     scratch = root / uuid.uuid4().hex
     try:
-        await off_loop(lambda: shutil.rmtree(root, ignore_errors=True))
-        await off_loop(lambda: scratch.mkdir(parents=True))
-        async with contextlib.AsyncExitStack() as stack:
-            for source in plan.sources:
-                await stack.enter_async_context(source.connected())
-            yield scratch
-    except OSError as error:
-        if error.errno not in OPERATOR_MUST_FIX:
-            raise
-        raise BlockedError(
-            "store_unusable",
-            f"Cannot write in {root.parent}: {error.strerror}. Make it writable, with free space.",
-        ) from error
+        with using_folder(root.parent):
+            await off_loop(lambda: shutil.rmtree(root, ignore_errors=True))
+            await off_loop(lambda: scratch.mkdir(parents=True))
+            async with contextlib.AsyncExitStack() as stack:
+                for source in plan.sources:
+                    await stack.enter_async_context(source.connected())
+                yield scratch
     finally:
         await off_loop(lambda: _remove_scratch(scratch))
 

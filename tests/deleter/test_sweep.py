@@ -3,6 +3,7 @@
 import pytest
 
 from modelyard.backends import open_serving, open_store
+from modelyard.errors import BlockedError
 from modelyard.schemas.events import SubmissionDeactivate, SubmissionTeardown, SubmissionTorndown
 from modelyard.services.deleter.removal import Remover
 from modelyard.services.deleter.sweep import Sweep
@@ -40,6 +41,17 @@ async def test_only_this_installations_unwanted_services_are_swept(yard, remover
         await Sweep(yard.bus, remover, grace_seconds=0).run()
         assert await names(remover.serving) == ["wanted"]
         assert await names(foreign) == ["foreign"]
+
+
+async def test_a_disk_that_cannot_be_written_blocks_a_deploy_until_it_can(yard, remover):
+    in_the_way = yard.settings.home / "services"
+    in_the_way.parent.mkdir(parents=True, exist_ok=True)
+    in_the_way.write_text("A file where the folder of the services should be.")
+    with pytest.raises(BlockedError, match=r"services/.* cannot be used: Not a directory"):
+        await start(remover.serving, "a")
+    in_the_way.unlink()
+    await start(remover.serving, "a")
+    assert await names(remover.serving) == ["a"]
 
 
 async def test_a_late_deployer_or_deleter_cannot_touch_a_later_generation(remover):

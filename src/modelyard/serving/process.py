@@ -21,6 +21,7 @@ from modelyard.serving import Found, Ready, Report, ServiceId, ServiceSpec
 from modelyard.serving.engines import first_gpu, load_failure, local_command, root_cause
 from modelyard.settings import PREFIX, Settings
 from modelyard.stores import ArtifactStore
+from modelyard.stores.disk import using_folder
 from modelyard.threads import off_loop
 
 _STATE = "service.json"
@@ -49,7 +50,8 @@ class ProcessServing:
     async def apply(self, spec: ServiceSpec) -> None:
         key = spec.artifact.key
         weights = await self._store.fetch(key, self._folder(spec.id) / key)
-        await off_loop(partial(self._start, spec, weights))
+        with using_folder(self._root):
+            await off_loop(partial(self._start, spec, weights))
 
     async def wait_ready(self, spec: ServiceSpec, report: Report | None = None) -> Ready:
         folder = self._folder(spec.id)
@@ -83,7 +85,8 @@ class ProcessServing:
                 with contextlib.suppress(FileNotFoundError):
                     shutil.rmtree(folder)
 
-        await off_loop(remove)
+        with using_folder(self._root):
+            await off_loop(remove)
 
     async def installations(self) -> set[str]:
         return await off_loop(lambda: {each.parent.name for each in self._root.parent.glob("*/*/")})

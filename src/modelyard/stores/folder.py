@@ -1,7 +1,6 @@
 """The artifact store of one machine: a folder per artifact."""
 
 import contextlib
-import errno
 import os
 import shutil
 import tempfile
@@ -10,21 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from modelyard.errors import BlockedError
 from modelyard.stores import Access
+from modelyard.stores.disk import using_folder
 from modelyard.threads import off_loop
 
 T = TypeVar("T")
-
-OPERATOR_MUST_FIX = {
-    errno.EACCES,
-    errno.EPERM,
-    errno.EROFS,
-    errno.ENOSPC,
-    errno.EDQUOT,
-    errno.ENOTDIR,
-}
-"""The errors of a disk that block a stage, rather than fail it."""
 
 
 class FolderStore:
@@ -103,13 +92,5 @@ class FolderStore:
         await self._run(place)
 
     async def _run(self, work: Callable[[], T]) -> T:
-        try:
+        with using_folder(self.root):
             return await off_loop(work)
-        except OSError as error:
-            if error.errno not in OPERATOR_MUST_FIX:
-                raise
-            raise BlockedError(
-                "store_unusable",
-                f"The artifact folder {self.root} cannot be used: {os.strerror(error.errno)}. "
-                "Make it writable, with room to spare.",
-            ) from error
