@@ -52,7 +52,8 @@ async def main(options, own_mounts):
         print(
             f"seed {seed}, {type(world).__name__}, {time.monotonic() - start:.0f} s: "
             f"{report.submissions} submissions, {report.faults.total()} faults, "
-            f"{report.restarts} restarts, {report.votes} votes, {len(report.broken)} rules broken",
+            f"{report.restarts} restarts, {report.restores} restores, {report.votes} votes, "
+            f"{len(report.broken)} rules broken",
             f"  faults: {dict(sorted(report.faults.items()))}",
             f"  reached: {dict(sorted(report.reached.items()))}",
             *(f"  BROKEN: {each}" for each in report.broken),

@@ -74,7 +74,7 @@ class Cluster:
             "kubeconfig": self._kubeconfig(api.port),
             "service_account": _ACCOUNT,
             "s3_endpoint": f"http://127.0.0.1:{s3.port}",
-            "max_services": 4,
+            "max_services": 5,
             "metrics_port": 0,
             "log_format": "text",
         }

@@ -27,6 +27,7 @@ class Report:
     submissions: int = 0
     votes: int = 0
     restarts: int = 0
+    restores: int = 0
     reached: Counter = field(default_factory=Counter)
     """How often each status was reached, a failure under its code."""
 
@@ -133,6 +134,8 @@ class Run:
         report.restarts = len(stack.deaths)
         report.broken += [death for death in stack.deaths if "killed by signal 9" not in death]
         for revisions in self._history.values():
+            restores = {run.start for r in revisions for run in r.stages if run.name == "restore"}
+            report.restores += len(restores - {None})
             report.reached.update(
                 f"failed: {code}" if status == "failed" else status
                 for _, status, code in {

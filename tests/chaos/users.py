@@ -9,7 +9,9 @@ import aiohttp
 
 from modelyard.bus.intake import Envelope
 
-_MOST_ALIVE = 4
+_MOST_ALIVE = 5
+_RIVALS = 2
+"""The newest deployed models stay, or battles and restores would hardly ever happen."""
 _SUITS = {
     "deactivate": ("deployed",),
     "redeploy": ("inactive", "failed", "torndown"),
@@ -52,7 +54,7 @@ class Users:
         alive = [r for r in records if r.status in ("pending", "deployed")]
         staying = [record for record in alive if not record.is_being_torn_down]
         deployed = [record for record in staying if record.status == "deployed"]
-        for record in deployed[: max(0, len(staying) - _MOST_ALIVE + 1)]:
+        for record in deployed[:-_RIVALS][: max(0, len(staying) - _MOST_ALIVE + 1)]:
             await self.tear_down(record)
         return len(staying) < _MOST_ALIVE
 
