@@ -1,5 +1,6 @@
 """`status`, `list`, `logs` and `tail`."""
 
+import gc
 import json
 from typing import Annotated
 
@@ -33,6 +34,7 @@ async def list_(
     """List all submissions, the oldest first."""
     from modelyard.client import Client
 
+    gc.disable()  # it would take half the time, walking records that are all still needed
     async with Client() as client:
         records = await client.list()
     if failed:
