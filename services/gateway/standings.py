@@ -9,6 +9,7 @@ from pydantic_core import to_json
 from modelyard.arena.leaderboard import Row, ranked
 from modelyard.bus.feedback import Thumbs
 from modelyard.schemas.record import Status
+from modelyard.schemas.source import is_folder
 from modelyard.services.gateway.catalog import Catalog, Listing
 from modelyard.threads import off_loop
 
@@ -89,11 +90,17 @@ class Standings:
             | {
                 "timestamp": listing.timestamp,
                 "developer_uid": listing.developer_uid,
-                "reward_repo": listing.reward_repo,
+                "model_repo": _without_path(row.model_repo),
+                "reward_repo": _without_path(listing.reward_repo),
                 "is_custom_reward": listing.reward_repo is not None,
                 "model_num_parameters": listing.model_num_parameters,
             }
         )
+
+
+def _without_path(model: str | None) -> str | None:
+    """Any key reads the leaderboard, and the server's paths are the operator's business."""
+    return f"./{model.rpartition('/')[2]}" if model and is_folder(model) else model
 
 
 def _day(moment: datetime | date) -> date:

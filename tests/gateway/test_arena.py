@@ -10,6 +10,7 @@ from modelyard.bus.votes import Votes
 from modelyard.schemas.arena import Rating, Vote
 from modelyard.schemas.stages import Rated, now
 from tests.gateway.harness import HELLO
+from tests.records import deployed
 from tests.vllm_standin import Fault
 from tests.waiting import eventually
 
@@ -145,6 +146,13 @@ async def test_the_leaderboard_is_current_and_can_be_narrowed(site, pair):
         "end_date=2001-01-01": 0,
     }.items():
         assert len(await site.vera.get(f"/leaderboard?{query}")) == rows, query
+
+
+async def test_the_leaderboard_shows_no_path_of_the_server(site):
+    record = deployed("local", model_repo="/srv/secret/checkpoint-500", reward_repo="/srv/reward")
+    await site.yard.bus.records.create(record)
+    row = (await site.vera.get("/leaderboard"))["local"]
+    assert (row["model_repo"], row["reward_repo"]) == ("./checkpoint-500", "./reward")
 
 
 async def test_a_thumb_counts_once_and_only_the_owner_reads_its_conversation(site, pair):
