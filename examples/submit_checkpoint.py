@@ -4,6 +4,9 @@ import sys
 
 from modelyard import SyncClient
 
+if len(sys.argv) != 2:
+    sys.exit(f"Usage: python {sys.argv[0]} FOLDER_OR_HUB_ID")
+
 client = SyncClient()
 record = client.submit(sys.argv[1], generation_params={"temperature": 0.8}, wait=True)
 if record.error:

@@ -93,9 +93,11 @@ class GenerationParams(BaseModel):
             if "max_input_tokens" not in chosen:
                 tokens_in = max(1, min(tokens_in, context_length - tokens_out))
             if tokens_in + tokens_out > context_length:
+                names = ("max_input_tokens", "max_output_tokens")
+                given = " plus ".join(f"{n} ({chosen[n]})" for n in names if n in chosen)
                 raise ValueError(
-                    f"max_input_tokens ({tokens_in}) plus max_output_tokens ({tokens_out}) is more "
-                    f"than the model's context of {context_length} tokens. Lower them."
+                    f"A prompt and its reply must fit the model's context of {context_length} "
+                    f"tokens. Lower {given or 'them'}."
                 )
         return type(self)(
             **values | {"max_input_tokens": tokens_in, "max_output_tokens": tokens_out}

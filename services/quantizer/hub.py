@@ -167,10 +167,13 @@ class _Repo:
                 f"The Hub lists {file} in {self.name} but answers HTTP {status} for it. Upload "
                 "it again.",
             )
+        # A mirror may not say whether it is the repo or the revision that it lacks.
+        wanted = self.name if self.revision == "main" else f"{self.name}@{self.revision}"
         raise PermanentError(
             "no_such_model",
-            f"{self.name} was not found on the Hub (HTTP {status}). Check the spelling; for a "
-            "private repo, set HF_TOKEN to a token that can read it.",
+            f"{wanted} was not found on the Hub (HTTP {status}). Check the spelling; for a "
+            "private repo, set HF_TOKEN to a token that can read it. If you meant a folder, "
+            "check its path.",
         )
 
 

@@ -17,6 +17,8 @@ from tests.stack_process import Home
         (["submit", "a/b", "--set", "top_p=3"], 2, "top_p should be less than or equal to 1"),
         (["run", "a/b", "--set", "temprature=1"], 2, "temperature?"),
         (["run", "not a model"], 2, "neither a Hub model nor a folder"),
+        (["run", "./checkpiont-500"], 2, "There is no folder /"),
+        (["submit", "./checkpiont-500"], 2, "There is no folder /"),
         (["-s", "lease_second=3", "list"], 2, "Did you mean lease_seconds?"),
         (["service", "baker"], 2, "baker is not a service"),
         (["status", "a_v1"], 1, "Start one with `modelyard up`"),

@@ -1,8 +1,9 @@
 from modelyard.cli.record_view import show_record
 from modelyard.schemas import events
+from modelyard.schemas.lifecycle.edits import with_fields
 from modelyard.schemas.score import Score, UnfitReply
 from tests.prompts.tiny_tokenizers import tokenizer_json
-from tests.records import after, failure
+from tests.records import after, deployed, failure
 from tests.schemas.test_evaluation import PROFILED, REPLICA_READY, evaluating
 from tests.stack_process import Home
 from tests.vllm_standin import VllmStandin
@@ -47,6 +48,13 @@ def test_a_record_shows_its_curve_and_its_score(capsys):
     assert "0.90, 95% interval 0.80 to 0.96" in shown
     assert "[b]Rude\ufffd (cruelty)" in shown
     assert shown.splitlines()[-1].split()[:4] == ["10", "1.20", "-", "8.30"]
+
+
+def test_a_record_shows_its_name_and_its_pin(capsys):
+    show_record(with_fields(deployed(model_name="Chatty"), pinned=True), as_json=False)
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "name Chatty" in shown
+    assert "pinned" in shown
 
 
 def test_a_record_shows_both_failures_and_how_to_retry(capsys):

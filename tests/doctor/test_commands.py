@@ -30,6 +30,13 @@ async def test_a_machine_with_no_stack_is_healthy_and_is_left_as_it_was(tmp_path
     assert list(tmp_path.iterdir()) == []
 
 
+async def test_profiles_that_take_turns_are_no_cap(yard):
+    settings = yard.settings.model_copy(update={"light_defaults": True})
+    assert settings.evaluations_take_turns
+    findings = {each.check: each.message for each in await examine(settings, (), None)}
+    assert findings["capacity"].endswith("max_services is unset.")
+
+
 async def test_a_bus_that_is_away_fails_and_hides_no_other_trouble(tmp_path):
     url = f"nats://hush@127.0.0.1:{free_port()}"
     home = Home(tmp_path, nats_url=url, serving="kserve", kubeconfig=tmp_path / "absent")

@@ -109,6 +109,7 @@ async def test_the_digest_follows_content_and_the_build_stays_on_its_commit(
 async def test_no_such_repo_or_revision(hub, model):
     hub.publish(REPO, model)
     assert "org/other was not found on the Hub" in await refusal("org/other")
+    assert "org/other@mian was not found on the Hub" in await refusal("org/other@mian")
     assert f"{REPO} has no revision 'v2'" in await refusal(REPO, revision="v2")
     assert not hub.sent
 

@@ -141,8 +141,11 @@ async def _make_room(link: "Link", replace: bool) -> None:
         with contextlib.suppress(nats.errors.NoRespondersError):
             with contextlib.suppress(TimeoutError):  # it listens, and is only slow
                 await link.nats.request(ping_subject(service), timeout=1)
-            message = f"The {service} runs on this NATS. Stop every service, and then restore."
-            raise PermanentError("rejected", message)
+            raise PermanentError(
+                "rejected",
+                f"The {service} runs on this NATS. Stop every service, and then restore. For a "
+                "local stack, restore its home folder instead, as docs/backup.md shows.",
+            )
     present = await _ours(link)
     if present and not replace:
         raise PermanentError(

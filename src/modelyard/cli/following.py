@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -82,7 +83,7 @@ class _LiveBoard:
 class _PlainBoard:
     def __init__(self, record: Record) -> None:
         self._said = {run.name: _news(run) for run in record.stages if not run.is_open}
-        self._reported: dict[str, float] = {}
+        self._reported: dict[str, tuple[float, Progress]] = {}
 
     def shown(self) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
@@ -94,9 +95,9 @@ class _PlainBoard:
                 say(f"{run.name}: {'done in ' if run.state == 'done' else ''}{stage_summary(run)}")
 
     def report(self, progress: Progress) -> None:
-        last = self._reported.get(progress.stage)
-        if last is None or time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
-            self._reported[progress.stage] = time.monotonic()
+        when, last = self._reported.get(progress.stage, (-math.inf, None))
+        if progress != last and time.monotonic() - when >= _SECONDS_BETWEEN_LINES:
+            self._reported[progress.stage] = time.monotonic(), progress
             say(f"{progress.stage}: {_amount(progress)}")
 
 

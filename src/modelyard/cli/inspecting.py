@@ -9,6 +9,7 @@ import typer
 from modelyard.cli import options
 from modelyard.cli.options import asynchronous
 from modelyard.cli.output import say, show, show_json, show_table
+from modelyard.errors import PermanentError
 
 _ENVELOPE = ("subject", "time", "submission_id", "event_id", "schema_version")
 
@@ -91,6 +92,13 @@ async def tail(
     from modelyard.client import Client
 
     async with Client() as client:
+        try:
+            if submission_id is not None:
+                await client.status(submission_id)
+        except PermanentError as error:
+            if error.code != "not_found":
+                raise
+            say(f"{error.message} Waiting, in case it is yet to come.")
         async for event in client.tail(submission_id, from_start=from_start):
             if as_json:
                 show_json(event, one_line=True)

@@ -39,8 +39,12 @@ def stage_summary(run: StageRun) -> str:
 
 def _rows(record: Record) -> Iterator[tuple[str, str]]:
     yield "submission", record.submission_id
+    if record.submission.model_name:
+        yield "name", record.submission.model_name
     reason = None if record.error and record.status == "failed" else record.status_reason
     yield "status", record.status + (f": {reason}" if reason else "")
+    if record.pinned:
+        yield "", "pinned, so it is never retired"
     if error := record.error:
         yield "error", f"{error.message} ({error.code}, at {error.stage})"
     yield from _failed_evaluation_rows(record)

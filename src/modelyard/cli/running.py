@@ -35,12 +35,14 @@ async def run(
 ) -> None:
     """Take a model through every stage, on a local stack of its own if none is running."""
     from modelyard.cli.overrides import overrides
-    from modelyard.client.submissions import make_submission
+    from modelyard.client.submissions import check_folder, make_submission
     from modelyard.settings import Settings
 
     fields = overrides(file, sets, scheme=scheme, revision=revision, model_name=name)
     submission = make_submission(model, fields)
-    if await _until_signalled(_run(Settings.load(), submission, as_json)):
+    settings = Settings.load()
+    check_folder(submission, settings)
+    if await _until_signalled(_run(settings, submission, as_json)):
         say("Interrupted. The submission goes on whenever a stack runs: `modelyard up`.")
         raise typer.Exit(1)
 
@@ -105,7 +107,8 @@ async def _run(settings: "Settings", submission: "Submission", as_json: bool) ->
             await guarded(runs.others_ended(say), stack.supervise(say))
     conclude(record, as_json=as_json, sample=(_GREETING, reply) if reply is not None else None)
     if stack is not None:
-        say(f"To bring it back: `modelyard up`, then `modelyard redeploy {record.submission_id}`.")
+        again = f"`modelyard up`, then `modelyard redeploy {record.submission_id}`"
+        say(f"The local stack has stopped, and serves nothing now. To deploy this again: {again}.")
 
 
 async def _submit_and_settle(

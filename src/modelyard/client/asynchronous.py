@@ -12,7 +12,7 @@ from modelyard.bus.endpoints import find_bus
 from modelyard.bus.intake import Envelope
 from modelyard.bus.journal import LogLine, Progress
 from modelyard.bus.link import Link
-from modelyard.client.submissions import Model, make_resubmission, make_submission
+from modelyard.client.submissions import Model, check_folder, make_resubmission, make_submission
 from modelyard.errors import PermanentError
 from modelyard.schemas import events
 from modelyard.schemas.mistakes import did_you_mean
@@ -81,7 +81,9 @@ class Client:
         **fields: Any,
     ) -> Record:
         """Submit a model. With `wait`, return once it is deployed or has failed."""
-        created = events.SubmissionCreated(**dict(make_submission(model, fields)))
+        submission = make_submission(model, fields)
+        check_folder(submission, self._settings)
+        created = events.SubmissionCreated(**dict(submission))
         record = await (await self._connected()).requests.submit(created, hf_auth_token)
         return await self.wait(record.submission_id) if wait else record
 

@@ -15,6 +15,7 @@ from modelyard.errors import PermanentError
 from modelyard.schemas.mistakes import explain
 from modelyard.schemas.source import is_folder
 from modelyard.schemas.submission import Submission
+from modelyard.settings import Settings
 
 Model = str | os.PathLike[str] | Submission | Mapping[str, Any]
 """A Hub id or URL, `id@revision`, a folder, a submission file, or a submission's fields."""
@@ -38,6 +39,14 @@ def make_resubmission(earlier: Submission, overrides: Mapping[str, Any]) -> Subm
     left_out = {"submission_id", "revision"} if "model_repo" in overrides else {"submission_id"}
     same = Submission(**earlier.model_dump(exclude=left_out))
     return make_submission(same, overrides)
+
+
+def check_folder(submission: Submission, settings: Settings) -> None:
+    """A local stack sees this machine's folders, so a mistyped one need not use up an id."""
+    folder = submission.model_repo
+    if settings.nats_url is None and is_folder(folder) and not os.path.isdir(folder):
+        message = f"There is no folder {folder}. Give the folder that holds the model."
+        raise PermanentError("bad_submission", message)
 
 
 def merged(fields: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,8 +81,8 @@ def _fields_of(model: Model) -> dict[str, Any]:
         if path.suffix.lower() not in SYNTAXES or path.name == "config.json":
             raise PermanentError(
                 "bad_file",
-                f"{text} is a file. Give the folder that holds the model, or a submission "
-                "in a .json, .yaml or .toml file.",
+                f"{text} is not a submission file. Give the folder that holds the model, or a "
+                "submission in JSON, YAML or TOML.",
             )
         return read_submission_file(path)
     named = text if isinstance(model, str) else str(path.absolute())
