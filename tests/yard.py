@@ -6,6 +6,8 @@ import importlib
 import json
 from dataclasses import dataclass
 
+from nats.js.errors import NotFoundError
+
 from modelyard import Client, Settings
 from modelyard.bus import Bus
 from modelyard.bus.layout import create_layout
@@ -121,10 +123,19 @@ class Yard:
     async def drained(self):
         """Wait until every service has acked every event."""
 
+        jetstream, stream = self.bus.link.jetstream, self.bus.events.name
+
+        async def has_acked_all(consumer):
+            # Not by num_pending, which the server raises a moment after it has stored an event.
+            try:
+                last = await jetstream.get_last_msg(stream, consumer.config.filter_subject)
+            except NotFoundError:
+                return True
+            return consumer.delivered.stream_seq >= last.seq and not consumer.num_ack_pending
+
         async def idle():
-            consumers = await self.bus.link.jetstream.consumers_info(self.bus.events.name)
-            durables = [consumer for consumer in consumers if consumer.config.durable_name]
-            return durables and not any(c.num_pending or c.num_ack_pending for c in durables)
+            durables = [c for c in await jetstream.consumers_info(stream) if c.config.durable_name]
+            return durables and all([await has_acked_all(consumer) for consumer in durables])
 
         await eventually(idle)
 
