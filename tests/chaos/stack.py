@@ -66,8 +66,10 @@ class Stack:
         try:
             for name, ports in zip(self.nats_names, self._ports, strict=True):
                 self._start_nats(name, *ports)
+                await asyncio.sleep(0.3)
             link = await eventually(self._connect)
             try:
+                await self._form_cluster(link)
                 await self._keep_every_revision(link)
                 for name in self.service_names:
                     self._start_service(name)
@@ -108,9 +110,21 @@ class Stack:
             await create_layout(link, self.settings)
             return True
 
+    async def _form_cluster(self, link):
+        """Servers that start in the same instant now and then take no replicated stream."""
+        for _ in range(4):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(20):
+                    await eventually(partial(self._lay_out, link))
+                self.deaths.clear()
+                return
+            for name in self.nats_names:
+                self.send(name, signal.SIGKILL)
+                await asyncio.sleep(1)
+        raise AssertionError("the three NATS servers formed no cluster")
+
     async def _keep_every_revision(self, link):
         """So that the verdict sees each change of status, and not just those that it catches."""
-        await eventually(partial(self._lay_out, link))
         self.bus = await Bus.open(link, self.settings)
         info = await link.patiently(lambda: link.jetstream.stream_info("KV_modelyard_records"))
         config = info.config.evolve(max_msgs_per_subject=1_000_000)
