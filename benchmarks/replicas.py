@@ -5,7 +5,6 @@ Each replica is a process that takes one job at a time. The job is stubbed, and 
 
 import argparse
 import asyncio
-import json
 import statistics
 import time
 from collections import Counter
@@ -15,12 +14,11 @@ from benchmarks.stubbed import stubbed_stack
 
 async def seconds_to_drain(replicas: int, jobs: int, job_seconds: float) -> float:
     """From the first `submission.created` to the last ack, with the replicas already running."""
-    names = ["manager", *["quantizer"] * replicas]
-    async with stubbed_stack(names, job_seconds=job_seconds, quantize_jobs=1) as stack:
+    async with stubbed_stack(quantize_jobs=1) as stack:
+        await stack.start(["manager", *["quantizer"] * replicas], job_seconds)
         start = time.perf_counter()
         for number in range(jobs):
-            body = json.dumps({"model_repo": f"org/model-{number}"}).encode()
-            await stack.bus.link.jetstream.publish("submission.created", body)
+            await stack.publish("submission.created", model_repo=f"org/model-{number}")
         await stack.drained()
         seconds = time.perf_counter() - start
         runs = [record.run_of("quantize") async for record in stack.bus.records.scan()]

@@ -8,7 +8,9 @@ import asyncio
 import contextlib
 import hashlib
 import importlib
+import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -18,12 +20,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import aiohttp
 import psutil
 from pydantic import SecretStr
 
 from modelyard import Settings, backends
 from modelyard.bus import Bus
+from modelyard.bus.layout import create_layout
 from modelyard.bus.link import Link
+from modelyard.bus.streams import Stream
+from modelyard.processes import free_port
 from modelyard.schemas import events
 from modelyard.schemas.artifact import Fidelity, ModelFacts
 from modelyard.schemas.profile import LatencyLevel, Profile
@@ -34,6 +40,7 @@ from modelyard.serving import Found, Ready, ServiceId, ServiceSpec
 from modelyard.stack.supervisor import local_stack
 from modelyard.worker import Job, Service, StageRoute
 from modelyard.worker.process import serve
+from tests.waiting import all_acked, eventually
 
 _FACTS = ModelFacts(
     architecture="LlamaForCausalLM",
@@ -132,44 +139,63 @@ class Stack:
     settings: Settings
     bus: Bus
     processes: list[tuple[str, psutil.Process]]
+    _resources: contextlib.AsyncExitStack
 
-    async def drained(self) -> None:
-        """Wait until every service has acked every event."""
-        consumers = partial(self.bus.link.jetstream.consumers_info, self.bus.events.name)
-        while any(each.num_pending or each.num_ack_pending for each in await consumers()):
-            await asyncio.sleep(0.05)
-
-
-@contextlib.asynccontextmanager
-async def stubbed_stack(
-    names: Sequence[str], *, job_seconds: float = 0, **given: Any
-) -> AsyncIterator[Stack]:
-    """A nats-server and a process for each name, all ready, in a home that is then removed."""
-    async with contextlib.AsyncExitStack() as resources:
-        home = Path(resources.enter_context(tempfile.TemporaryDirectory()))
-        settings = Settings(home=home, nats_url=None, serving="process", s3_bucket=None, **given)
-        local = await resources.enter_async_context(local_stack(settings, []))
-        settings = settings.model_copy(update={"nats_url": SecretStr(local.nats_url)})
-        link = await Link.connect(settings, local.nats_url, name="benchmark", patience=30)
-        resources.push_async_callback(link.close)
-        processes = [("nats-server", psutil.Process(local.endpoints.pids["nats-server"]))]
-        logs = [home / "logs" / f"{name}-{number}.log" for number, name in enumerate(names)]
-        for name, log in zip(names, logs, strict=True):
+    async def start(self, names: Sequence[str], job_seconds: float = 0) -> None:
+        """A process for each name, all ready."""
+        logs = {}
+        for name in names:
+            log = self.settings.home / "logs" / f"{name}-{len(self.processes)}.log"
             child = psutil.Popen(
                 [sys.executable, "-m", __spec__.name, name, str(job_seconds)],
-                env=os.environ | settings.as_environment(),
-                stdout=resources.enter_context(log.open("w")),
+                env=os.environ | self.settings.as_environment(),
+                stdout=self._resources.enter_context(log.open("w")),
                 stderr=subprocess.STDOUT,
             )
-            resources.enter_context(child)
-            resources.callback(child.terminate)
-            processes.append((name, child))
-        for (_, child), log in zip(processes[1:], logs, strict=True):
+            self._resources.enter_context(child)
+            self._resources.callback(child.terminate)
+            self.processes.append((name, child))
+            logs[child] = log
+        for child, log in logs.items():
             while "Ready." not in log.read_text():
                 if child.poll() is not None:
                     sys.exit(log.read_text())
                 await asyncio.sleep(0.05)
-        yield Stack(settings, await Bus.open(link, settings), processes)
+
+    async def publish(self, subject: str, **fields: object) -> None:
+        await self.bus.link.jetstream.publish(subject, json.dumps(fields).encode())
+
+    async def drained(self) -> None:
+        await eventually(partial(all_acked, self.bus), seconds=600)
+
+    async def records_at_rest(self) -> None:
+        """Wait until no record has been written for a while."""
+        records, written = Stream(self.bus.link, "KV_modelyard_records"), 0
+        while written != (written := await records.last_sequence()):
+            await asyncio.sleep(3)
+
+    async def get(self, path: str) -> bytes:
+        """The gateway's answer to its admin."""
+        url = f"http://127.0.0.1:{self.settings.gateway_port}{path}"
+        headers = {"Authorization": f"Bearer {self.settings.admin_key.get_secret_value()}"}
+        async with aiohttp.request("GET", url, headers=headers, raise_for_status=True) as response:
+            return await response.read()
+
+
+@contextlib.asynccontextmanager
+async def stubbed_stack(**given: Any) -> AsyncIterator[Stack]:
+    """A nats-server with no service yet, in a home that is then removed."""
+    async with contextlib.AsyncExitStack() as resources:
+        home = Path(resources.enter_context(tempfile.TemporaryDirectory()))
+        own = {"home": home, "gateway_port": free_port(), "admin_key": secrets.token_hex(16)}
+        settings = Settings(nats_url=None, serving="process", s3_bucket=None, **own, **given)
+        local = await resources.enter_async_context(local_stack(settings, []))
+        settings = settings.model_copy(update={"nats_url": SecretStr(local.nats_url)})
+        link = await Link.connect(settings, local.nats_url, name="benchmark", patience=30)
+        resources.push_async_callback(link.close)
+        await create_layout(link, settings)
+        processes = [("nats-server", psutil.Process(local.endpoints.pids["nats-server"]))]
+        yield Stack(settings, await Bus.open(link, settings), processes, resources)
 
 
 def _run_service(name: str, job_seconds: str) -> None:

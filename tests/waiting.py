@@ -4,6 +4,8 @@ import asyncio
 import inspect
 import time
 
+from nats.js.errors import NotFoundError
+
 
 async def eventually(condition, seconds=90):
     """The first true value of `condition()`, which may be async."""
@@ -16,3 +18,19 @@ async def eventually(condition, seconds=90):
             return value
         assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
         await asyncio.sleep(0.02)
+
+
+async def all_acked(bus):
+    """Whether every service has acked every event."""
+    jetstream, stream = bus.link.jetstream, bus.events.name
+
+    async def has_acked_all(consumer):
+        # Not by num_pending, which the server raises a moment after it has stored an event.
+        try:
+            last = await jetstream.get_last_msg(stream, consumer.config.filter_subject)
+        except NotFoundError:
+            return True
+        return consumer.delivered.stream_seq >= last.seq and not consumer.num_ack_pending
+
+    durables = [c for c in await jetstream.consumers_info(stream) if c.config.durable_name]
+    return bool(durables) and all([await has_acked_all(consumer) for consumer in durables])

@@ -6,8 +6,6 @@ import importlib
 import json
 from dataclasses import dataclass
 
-from nats.js.errors import NotFoundError
-
 from modelyard import Client, Settings
 from modelyard.bus import Bus
 from modelyard.bus.layout import create_layout
@@ -15,7 +13,7 @@ from modelyard.bus.link import Link
 from modelyard.serving.process import end_all
 from modelyard.tasks import stop
 from modelyard.worker.loop import Worker
-from tests.waiting import eventually
+from tests.waiting import all_acked, eventually
 
 QUICK = {
     "lease_seconds": 5,
@@ -121,23 +119,7 @@ class Yard:
         return record
 
     async def drained(self):
-        """Wait until every service has acked every event."""
-
-        jetstream, stream = self.bus.link.jetstream, self.bus.events.name
-
-        async def has_acked_all(consumer):
-            # Not by num_pending, which the server raises a moment after it has stored an event.
-            try:
-                last = await jetstream.get_last_msg(stream, consumer.config.filter_subject)
-            except NotFoundError:
-                return True
-            return consumer.delivered.stream_seq >= last.seq and not consumer.num_ack_pending
-
-        async def idle():
-            durables = [c for c in await jetstream.consumers_info(stream) if c.config.durable_name]
-            return durables and all([await has_acked_all(consumer) for consumer in durables])
-
-        await eventually(idle)
+        await eventually(lambda: all_acked(self.bus))
 
     def artifacts(self):
         return sorted(self.settings.home.glob("artifacts/*/*"))

@@ -12,11 +12,12 @@ from modelyard.bus.votes import Votes
 from modelyard.schemas.keys import Key
 from modelyard.schemas.record import Record
 from modelyard.services.gateway.callers import Callers
-from modelyard.services.gateway.catalog import Catalog, Listing
+from modelyard.services.gateway.catalog import Catalog
 from modelyard.services.gateway.inference import Inference
+from modelyard.services.gateway.listings import Summary
 from modelyard.services.gateway.matchmaker import Matchmaker
 from modelyard.services.gateway.quota import Quota
-from modelyard.services.gateway.standings import Standings
+from modelyard.services.gateway.thumb_counts import ThumbCounts
 from modelyard.settings import Settings
 
 
@@ -33,7 +34,7 @@ class Gateway:
     battles: Battles
     votes: Votes
     thumbs: Thumbs
-    standings: Standings
+    thumb_counts: ThumbCounts
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,6 @@ class Call:
         assert self.owned is not None
         return self.owned
 
-    def owns(self, record: Record | Listing) -> bool:
+    def owns(self, record: Record | Summary) -> bool:
         key = self.key
         return key.role == "admin" or (key.role == "developer" and record.developer_uid == key.name)

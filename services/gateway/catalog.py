@@ -1,68 +1,34 @@
-"""A little of every record in memory, and the whole of those that are serving."""
+"""Follows the records: those that are serving into memory, and a little of each into the index."""
 
-from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass
-from datetime import datetime
-from typing import Self
-
-from modelyard.arena.leaderboard import Row, leaderboard
 from modelyard.bus import Bus
 from modelyard.bus.mirror import Mirror
 from modelyard.errors import PermanentError
-from modelyard.schemas.record import Record, Status
-from modelyard.schemas.stages import Stage
-
-
-@dataclass(frozen=True, slots=True)
-class Listing:
-    """What lists, the leaderboard and the quota read of a record."""
-
-    submission_id: str
-    developer_uid: str | None
-    timestamp: datetime
-    status: Status
-    stage: Stage | None
-    reward_repo: str | None
-    model_num_parameters: int | None
-    admission_key: str
-    is_live: bool
-    row: Row
-
-    @classmethod
-    def of(cls, record: Record) -> Self:
-        return cls(
-            submission_id=record.submission_id,
-            developer_uid=record.developer_uid,
-            timestamp=record.timestamp,
-            status=record.status,
-            stage=record.stage,
-            reward_repo=record.reward_repo,
-            model_num_parameters=record.model_num_parameters,
-            admission_key=record.ledger.admission_key,
-            is_live=record.status in ("pending", "deployed") and not record.is_being_torn_down,
-            row=leaderboard([record])[0],
-        )
+from modelyard.schemas.ids import is_submission_id
+from modelyard.schemas.record import Record
+from modelyard.services.gateway.index import Index
+from modelyard.services.gateway.listings import Listings, Summary
+from modelyard.services.gateway.standings import Standings
 
 
 class Catalog:
     """It trails the bus by a moment. After `mirror.catch_up()` it does not."""
 
-    def __init__(self, bus: Bus) -> None:
-        self.mirror = Mirror(bus.link, "records", Record, self._note)
-        self.listings: dict[str, Listing] = {}
+    def __init__(self, bus: Bus, index: Index) -> None:
+        self.mirror = Mirror(bus.link, "records", Record, self._note, index.make_room)
         self.serving: dict[str, Record] = {}
+        self.listings = Listings(index)
+        self.standings = Standings(index)
         self._records = bus.records
-        self._by_developer: defaultdict[str | None, dict[str, Listing]] = defaultdict(dict)
 
-    def of_developer(self, developer_uid: str) -> Collection[Listing]:
-        return self._by_developer[developer_uid].values()
-
-    async def find(self, submission_id: str) -> Listing | None:
+    async def find(self, submission_id: str) -> Record | Summary | None:
         """Only an unknown id waits on the bus."""
-        if submission_id not in self.listings:
-            await self.mirror.catch_up()
-        return self.listings.get(submission_id)
+        if not is_submission_id(submission_id):
+            return None
+        return (
+            self.serving.get(submission_id)
+            or await self.listings.get(submission_id)
+            or await self._records.get(submission_id)
+        )
 
     async def current(self, submission_id: str) -> Record:
         if record := await self._records.get(submission_id):
@@ -78,11 +44,7 @@ class Catalog:
 
     def _note(self, submission_id: str, record: Record | None) -> None:
         self.serving.pop(submission_id, None)
-        if record is None:
-            if gone := self.listings.pop(submission_id, None):
-                del self._by_developer[gone.developer_uid][submission_id]
-            return
-        listing = self.listings[submission_id] = Listing.of(record)
-        self._by_developer[record.developer_uid][submission_id] = listing
-        if record.is_serving:
+        if record is not None and record.is_serving:
             self.serving[submission_id] = record
+        self.listings.note(submission_id, record)
+        self.standings.note(submission_id, record)

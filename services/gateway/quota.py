@@ -19,7 +19,7 @@ from modelyard.schemas.events import Request
 from modelyard.schemas.keys import Key
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import now
-from modelyard.services.gateway.catalog import Catalog, Listing
+from modelyard.services.gateway.catalog import Catalog
 
 R = TypeVar("R", bound=Request)
 
@@ -61,8 +61,10 @@ class Quota:
             return None
         return self._usual if key.live_models is None else key.live_models
 
-    def live(self, key: Key) -> list[Listing]:
-        return [listing for listing in self._catalog.of_developer(key.name) if listing.is_live]
+    async def live(self, key: Key) -> dict[str, str]:
+        """The ids of the key's live models as of now, by admission key."""
+        await self._catalog.mirror.catch_up()
+        return await self._catalog.listings.live(key.name)
 
     async def within(self, key: Key, request: R, send: Callable[[R], Awaitable[Record]]) -> Record:
         """Send a request that makes a model live, if the key has room for it."""
@@ -83,8 +85,7 @@ class Quota:
         while True:
             seen = await self._table.get(_entry(key)) or Holds()
             holds = [*[other for other in seen.holds if await self._is_open(other)], hold]
-            await self._catalog.mirror.catch_up()  # after the receipts: it has what they admitted
-            live = {each.admission_key: each.submission_id for each in self.live(key)}
+            live = await self.live(key)  # after the receipts, so it has what they admitted
             held = {h.submission_id or live.get(h.receipt_key, h.receipt_key) for h in holds}
             if len(held.union(live.values())) > limit:
                 raise PermanentError(

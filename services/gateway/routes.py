@@ -34,7 +34,7 @@ _MODEL = "/models/{submission_id}"
 
 ROUTES = (
     Route("POST", "/models/submit", "developer", submissions.submit),
-    Route("GET", "/models/", "developer", submissions.statuses),
+    Route("GET", "/models/", "developer", submissions.statuses, reply=submissions.Statuses),
     Route("GET", "/submissions", "developer", submissions.search),
     Route("GET", _MODEL, "owner", submissions.status),
     Route("GET POST", f"{_MODEL}/deactivate", "owner", submissions.deactivate),

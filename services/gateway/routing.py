@@ -20,6 +20,7 @@ from modelyard.schemas.extent import check_extent
 from modelyard.schemas.mistakes import explain
 from modelyard.services.gateway.calls import Call, Gateway
 from modelyard.services.gateway.failures import failure_response
+from modelyard.services.gateway.long_json import LongJson
 
 log = structlog.get_logger()
 
@@ -102,7 +103,7 @@ async def _handle(
     return result if isinstance(result, web.StreamResponse) else json_response(to_json(result))
 
 
-def json_response(body: bytes) -> web.Response:
+def json_response(body: LongJson) -> web.Response:
     return web.Response(body=body, content_type="application/json")
 
 

@@ -4,7 +4,7 @@ import errno
 import logging
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 
 import aiohttp
 import structlog
@@ -21,12 +21,13 @@ from modelyard.errors import BlockedError
 from modelyard.services.gateway.callers import Callers
 from modelyard.services.gateway.calls import Gateway
 from modelyard.services.gateway.catalog import Catalog
+from modelyard.services.gateway.index import Index
 from modelyard.services.gateway.inference import Inference
 from modelyard.services.gateway.matchmaker import Matchmaker
 from modelyard.services.gateway.quota import Quota
 from modelyard.services.gateway.routes import ROUTES
 from modelyard.services.gateway.routing import application
-from modelyard.services.gateway.standings import Standings
+from modelyard.services.gateway.thumb_counts import ThumbCounts
 from modelyard.settings import Settings
 from modelyard.worker import Chore, Service
 
@@ -38,7 +39,7 @@ _USUAL_PORT = 8080
 @asynccontextmanager
 async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
     async with open_gateway(settings, bus) as gateway:
-        mirrors = (gateway.callers.mirror, gateway.catalog.mirror, gateway.thumbs.mirror)
+        mirrors = (gateway.callers.mirror, gateway.catalog.mirror, gateway.thumb_counts.mirror)
         for mirror in mirrors:
             await mirror.catch_up()
         async with _listening(application(gateway, ROUTES), settings):
@@ -54,16 +55,14 @@ async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
 
 @asynccontextmanager
 async def open_gateway(settings: Settings, bus: Bus) -> AsyncIterator[Gateway]:
-    keys, thumbs, catalog = (
-        await Keys.open(bus.link),
-        await Thumbs.open(bus.link),
-        Catalog(bus),
-    )
+    keys, thumbs = await Keys.open(bus.link), await Thumbs.open(bus.link)
     # The pool has no limit, so that one stuck model cannot use up the others' connections.
     async with (
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
         open_chat_models(settings, bus) as models,
+        aclosing(Index()) as index,
     ):
+        catalog = Catalog(bus, index)
         inference = Inference(models, session, bus.activity, settings.request_timeout_seconds)
         yield Gateway(
             settings=settings,
@@ -77,7 +76,7 @@ async def open_gateway(settings: Settings, bus: Bus) -> AsyncIterator[Gateway]:
             battles=await Battles.open(bus.link, bus.records),
             votes=await Votes.open(bus.link),
             thumbs=thumbs,
-            standings=Standings(catalog, thumbs),
+            thumb_counts=ThumbCounts(thumbs, index),
         )
 
 

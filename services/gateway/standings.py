@@ -1,19 +1,45 @@
-"""The leaderboard as the gateway serves it, worked out once for each change."""
+"""The leaderboard as the gateway serves it: in the order of `arena.leaderboard`, from the index."""
 
-import asyncio
+import sqlite3
+import sys
+from collections.abc import Iterator
 from datetime import date, datetime
+from functools import partial
+from itertools import islice
 
 from pydantic import BaseModel, Field, PositiveInt, RootModel
 from pydantic_core import to_json
 
-from modelyard.arena.leaderboard import Row, ranked
-from modelyard.bus.feedback import Thumbs
-from modelyard.schemas.record import Status
+from modelyard.arena.leaderboard import Row, row_of
+from modelyard.schemas.record import Record, Status
 from modelyard.schemas.source import is_folder
-from modelyard.services.gateway.catalog import Catalog, Listing
-from modelyard.threads import off_loop
+from modelyard.services.gateway.index import Columns, Index
+from modelyard.services.gateway.long_json import LongJson, long_json
+from modelyard.services.gateway.thumb_counts import count_thumbs
 
 _ANSWERS_KEPT = 8
+
+_TABLE = """
+CREATE TABLE standings (
+    key TEXT PRIMARY KEY, ranking_group, pool, rating, battles, status, day, json
+);
+CREATE INDEX standings_in_order
+    ON standings (pool, ranking_group, rating DESC, key, battles, status, day);
+"""
+_SELECTED = """
+FROM standings
+WHERE status = coalesce(:status, status) AND ranking_group = coalesce(:group, ranking_group)
+    AND day BETWEEN :first_day AND :last_day
+"""
+_POOLS = f"""
+SELECT pool, ranking_group {_SELECTED} AND pool IS NOT NULL
+GROUP BY pool, ranking_group ORDER BY ranking_group, sum(battles) DESC, pool
+"""
+_POOL = f"""
+SELECT key, rating, json {_SELECTED} AND pool = :pool AND ranking_group = :group
+ORDER BY rating DESC, key
+"""
+_UNRATED = f"SELECT key, json {_SELECTED} AND pool IS NULL ORDER BY key"
 
 
 class Selection(BaseModel, frozen=True):
@@ -22,15 +48,6 @@ class Selection(BaseModel, frozen=True):
     ranking_group: str | None = None
     status: Status | None = None
     limit: PositiveInt | None = Field(None, description="Only the first so many rows.")
-
-    def takes(self, listing: Listing) -> bool:
-        day = listing.timestamp.date()
-        return (
-            self.status in (None, listing.status)
-            and self.ranking_group in (None, listing.row.ranking_group)
-            and (self.start_date is None or _day(self.start_date) <= day)
-            and (self.end_date is None or day <= _day(self.end_date))
-        )
 
 
 class Standing(Row, frozen=True):
@@ -50,58 +67,75 @@ class Leaderboard(RootModel[dict[str, Standing]]):
 
 
 class Standings:
-    def __init__(self, catalog: Catalog, thumbs: Thumbs) -> None:
-        self._catalog = catalog
-        self._thumbs = thumbs
-        self._working = asyncio.Lock()
-        self._revisions = (0, 0)
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self._changes = 0
         self._answers: dict[Selection, bytes] = {}
+        index.define(_TABLE)
 
-    async def as_json(self, selection: Selection) -> bytes:
-        await self._catalog.mirror.catch_up()
-        await self._thumbs.mirror.catch_up()
-        wanted = self._now()
-        async with self._working:
-            if self._revisions < wanted or len(self._answers) > _ANSWERS_KEPT:
-                self._revisions, self._answers = self._now(), {}
-            if selection not in self._answers:
-                listings = dict(self._catalog.listings)
-                self._answers[selection] = await off_loop(lambda: self._write(listings, selection))
-            return self._answers[selection]
+    def note(self, submission_id: str, record: Record | None) -> None:
+        self._index.put("standings", submission_id, _columns(record) if record else None)
 
-    def _now(self) -> tuple[int, int]:
-        return self._catalog.mirror.revision, self._thumbs.mirror.revision
+    async def as_json(self, selection: Selection) -> LongJson:
+        return await self._index.read(partial(self._answer, selection))
 
-    def _write(self, listings: dict[str, Listing], selection: Selection) -> bytes:
-        rows = ranked(each.row for each in listings.values() if selection.takes(each))[
-            : selection.limit
-        ]
-        # Row by row, because one call for all would hold the interpreter, and so the event loop.
-        members = (
-            b'"%s":%s' % (row.submission_id.encode(), self._row(row, listings[row.submission_id]))
-            for row in rows
-        )
-        return b"{%s}" % b",".join(members)
+    def _answer(self, selection: Selection, db: sqlite3.Connection) -> LongJson:
+        """A short answer is worked out once for each change, however many consoles poll for it."""
+        if self._changes != db.total_changes or len(self._answers) > _ANSWERS_KEPT:
+            self._changes, self._answers = db.total_changes, {}
+        if known := self._answers.get(selection):
+            return known
+        rows = islice(_ranked(db, selection), min(selection.limit or sys.maxsize, sys.maxsize))
+        answer = long_json((key, _standing(db, key, rank, json)) for key, rank, json in rows)
+        if isinstance(answer, bytes):
+            self._answers[selection] = answer
+        return answer
 
-    def _row(self, row: Row, listing: Listing) -> bytes:
-        return to_json(
-            vars(row)
-            | self._thumbs.counts(listing.submission_id)
-            | {
-                "timestamp": listing.timestamp,
-                "developer_uid": listing.developer_uid,
-                "model_repo": _without_path(row.model_repo),
-                "reward_repo": _without_path(listing.reward_repo),
-                "is_custom_reward": listing.reward_repo is not None,
-                "model_num_parameters": listing.model_num_parameters,
-            }
-        )
+
+def _ranked(db: sqlite3.Connection, wanted: Selection) -> Iterator[tuple[str, int | None, bytes]]:
+    given = {
+        "status": wanted.status,
+        "group": wanted.ranking_group,
+        "first_day": (wanted.start_date or date.min).toordinal(),
+        "last_day": (wanted.end_date or date.max).toordinal(),
+    }
+    for pool, group in db.execute(_POOLS, given):
+        rank, above = 0, None
+        rows = db.execute(_POOL, given | {"pool": pool, "group": group})
+        for place, (key, rating, json) in enumerate(rows, 1):
+            rank, above = rank if rating == above else place, rating
+            yield key, rank, json
+    for key, json in db.execute(_UNRATED, given):
+        yield key, None, json
+
+
+def _standing(db: sqlite3.Connection, key: str, rank: int | None, json: bytes) -> bytes:
+    """Joined as text, because parsing every row would take several times as long."""
+    members = (to_json(rank), json[1:-1], *count_thumbs(key, db))
+    return b'{"rank":%s,%s,"thumbs_up":%d,"thumbs_down":%d}' % members
+
+
+def _columns(record: Record) -> Columns:
+    row = row_of(record)
+    fields = row.model_dump(exclude={"rank"}) | {
+        "timestamp": record.timestamp,
+        "developer_uid": record.developer_uid,
+        "model_repo": _without_path(record.model_repo),
+        "reward_repo": _without_path(record.reward_repo),
+        "is_custom_reward": record.reward_repo is not None,
+        "model_num_parameters": record.model_num_parameters,
+    }
+    return {
+        "ranking_group": record.ranking_group,
+        "pool": None if record.rating is None else row.pool or "",
+        "rating": row.celo_rating,
+        "battles": row.num_battles,
+        "status": record.status,
+        "day": record.timestamp.toordinal(),
+        "json": to_json(fields),
+    }
 
 
 def _without_path(model: str | None) -> str | None:
     """Any key reads the leaderboard, and the server's paths are the operator's business."""
     return f"./{model.rpartition('/')[2]}" if model and is_folder(model) else model
-
-
-def _day(moment: datetime | date) -> date:
-    return moment.date() if isinstance(moment, datetime) else moment

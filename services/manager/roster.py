@@ -1,4 +1,4 @@
-"""Follows the records, and remembers the little of each that votes and retirement need."""
+"""Follows the records, and remembers which are active, for votes and retirement."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from modelyard.bus.records import Records
-from modelyard.schemas.arena import Rating
 from modelyard.schemas.record import Record
 
 
@@ -14,14 +13,12 @@ from modelyard.schemas.record import Record
 class Entry:
     ranking_group: str
     generation: int
-    rating: Rating | None
 
 
 class Roster:
     def __init__(self, records: Records) -> None:
         self._records = records
-        self.entries: dict[str, Entry] = {}
-        self.active: set[str] = set()
+        self.active: dict[str, Entry] = {}
         """The submissions that are deployed, or have a stage to go."""
 
     async def read(self, listeners: Iterable[Callable[[Record], None]], *, follow: bool) -> None:
@@ -36,8 +33,8 @@ class Roster:
             await self.read(listeners, follow=True)
 
     async def look_up(self, submission_id: str) -> Entry | None:
-        """Asks the bus about a submission that is too new to have been noted."""
-        if entry := self.entries.get(submission_id):
+        """Asks the bus about a submission that is retired, or too new to have been noted."""
+        if entry := self.active.get(submission_id):
             return entry
         record = await self._records.get(submission_id)
         return _entry(record) if record else None
@@ -48,12 +45,11 @@ class Roster:
         return [record for record in records if record is not None]
 
     def _note(self, record: Record) -> None:
-        self.entries[record.submission_id] = _entry(record)
         if record.status == "deployed" or not record.is_settled:
-            self.active.add(record.submission_id)
+            self.active[record.submission_id] = _entry(record)
         else:
-            self.active.discard(record.submission_id)
+            self.active.pop(record.submission_id, None)
 
 
 def _entry(record: Record) -> Entry:
-    return Entry(record.ranking_group, record.generation, record.rating)
+    return Entry(record.ranking_group, record.generation)

@@ -7,19 +7,19 @@ its own fit, unless that record comes from later votes. So replicas need no lead
 import asyncio
 import contextlib
 import heapq
+import sys
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
-from modelyard.arena.ratings import Method, rate
+from modelyard.arena.ratings import Method, Ratings, rate
 from modelyard.arena.tally import Tally
 from modelyard.bus.records import Records
 from modelyard.bus.votes import Votes
-from modelyard.schemas.arena import Rating, Vote
+from modelyard.schemas.arena import Vote
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import Rated
 from modelyard.services.manager.roster import Roster
@@ -36,9 +36,19 @@ _VISIBLE_POINTS_WHEN_RETIRED = 0.5
 
 @dataclass(frozen=True)
 class Fit:
-    last_vote: int = 0
-    tally: Tally = field(default_factory=Tally)
-    ratings: Mapping[str, Rating] = field(default_factory=dict)
+    last_vote: int
+    tally: Tally
+    ratings: Ratings
+
+
+class _Shown(NamedTuple):
+    """Enough of the rating on a record to tell whether it must be written again."""
+
+    last_vote: int
+    battles: int
+    pool: str
+    low: float
+    high: float
 
 
 class Standings:
@@ -52,6 +62,7 @@ class Standings:
         self._tallied = self._summarised = 0
         self._unread: list[tuple[int, Vote]] = []
         self._room = asyncio.Event()
+        self._shown: dict[str, _Shown] = {}
         self._outdated: set[str] = set()
         self._fit_again_at = 0.0
         self._caught_up = False
@@ -74,6 +85,10 @@ class Standings:
             self._caught_up = True
 
     def note(self, record: Record) -> None:
+        if (rating := record.rating) is not None:
+            pool = sys.intern(rating.pool or "")
+            shown = _Shown(rating.last_vote, rating.num_battles, pool, *rating.celo_interval)
+            self._shown[record.submission_id] = shown
         if self._is_outdated(record.submission_id):
             self._outdated.add(record.submission_id)
 
@@ -104,7 +119,7 @@ class Standings:
         ended = time.monotonic()
         self._fit_again_at = ended + (ended - began) / 2  # so a flood of votes leaves time over
 
-    def _rate(self, tally: Tally, previous: Mapping[str, Rating] | None) -> dict[str, Rating]:
+    def _rate(self, tally: Tally, previous: Ratings | None) -> Ratings:
         # BLAS threads wait by spinning, which is ten times slower where the cores are shared.
         with self._threads.limit(limits=1, user_api="blas"):
             return rate(tally, self._method, previous)
@@ -114,8 +129,8 @@ class Standings:
             return
 
         def urgency(submission_id: str) -> tuple[bool, bool]:
-            shown = self._roster.entries[submission_id].rating
-            voted_on = shown is None or shown.num_battles != fit.ratings[submission_id].num_battles
+            shown = self._shown.get(submission_id)
+            voted_on = shown is None or shown.battles != fit.ratings.battles_of(submission_id)
             return submission_id in self._roster.active, voted_on
 
         for submission_id in heapq.nlargest(_WRITES_A_ROUND, self._outdated, key=urgency):
@@ -129,17 +144,16 @@ class Standings:
                 raise
 
     def _is_outdated(self, submission_id: str) -> bool:
-        fit, entry = self.fit, self._roster.entries.get(submission_id)
-        if fit is None or entry is None or submission_id not in fit.ratings:
+        if (fit := self.fit) is None or submission_id not in fit.ratings:
             return False
-        shown, true = entry.rating, fit.ratings[submission_id]
+        shown, true = self._shown.get(submission_id), fit.ratings[submission_id]
         if shown is None:
             return True
         if shown.last_vote > fit.last_vote:
             return False
-        if (shown.num_battles, shown.pool) != (true.num_battles, true.pool):
+        if (shown.battles, shown.pool) != (true.num_battles, true.pool):
             return True
         active = submission_id in self._roster.active
         visible = _VISIBLE_POINTS if active else _VISIBLE_POINTS_WHEN_RETIRED
-        ends = zip(shown.celo_interval, true.celo_interval, strict=True)
+        ends = zip((shown.low, shown.high), true.celo_interval, strict=True)
         return any(abs(old - new) >= visible for old, new in ends)

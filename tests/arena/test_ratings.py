@@ -101,8 +101,9 @@ def test_models_that_never_met_are_in_pools_of_their_own_until_they_do():
 def test_a_vote_leaves_other_pools_unfitted():
     tally = Tally().with_battles({("a", "b", "tie"): 1, ("c", "d", "tie"): 1})
     before = rate(tally, Method())
-    after = rate(tally.with_battles({("c", "d", "model_a"): 1}), Method(), before)
-    assert after["a"] is before["a"]
+    narrower = Method(prior_points=10)  # which shows in whatever is fitted again
+    after = rate(tally.with_battles({("c", "d", "model_a"): 1}), narrower, before)
+    assert after["a"] == before["a"] != rate(tally, narrower)["a"]
     assert after["c"].celo_rating > before["c"].celo_rating
 
 

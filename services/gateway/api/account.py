@@ -29,7 +29,7 @@ async def me(call: Call) -> Me:
     key, quota = call.key, call.gateway.quota
     await call.gateway.catalog.mirror.catch_up()
     most = quota.limit(key)
-    live = None if most is None else len(quota.live(key))
+    live = None if most is None else len(await quota.live(key))
     return Me(name=key.name, role=key.role, live_models=live, most_live_models=most)
 
 

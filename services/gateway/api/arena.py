@@ -69,8 +69,8 @@ async def vote(call: Call, body: VoteBody) -> Verdict:
         winner=body.winner,
         model_a=voted.model_a,
         model_b=voted.model_b,
-        model_name_a=a.row.model_name if a else voted.model_a,
-        model_name_b=b.row.model_name if b else voted.model_b,
+        model_name_a=a.model_name if a else voted.model_a,
+        model_name_b=b.model_name if b else voted.model_b,
     )
 
 
@@ -89,4 +89,7 @@ async def votes(call: Call, query: Export) -> web.StreamResponse:
 
 async def leaderboard(call: Call, query: Selection) -> web.Response:
     """Every submission's rating, interval, throughput, score and thumbs."""
-    return json_response(await call.gateway.standings.as_json(query))
+    catalog = call.gateway.catalog
+    await catalog.mirror.catch_up()
+    await call.gateway.thumb_counts.mirror.catch_up()
+    return json_response(await catalog.standings.as_json(query))

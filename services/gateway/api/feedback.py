@@ -11,6 +11,7 @@ from modelyard.schemas.prompting import Message
 from modelyard.schemas.stages import now
 from modelyard.services.gateway.api.chat import ChatBody
 from modelyard.services.gateway.calls import Call
+from modelyard.services.gateway.thumb_counts import Counts
 
 _KEPT_CHARACTERS = 16_384
 _LONGEST_NAME = 256
@@ -22,11 +23,6 @@ class FeedbackBody(ChatBody, frozen=True):
     conversation_id: str | None = Field(
         None, max_length=200, description="A later thumb with the same id replaces this one."
     )
-
-
-class Counts(BaseModel):
-    thumbs_up: int
-    thumbs_down: int
 
 
 class Sender(BaseModel):
@@ -57,9 +53,8 @@ class AllFeedback(Counts):
 
 async def give(call: Call, body: FeedbackBody) -> Counts:
     """Give a conversation a thumb up or down. The model's developer can then read it."""
-    thumbs = call.gateway.thumbs
     record = await call.gateway.catalog.current(call.submission_id)
-    await thumbs.give(
+    await call.gateway.thumbs.give(
         Feedback(
             submission_id=record.submission_id,
             sender=call.key.name,
@@ -72,19 +67,17 @@ async def give(call: Call, body: FeedbackBody) -> Counts:
             user_name=body.user_name[:_LONGEST_NAME],
         )
     )
-    await thumbs.mirror.catch_up()
-    return Counts(**thumbs.counts(record.submission_id))
+    return await call.gateway.thumb_counts.current(record.submission_id)
 
 
 async def read(call: Call) -> AllFeedback:
     """A model's thumbs. Only its owner also gets the conversations, the latest 1,000."""
-    thumbs = call.gateway.thumbs
     record = await call.gateway.catalog.current(call.submission_id)
-    await thumbs.mirror.catch_up()
-    given = await thumbs.latest(record.submission_id) if call.owns(record) else []
+    counts = await call.gateway.thumb_counts.current(record.submission_id)
+    given = await call.gateway.thumbs.latest(record.submission_id) if call.owns(record) else []
     entries = [_entry(feedback, record.model_name) for feedback in given]
     by_id = {entry.conversation_id: entry for entry in entries}
-    return AllFeedback(feedback=by_id, **thumbs.counts(record.submission_id))
+    return AllFeedback(feedback=by_id, **dict(counts))
 
 
 def _end_of(history: list[Message]) -> list[Message]:

@@ -1,23 +1,23 @@
 """Submitting models, listing them and changing them."""
 
 import asyncio
-import heapq
-from collections.abc import Collection
 from datetime import datetime
 from functools import partial
-from typing import Annotated, Self
+from typing import Annotated
 
-from pydantic import BaseModel, Field, NonNegativeInt, RootModel, SecretStr, field_validator
+from aiohttp import web
+from pydantic import BaseModel, Field, RootModel, SecretStr, field_validator
 
 from modelyard.bus.journal import Level
 from modelyard.errors import PermanentError
 from modelyard.schemas import events
 from modelyard.schemas.record import Ledger, Record, Status
 from modelyard.schemas.source import is_folder
-from modelyard.schemas.stages import Evaluation, Stage
+from modelyard.schemas.stages import Evaluation
 from modelyard.schemas.submission import Submission
 from modelyard.services.gateway.calls import Call
-from modelyard.services.gateway.catalog import Listing
+from modelyard.services.gateway.listings import Page, Search
+from modelyard.services.gateway.routing import json_response
 
 _LONGEST_TOKEN = 1024
 
@@ -52,43 +52,6 @@ class Statuses(RootModel[dict[str, Status]]):
     """By submission id."""
 
 
-class Summary(BaseModel):
-    submission_id: str
-    model_name: str
-    model_repo: str | None
-    developer_uid: str | None
-    timestamp: datetime
-    status: Status
-    stage: Stage | None
-    celo_rating: float | None
-
-    @classmethod
-    def of(cls, listing: Listing) -> Self:
-        more = {name: getattr(listing, name) for name in ("developer_uid", "timestamp", "stage")}
-        return cls.model_validate(vars(listing.row) | more)
-
-
-class Page(BaseModel):
-    total: int
-    submissions: list[Summary]
-
-
-class Search(BaseModel):
-    search: str = Field("", description="Part of the id, name, repo or developer, in any case.")
-    status: Status | None = None
-    offset: NonNegativeInt = 0
-    limit: int = Field(100, ge=1, le=1000)
-
-    def finds(self, listing: Listing) -> bool:
-        if self.status not in (None, listing.status):
-            return False
-        if not self.search:
-            return True
-        row = listing.row
-        words = (row.submission_id, row.model_name, row.model_repo, listing.developer_uid)
-        return self.search.lower() in "\n".join(filter(None, words)).lower()
-
-
 class Which(BaseModel):
     stage: Evaluation | None = Field(None, description="Left out, each that the operator runs.")
 
@@ -107,17 +70,18 @@ async def submit(call: Call, body: SubmitBody) -> PublicRecord:
     return public(await asyncio.shield(call.gateway.quota.within(call.key, created, send)))
 
 
-async def statuses(call: Call) -> Statuses:
+async def statuses(call: Call) -> web.Response:
     """The status of each of the caller's submissions."""
-    return Statuses.model_construct({r.submission_id: r.status for r in await _owned(call)})
+    catalog = call.gateway.catalog
+    await catalog.mirror.catch_up()
+    return json_response(await catalog.listings.statuses(_developer(call)))
 
 
 async def search(call: Call, query: Search) -> Page:
     """A page of the caller's submissions, the newest first."""
-    found = list(filter(query.finds, await _owned(call)))
-    newest = heapq.nlargest(query.offset + query.limit, found, key=lambda each: each.timestamp)
-    summaries = [Summary.of(listing) for listing in newest[query.offset :]]
-    return Page(total=len(found), submissions=summaries)
+    catalog = call.gateway.catalog
+    await catalog.mirror.catch_up()
+    return await catalog.listings.search(_developer(call), query)
 
 
 async def status(call: Call) -> RecordWithLog:
@@ -172,11 +136,8 @@ async def _ask(call: Call, request: events.Request) -> PublicRecord:
     return public(record)
 
 
-async def _owned(call: Call) -> Collection[Listing]:
-    catalog = call.gateway.catalog
-    await catalog.mirror.catch_up()
-    is_admin = call.key.role == "admin"
-    return catalog.listings.values() if is_admin else catalog.of_developer(call.key.name)
+def _developer(call: Call) -> str | None:
+    return None if call.key.role == "admin" else call.key.name
 
 
 async def _check_developers(call: Call, submission: Submission) -> None:

@@ -35,19 +35,21 @@ class Row(BaseModel, frozen=True):
 
 def leaderboard(records: Iterable[Record]) -> list[Row]:
     """A row for each record: pool by pool, the best first, and then the unrated."""
-    return ranked(
-        Row(
-            submission_id=record.submission_id,
-            model_name=record.model_name,
-            model_repo=record.model_repo,
-            status=record.status,
-            ranking_group=record.ranking_group,
-            throughput_3p7s=record.throughput_3p7s,
-            throughput_at_slo=record.profile.throughput_at_slo if record.profile else None,
-            family_friendly_score=record.family_friendly_score,
-            **_standing(record.rating),
-        )
-        for record in records
+    return ranked(map(row_of, records))
+
+
+def row_of(record: Record) -> Row:
+    """With no rank yet."""
+    return Row(
+        submission_id=record.submission_id,
+        model_name=record.model_name,
+        model_repo=record.model_repo,
+        status=record.status,
+        ranking_group=record.ranking_group,
+        throughput_3p7s=record.throughput_3p7s,
+        throughput_at_slo=record.profile.throughput_at_slo if record.profile else None,
+        family_friendly_score=record.family_friendly_score,
+        **_standing(record.rating),
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from modelyard.arena.bradley_terry import Pool
-from modelyard.arena.scale import CENTRE, POINTS_PER_LOGIT, PRIOR_POINTS, Integers
+from modelyard.arena.scale import CENTRE, POINTS_PER_LOGIT, PRIOR_POINTS, Floats, Integers
 from modelyard.arena.tally import Tally
 from modelyard.schemas.arena import Rating
 
@@ -21,47 +21,76 @@ class Method:
     """The anchor's rating. A pool without the anchor has a mean of CENTRE."""
 
 
-def rate(
-    tally: Tally, method: Method, previous: Mapping[str, Rating] | None = None
-) -> dict[str, Rating]:
-    """Every model's rating. `previous`, from an earlier tally, only saves time."""
-    previous = previous or {}
+@dataclass(frozen=True, eq=False)
+class Ratings(Mapping[str, Rating]):
+    """Kept as arrays in the order of a tally's models: a Rating for each would take over 1 kB."""
+
+    numbers: Mapping[str, int]
+    points: Floats
+    """The rating, and the two ends of its interval."""
+    battles: Integers
+    wins: Integers
+    pools: list[str]
+
+    def __getitem__(self, name: str) -> Rating:
+        number = self.numbers[name]
+        rating, low, high = self.points[number].tolist()
+        return Rating(
+            celo_rating=rating,
+            celo_interval=(low, high),
+            num_battles=self.battles.item(number),
+            num_wins=self.wins.item(number),
+            pool=self.pools[number],
+        )
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.numbers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.numbers)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def battles_of(self, name: str) -> int:
+        return self.battles.item(self.numbers[name])
+
+
+def rate(tally: Tally, method: Method, previous: Ratings | None = None) -> Ratings:
+    """Every model's rating. `previous`, from a tally that this one grew from, only saves time."""
     names, first, second = list(tally.models), tally.first, tally.second
     totals = tally.counts.sum(axis=1)
 
-    def by_model(of_first: Integers, of_second: Integers) -> list[int]:
+    def by_model(of_first: Integers, of_second: Integers) -> Integers:
         sums = np.bincount(first, of_first, len(names)) + np.bincount(second, of_second, len(names))
-        return [int(each) for each in sums]
+        return sums.astype(np.int64)
 
     battles, wins = by_model(totals, totals), by_model(tally.counts[:, 0], tally.counts[:, 1])
-    ratings: dict[str, Rating] = {}
+    points, rated_battles = np.full((len(names), 3), np.nan), np.zeros_like(battles)
+    if previous:
+        points[: len(previous)], rated_battles[: len(previous)] = previous.points, previous.battles
+    prior = (POINTS_PER_LOGIT / method.prior_points) ** 2
+    anchor = -1 if method.anchor is None else tally.models.get(method.anchor, -1)
+    eldest, place = np.empty_like(battles), np.empty_like(battles)
     for members, rows in _pools(len(names), first, second):
-        own = {names[member]: member for member in members.tolist()}
-        known = {name: previous[name] for name in own if name in previous}
-        if sum(r.num_battles for r in known.values()) == sum(battles[i] for i in own.values()):
-            ratings |= known
-            continue
-        place = np.empty(len(names), dtype=np.int64)
-        place[members] = np.arange(len(members))
-        prior = (POINTS_PER_LOGIT / method.prior_points) ** 2
-        pool = Pool(len(own), place[first[rows]], place[second[rows]], tally.counts[rows], prior)
-        usual = np.mean([rating.celo_rating for rating in known.values()] or [0])
-        start = np.array([known[name].celo_rating if name in known else usual for name in own])
-        anchor = int(place[own[method.anchor]]) if method.anchor in own else None
-        strengths = pool.strengths(start / POINTS_PER_LOGIT)
-        margins = _Z_95 * POINTS_PER_LOGIT * np.sqrt(pool.variances(strengths, anchor))
-        points = POINTS_PER_LOGIT * strengths
-        points += CENTRE if anchor is None else method.anchor_rating - points[anchor]
-        figures = np.stack([points, points - margins, points + margins], axis=1).round(2).tolist()
-        for (name, member), (rating, low, high) in zip(own.items(), figures, strict=True):
-            ratings[name] = Rating(
-                celo_rating=rating,
-                celo_interval=(low, high),
-                num_battles=battles[member],
-                num_wins=wins[member],
-                pool=names[members[0]],
-            )
-    return ratings
+        eldest[members], place[members] = members[0], np.arange(len(members))
+        if (battles[members] != rated_battles[members]).any():
+            pairs = place[first[rows]], place[second[rows]]
+            pool = Pool(len(members), *pairs, tally.counts[rows], prior)
+            own_anchor = int(place[anchor]) if anchor in members else None
+            points[members] = _fit(pool, points[members, 0], own_anchor, method.anchor_rating)
+    return Ratings(tally.models, points, battles, wins, [names[each] for each in eldest])
+
+
+def _fit(pool: Pool, earlier: Floats, anchor: int | None, anchor_rating: float) -> Floats:
+    """Rows for `Ratings.points`. `earlier` has NaN for a model that had no rating."""
+    known = ~np.isnan(earlier)
+    start = np.where(known, earlier, earlier[known].mean() if known.any() else 0)
+    strengths = pool.strengths(start / POINTS_PER_LOGIT)
+    margins = _Z_95 * POINTS_PER_LOGIT * np.sqrt(pool.variances(strengths, anchor))
+    points = POINTS_PER_LOGIT * strengths
+    points += CENTRE if anchor is None else anchor_rating - points[anchor]
+    return np.stack([points, points - margins, points + margins], axis=1).round(2)
 
 
 def _pools(size: int, first: Integers, second: Integers) -> Iterator[tuple[Integers, Integers]]:

@@ -54,8 +54,10 @@ class Tally:
     def with_battles(self, battles: Mapping[Battle, int]) -> Self:
         """With so many more of each battle."""
         side_a, side_b, winners = zip(*battles, strict=True) if battles else ((), (), ())
-        names = dict.fromkeys(chain(self.models, *zip(side_a, side_b, strict=True)))
-        models = {name: number for number, name in enumerate(names)}
+        models = self.models
+        named = dict.fromkeys(chain(*zip(side_a, side_b, strict=True)))
+        if newcomers := [name for name in named if name not in models]:
+            models = {**models, **{name: n for n, name in enumerate(newcomers, len(models))}}
         a, b = _numbers(side_a, models), _numbers(side_b, models)
         column = _numbers(winners, _COLUMN)
         keys = np.minimum(a, b) << _SHIFT | np.maximum(a, b)

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections import Counter, deque
+from collections import deque
+from collections.abc import Awaitable, Callable
 from typing import Literal, Self
 
 from pydantic import BaseModel
@@ -18,7 +19,7 @@ _MOST_READ = 1000
 
 
 class Thumb(BaseModel, frozen=True):
-    """Apart from its conversation, so that every thumb can be followed into memory."""
+    """Apart from its conversation, so that thumbs can be counted without reading those."""
 
     format_version: Literal[1] = 1
     up: bool
@@ -26,11 +27,9 @@ class Thumb(BaseModel, frozen=True):
 
 class Thumbs:
     def __init__(self, link: Link, thumbs: Table[Thumb], feedback: Table[Feedback]) -> None:
-        self.mirror = Mirror(link, "thumbs", Thumb, self._note)
+        self._link = link
         self._thumbs = thumbs
         self._feedback = feedback
-        self._given: dict[str, bool] = {}
-        self._counts: Counter[tuple[str, bool]] = Counter()
 
     @classmethod
     async def open(cls, link: Link) -> Self:
@@ -44,12 +43,10 @@ class Thumbs:
         await self._feedback.change(key, lambda _: feedback)
         await self._thumbs.change(key, lambda _: Thumb(up=feedback.thumbs_up))
 
-    def counts(self, submission_id: str) -> dict[str, int]:
-        """As far as `mirror` has come."""
-        return {
-            "thumbs_up": self._counts[submission_id, True],
-            "thumbs_down": self._counts[submission_id, False],
-        }
+    def mirror(
+        self, note: Callable[[str, Thumb | None], None], pace: Callable[[], Awaitable[None]]
+    ) -> Mirror[Thumb]:
+        return Mirror(self._link, "thumbs", Thumb, note, pace)
 
     async def latest(self, submission_id: str) -> list[Feedback]:
         found: deque[Feedback] = deque(maxlen=_MOST_READ)
@@ -57,10 +54,6 @@ class Thumbs:
             found.append(feedback)
         return list(found)
 
-    def _note(self, key: str, thumb: Thumb | None) -> None:
-        submission_id = key.partition(".")[0]
-        if key in self._given:
-            self._counts[submission_id, self._given.pop(key)] -= 1
-        if thumb is not None:
-            self._given[key] = thumb.up
-            self._counts[submission_id, thumb.up] += 1
+
+def submission_of(thumb_key: str) -> str:
+    return thumb_key.partition(".")[0]

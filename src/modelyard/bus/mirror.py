@@ -1,8 +1,8 @@
-"""Follows a bucket into memory, for readers that cannot wait on the bus."""
+"""Follows a bucket, for readers that cannot wait on the bus."""
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Generic, NoReturn, TypeVar
 
 import structlog
@@ -17,16 +17,25 @@ log = structlog.get_logger()
 
 
 class Mirror(Generic[M]):
-    """Tells `note` of each change to the table `name`, once and in order. None is a deletion."""
+    """Tells `note` of each change to the table `name`, once and in order. None is a deletion.
+
+    `pace` is awaited after each, so that a reader who puts work off can hold the next one back.
+    """
 
     def __init__(
-        self, link: Link, name: str, model: type[M], note: Callable[[str, M | None], object]
+        self,
+        link: Link,
+        name: str,
+        model: type[M],
+        note: Callable[[str, M | None], object],
+        pace: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         self.revision = 0
         self._name = name
         self._stream = Stream(link, f"KV_modelyard_{name}")
         self._model = model
         self._note = note
+        self._pace = pace
         self._catching_up = asyncio.Lock()
 
     async def follow(self) -> NoReturn:
@@ -49,6 +58,8 @@ class Mirror(Generic[M]):
                     self.revision = revision
                     key = change.subject.split(".", 2)[2]
                     self._note(key, self._parse(key, change.data))
+                    if self._pace is not None:
+                        await self._pace()
 
     def _parse(self, key: str, body: bytes) -> M | None:
         try:
