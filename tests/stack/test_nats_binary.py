@@ -96,6 +96,11 @@ async def test_a_configured_program_that_is_old_or_absent_is_refused(archive, tm
         await find_nats_server(tmp_path / "absent", tmp_path)
 
 
+async def test_a_fetch_is_announced_where_it_spoils_no_json(archive, tmp_path, capsys):
+    await find_nats_server(None, tmp_path)
+    assert capsys.readouterr() == ("", f"Fetching nats-server into {tmp_path}/nats-server, once.\n")
+
+
 async def test_an_old_program_on_path_is_passed_over(archive, tmp_path):
     program(tmp_path / "bin", "2.8.4")
     assert (await find_nats_server(None, tmp_path)).read_bytes() == script("2.10.27")

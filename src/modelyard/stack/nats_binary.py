@@ -4,10 +4,10 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
-import structlog
 from filelock import AsyncFileLock
 
 from modelyard.errors import ModelyardError, PermanentError
@@ -24,8 +24,6 @@ _BY_HAND = (
     "https://github.com/nats-io/nats-server/releases), and put it on PATH or set "
     "MODELYARD_NATS_SERVER to it."
 )
-
-log = structlog.get_logger()
 
 
 async def find_nats_server(configured: Path | None, cache: Path) -> Path:
@@ -62,7 +60,7 @@ async def _cached_or_fetched(folder: Path, problems: list[str]) -> Path | None:
     async with AsyncFileLock(folder / ".lock"):
         if await off_loop(lambda: _problem(program)) is None:
             return program
-        log.info("Fetching nats-server, once.", folder=str(folder))
+        sys.stderr.write(f"Fetching nats-server into {folder}, once.\n")
         sources = [partial(_from_conda_forge, folder)]
         sources += [partial(_from_debian, suite, folder) for suite in _DEBIAN_SUITES]
         for fetch in sources:
