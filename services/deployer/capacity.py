@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 
 from modelyard.bus import Bus
 from modelyard.bus.leases import stage_lease
-from modelyard.bus.slots import UNLIMITED, Allocation, Claim, Slots
+from modelyard.bus.slots import Allocation, Claim, Slots
 from modelyard.errors import BusyError, PermanentError
 from modelyard.schemas.stages import Stage
 from modelyard.serving import ServiceId, Serving
@@ -27,7 +27,7 @@ class Capacity:
     async def take(self, service: ServiceId) -> None:
         """Return with a slot held, or raise BusyError and keep a place in the queue."""
         cap, claim = self.slots.cap, Claim(**asdict(service))
-        if cap is not None and service.is_profiler and not cap.profilers:
+        if service.is_profiler and cap.profilers == 0:
             raise PermanentError(
                 "no_room_to_profile",
                 "A profile needs a replica beside the live service, and max_services is 1. "
@@ -37,12 +37,10 @@ class Capacity:
         if not allocation.holds(claim) and (unwanted := await self._unwanted(allocation.held)):
             await self._free(unwanted)
             allocation = await self.slots.ask(claim)
-        if cap is not None and not allocation.holds(claim):
+        if not allocation.holds(claim):
             ahead = allocation.ahead_of(claim)
             kind = "a profiling replica" if service.is_profiler else "a live model"
-            why = (
-                "profiles take turns" if cap.total == UNLIMITED else f"max_services is {cap.total}"
-            )
+            why = "profiles take turns" if cap.total is None else f"max_services is {cap.total}"
             raise BusyError(
                 "no_capacity",
                 f"Every slot for {kind} is taken ({why}). It is number {ahead + 1} in the queue, "
@@ -55,7 +53,7 @@ class Capacity:
         allocation = await self._free(await self._unwanted((*allocation.held, *allocation.waiting)))
         metrics.SLOTS.labels("held").set(len(allocation.held))
         metrics.SLOTS.labels("waiting").set(len(allocation.waiting))
-        if self.slots.cap is not None and self.slots.cap.total != UNLIMITED:
+        if self.slots.cap.total is not None:
             metrics.SLOTS.labels("cap").set(self.slots.cap.total)
 
     async def _free(self, unwanted: list[Claim]) -> Allocation:

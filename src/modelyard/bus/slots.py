@@ -4,7 +4,6 @@ Holders and queue are one entry, so one compare-and-swap decides between any num
 The cap is not stored: each decision uses the cap of the moment, so it can be changed.
 """
 
-import sys
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -15,8 +14,6 @@ from modelyard.bus.layout import open_table
 from modelyard.bus.link import Link
 from modelyard.bus.tables import Table
 from modelyard.settings import Settings
-
-UNLIMITED = sys.maxsize
 
 _KEY = "all"
 
@@ -43,25 +40,28 @@ class Claim(BaseModel, frozen=True):
 
 @dataclass(frozen=True)
 class Cap:
-    """Live services never give a slot back by themselves, so some are kept from them."""
+    """Live services never give a slot back by themselves, so some are kept from them.
 
-    total: int
-    live: int
-    profilers: int
+    None is no limit.
+    """
+
+    total: int | None = None
+    live: int | None = None
+    profilers: int | None = None
 
     @classmethod
-    def of(cls, settings: Settings) -> Self | None:
+    def of(cls, settings: Settings) -> Self:
         if (total := settings.max_services) is None:
             # A replica that could only wait for its turn would hold memory for nothing.
-            one_at_a_time = cls(UNLIMITED, UNLIMITED, 1)
-            return one_at_a_time if settings.evaluations_take_turns else None
+            return cls(profilers=1 if settings.evaluations_take_turns else None)
         profilers = min(settings.profiler_slots, total - 1)
         return cls(total, total - profilers * ("profile" in settings.evaluations), profilers)
 
     def has_room(self, held: Collection[Claim], claim: Claim) -> bool:
-        alike = sum(other.is_profiler == claim.is_profiler for other in held)
+        if self.total is not None and len(held) >= self.total:
+            return False
         limit = self.profilers if claim.is_profiler else self.live
-        return len(held) < self.total and alike < limit
+        return limit is None or sum(c.is_profiler == claim.is_profiler for c in held) < limit
 
 
 class Allocation(BaseModel, frozen=True):
@@ -92,17 +92,17 @@ class Allocation(BaseModel, frozen=True):
             held.setdefault(claim.name, waiting.pop(claim.name, claim))
         return Allocation(held=tuple(held.values()), waiting=tuple(waiting.values()))
 
-    def granted(self, cap: Cap | None) -> "Allocation":
+    def granted(self, cap: Cap) -> "Allocation":
         """With each free slot given away: to profiling replicas first, and in order of arrival."""
         held = list(self.held)
         waiting: list[Claim] = []
         for claim in sorted(self.waiting, key=lambda claim: not claim.is_profiler):
-            (held if cap is None or cap.has_room(held, claim) else waiting).append(claim)
+            (held if cap.has_room(held, claim) else waiting).append(claim)
         return Allocation(held=tuple(held), waiting=tuple(waiting))
 
 
 class Slots:
-    def __init__(self, table: Table[Allocation], cap: Cap | None) -> None:
+    def __init__(self, table: Table[Allocation], cap: Cap) -> None:
         self.cap = cap
         self._table = table
 

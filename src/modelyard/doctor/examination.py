@@ -70,7 +70,7 @@ async def _capacity(bus: Bus, settings: Settings) -> Finding:
     slots = await Slots.open(bus.link, settings)
     allocation, cap = await slots.allocation(), slots.cap
     use = f"Slots held: {len(allocation.held)}. Waiting: {len(allocation.waiting)}."
-    if cap is None or settings.max_services is None:
+    if cap.total is None:
         unbounded = settings.serving == "kserve"
         return Finding(
             "capacity", "warning" if unbounded else "ok", f"{use} max_services is unset."
