@@ -95,6 +95,8 @@ async def test_the_commands_take_a_submission_through_its_life(home, tiny_llama,
     replies = (await home.run("chat", "mine", "--json", stdin="One {x}\nTwo\n")).stdout.splitlines()
     assert "One {x}" in json.loads(replies[1])["model_input"]
 
+    mistyped = await home.run("resubmit", "mine", "--set", "model_repo=./absent", status=2)
+    assert "There is no folder" in mistyped.stderr
     assert "already deployed" in (await home.run("redeploy", "mine", status=1)).stderr
     assert (await home.run("deactivate", "mine", "--wait", "--json")).json["status"] == "inactive"
     assert (await home.run("teardown", "mine", "--wait", "--json")).json["status"] == "torndown"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from modelyard.cli import options
+from modelyard.cli.inspecting import every_record
 from modelyard.cli.options import asynchronous
 from modelyard.cli.output import printable, say, show_json, show_table
 
@@ -82,10 +83,8 @@ async def votes(
 
 async def _live_rows() -> list["Row"]:
     from modelyard.arena.leaderboard import leaderboard
-    from modelyard.client import Client
 
-    async with Client() as client:
-        return leaderboard(await client.list())
+    return leaderboard(await every_record())
 
 
 def _rows_of_file(path: Path) -> list["Row"]:

@@ -2,7 +2,7 @@
 
 import gc
 import json
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,6 +10,9 @@ from modelyard.cli import options
 from modelyard.cli.options import asynchronous
 from modelyard.cli.output import say, show, show_json, show_table
 from modelyard.errors import PermanentError
+
+if TYPE_CHECKING:
+    from modelyard.schemas.record import Record
 
 _ENVELOPE = ("subject", "time", "submission_id", "event_id", "schema_version")
 
@@ -33,11 +36,7 @@ async def list_(
     as_json: options.Json = False,
 ) -> None:
     """List all submissions, the oldest first."""
-    from modelyard.client import Client
-
-    gc.disable()  # it would take half the time, walking records that are all still needed
-    async with Client() as client:
-        records = await client.list()
+    records = await every_record()
     if failed:
         records = [record for record in records if record.error and record.status != "torndown"]
     if as_json:
@@ -55,6 +54,14 @@ async def list_(
             for r in records
         )
         show_table(("submission", "status", "stage", "submitted", "model"), rows)
+
+
+async def every_record() -> list["Record"]:
+    from modelyard.client import Client
+
+    gc.disable()  # it would take half the time, walking records that are all still needed
+    async with Client() as client:
+        return await client.list()
 
 
 @asynchronous

@@ -81,11 +81,8 @@ class Client:
         **fields: Any,
     ) -> Record:
         """Submit a model. With `wait`, return once it is deployed or has failed."""
-        submission = make_submission(model, fields)
-        check_folder(submission, self._settings)
-        created = events.SubmissionCreated(**dict(submission))
-        record = await (await self._connected()).requests.submit(created, hf_auth_token)
-        return await self.wait(record.submission_id) if wait else record
+        created = events.SubmissionCreated(**dict(make_submission(model, fields)))
+        return await self._submit(created, hf_auth_token, wait)
 
     async def resubmit(
         self,
@@ -102,8 +99,7 @@ class Client:
             **dict(make_resubmission(earlier.submission, fields)),
             is_internal_developer=earlier.is_internal_developer,
         )
-        record = await (await self._connected()).requests.submit(created, hf_auth_token)
-        return await self.wait(record.submission_id) if wait else record
+        return await self._submit(created, hf_auth_token, wait)
 
     async def retry(
         self, submission_id: str, stage: Evaluation | None = None, *, wait: bool = False
@@ -214,6 +210,13 @@ class Client:
         bus = await self._connected()
         latest = {record.submission_id: record async for record in bus.records.scan()}
         return sorted(latest.values(), key=lambda record: record.timestamp)
+
+    async def _submit(
+        self, created: events.SubmissionCreated, token: str | None, wait: bool
+    ) -> Record:
+        check_folder(created, self._settings)
+        record = await (await self._connected()).requests.submit(created, token)
+        return await self.wait(record.submission_id) if wait else record
 
     async def _request_for(self, submission_id: str, request: events.Request) -> Record:
         record = await self.status(submission_id)
