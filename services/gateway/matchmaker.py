@@ -93,4 +93,6 @@ class Matchmaker:
 
     def _rest(self, record: Record, reason: str) -> None:
         log.warning("A model sits out battles.", submission_id=record.submission_id, reason=reason)
-        self._resting_until[record.submission_id] = time.monotonic() + _REST_SECONDS
+        moment = time.monotonic()
+        self._resting_until = {name: t for name, t in self._resting_until.items() if t > moment}
+        self._resting_until[record.submission_id] = moment + _REST_SECONDS

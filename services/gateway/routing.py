@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from modelyard.errors import ModelyardError, PermanentError, TemporaryError
+from modelyard.prompts.control_tokens import clean
 from modelyard.schemas.extent import check_extent
 from modelyard.schemas.mistakes import explain
 from modelyard.services.gateway.calls import Call, Gateway
@@ -140,7 +141,8 @@ async def _arguments(route: Route, request: web.Request) -> dict[str, Any]:
         model = route.hints[name]
         try:
             if name == "query":
-                given = {key: value for key, value in request.query.items() if value}
+                # aiohttp's pure-Python parser lets through bytes that are not UTF-8.
+                given = {k: clean(v) for k, v in request.query.items() if v}
                 arguments[name] = model.model_validate(given)
             else:
                 arguments[name] = model.model_validate_json(await _text(request))

@@ -7,6 +7,7 @@ from modelyard.arena.tally import Tally
 from modelyard.schemas.stages import Rated
 from modelyard.services.manager import standings
 from tests.arena.standing import rating
+from tests.records import deployed
 from tests.waiting import eventually
 
 
@@ -19,6 +20,13 @@ async def test_votes_fill_the_ratings_on_the_records(yard, arena):
     assert (a.num_wins, a.win_ratio, b.num_wins, b.celo_rating) == (3, 0.75, 0, 1114)
     assert a.celo_interval[0] < 1114 < a.celo_rating < a.celo_interval[1]
     assert (await yard.bus.records.get("unseen")).celo_rating is None
+
+
+async def test_a_vote_for_a_model_that_is_gone_still_counts(yard, arena):
+    await arena.add("a", deployed("gone").model_copy(update={"status": "torndown"}))
+    await yard.start("manager")
+    await arena.vote("gone", "a")
+    assert (await arena.with_battles("gone", 1)).num_wins == 1
 
 
 async def test_a_battle_counts_once_however_often_and_late_it_comes(yard, arena):

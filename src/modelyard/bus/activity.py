@@ -25,10 +25,9 @@ class Activity:
     async def note_request(self, submission_id: str) -> None:
         """Writes only now and then, so a busy model costs the bus no more than a quiet one."""
         moment = time.monotonic()
-        if (
-            moment
-            >= self._written.get(submission_id, -_SECONDS_BETWEEN_WRITES) + _SECONDS_BETWEEN_WRITES
-        ):
+        recent = moment - _SECONDS_BETWEEN_WRITES
+        if self._written.get(submission_id, recent) <= recent:
+            self._written = {name: then for name, then in self._written.items() if then > recent}
             self._written[submission_id] = moment
             await self._table.change(submission_id, lambda _: LastRequest(time=now()))
 
