@@ -14,7 +14,6 @@ from modelyard.schemas.record import Record
 from modelyard.services.gateway.callers import Callers
 from modelyard.services.gateway.catalog import Catalog
 from modelyard.services.gateway.inference import Inference
-from modelyard.services.gateway.listings import Summary
 from modelyard.services.gateway.matchmaker import Matchmaker
 from modelyard.services.gateway.quota import Quota
 from modelyard.services.gateway.thumb_counts import ThumbCounts
@@ -60,6 +59,6 @@ class Call:
         assert self.owned is not None
         return self.owned
 
-    def owns(self, record: Record | Summary) -> bool:
+    def owns(self, record: Record) -> bool:
         key = self.key
         return key.role == "admin" or (key.role == "developer" and record.developer_uid == key.name)

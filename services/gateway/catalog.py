@@ -1,34 +1,42 @@
-"""Follows the records: those that are serving into memory, and a little of each into the index."""
+"""Follows the records: those that are live into memory, and a little of each into the index."""
+
+from typing import NamedTuple
 
 from modelyard.bus import Bus
 from modelyard.bus.mirror import Mirror
 from modelyard.errors import PermanentError
-from modelyard.schemas.ids import is_submission_id
 from modelyard.schemas.record import Record
 from modelyard.services.gateway.index import Index
-from modelyard.services.gateway.listings import Listings, Summary
+from modelyard.services.gateway.listings import Listings
 from modelyard.services.gateway.standings import Standings
+
+
+class _Live(NamedTuple):
+    developer_uid: str | None
+    admission_key: str
 
 
 class Catalog:
     """It trails the bus by a moment. After `mirror.catch_up()` it does not."""
 
     def __init__(self, bus: Bus, index: Index) -> None:
-        self.mirror = Mirror(bus.link, "records", Record, self._note, index.make_room)
+        self.mirror = Mirror(bus.link, "records", Record, self._note, index.write_if_due)
         self.serving: dict[str, Record] = {}
         self.listings = Listings(index)
         self.standings = Standings(index)
         self._records = bus.records
+        self._live: dict[str, _Live] = {}
 
-    async def find(self, submission_id: str) -> Record | Summary | None:
-        """Only an unknown id waits on the bus."""
-        if not is_submission_id(submission_id):
-            return None
-        return (
-            self.serving.get(submission_id)
-            or await self.listings.get(submission_id)
-            or await self._records.get(submission_id)
-        )
+    def live(self, developer: str) -> dict[str, str]:
+        """The ids of a developer's pending and deployed submissions, by admission key."""
+        return {
+            live.admission_key: submission_id
+            for submission_id, live in self._live.items()
+            if live.developer_uid == developer
+        }
+
+    async def find(self, submission_id: str) -> Record | None:
+        return self.serving.get(submission_id) or await self._records.get(submission_id)
 
     async def current(self, submission_id: str) -> Record:
         if record := await self._records.get(submission_id):
@@ -43,8 +51,13 @@ class Catalog:
         return record
 
     def _note(self, submission_id: str, record: Record | None) -> None:
-        self.serving.pop(submission_id, None)
-        if record is not None and record.is_serving:
-            self.serving[submission_id] = record
         self.listings.note(submission_id, record)
         self.standings.note(submission_id, record)
+        self.serving.pop(submission_id, None)
+        self._live.pop(submission_id, None)
+        if record is None:
+            return
+        if record.is_serving:
+            self.serving[submission_id] = record
+        if record.status in ("pending", "deployed") and not record.is_being_torn_down:
+            self._live[submission_id] = _Live(record.developer_uid, record.ledger.admission_key)

@@ -31,6 +31,8 @@ class Index:
     def __init__(self) -> None:
         self._database = sqlite3.connect("", check_same_thread=False)
         self.define(f"PRAGMA cache_size = -{_CACHE_KIB}; PRAGMA journal_mode = MEMORY")
+        self.changes = 0
+        """How many rows have been put."""
         self._turn = asyncio.Lock()
         self._unwritten: dict[tuple[str, str], Columns | None] = {}
         self._write_at = _BATCH
@@ -46,6 +48,7 @@ class Index:
     def put(self, table: str, key: str, columns: Columns | None) -> None:
         """Replace a row. None deletes it."""
         self._unwritten[table, key] = columns
+        self.changes += 1
 
     async def read(self, query: Callable[[sqlite3.Connection], T]) -> T:
         """Run `query` off the loop, on all that has been put. Nothing changes while it runs."""
@@ -60,13 +63,15 @@ class Index:
             except OSError as error:
                 raise _no_room(error.strerror) from error
 
-    async def make_room(self) -> None:
-        """Write what waits, if that is much. While the disk is full it all stays in memory."""
-        if len(self._unwritten) >= self._write_at:
+    async def write_if_due(self) -> None:
+        """Write what waits, if that is much. It waits for no query, and outlasts a full disk."""
+        if len(self._unwritten) >= self._write_at and not self._turn.locked():
             try:
                 await self.read(lambda _: None)
             except BlockedError as error:
-                log.warning("Lists are unavailable.", reason=error.message)
+                log.warning(
+                    "Lists, the leaderboard and thumbs are unavailable.", reason=error.message
+                )
                 self._write_at = 2 * len(self._unwritten)
 
     async def _write(self) -> None:
@@ -95,6 +100,6 @@ def _apply(database: sqlite3.Connection, changes: Mapping[tuple[str, str], Colum
 def _no_room(cause: str | None) -> BlockedError:
     return BlockedError(
         "no_temporary_space",
-        f"The gateway cannot use its temporary folder: {cause}. "
-        "The operator must make room there, or set TMPDIR to another.",
+        f"The gateway cannot write a temporary file: {cause}. The operator must make room in "
+        "TMPDIR or, if that is unset, in /var/tmp and /tmp.",
     )

@@ -1,4 +1,4 @@
-"""A line for each submission, to list, search and count against a quota."""
+"""A line for each submission, to list and to search."""
 
 import sqlite3
 from datetime import datetime
@@ -8,14 +8,11 @@ from pydantic import BaseModel, Field, NonNegativeInt
 from modelyard.schemas.record import Record, Status
 from modelyard.schemas.stages import Stage
 from modelyard.services.gateway.index import Columns, Index
-from modelyard.services.gateway.long_json import LongJson, long_json
+from modelyard.services.gateway.long_json import LongJson
 
 _TABLE = """
-CREATE TABLE listings (
-    key TEXT PRIMARY KEY, developer_uid, time, status, words, is_live, admission_key, summary
-);
+CREATE TABLE listings (key TEXT PRIMARY KEY, developer_uid, time, status, words, summary);
 CREATE INDEX listings_by_time ON listings (time, key, developer_uid, status, words);
-CREATE INDEX live_listings ON listings (developer_uid) WHERE is_live;
 """
 _OWNED = "FROM listings WHERE (:developer IS NULL OR developer_uid = :developer)"
 _FOUND = f"{_OWNED} AND status = coalesce(:status, status) AND instr(words, :search)"
@@ -54,22 +51,12 @@ class Listings:
     def note(self, submission_id: str, record: Record | None) -> None:
         self._index.put("listings", submission_id, _columns(record) if record else None)
 
-    async def get(self, submission_id: str) -> Summary | None:
-        select = "SELECT summary FROM listings WHERE key = ?"
-        row = await self._index.read(lambda db: db.execute(select, [submission_id]).fetchone())
-        return Summary.model_validate_json(row[0]) if row else None
-
-    async def live(self, developer: str) -> dict[str, str]:
-        """The ids of the pending and deployed submissions, by admission key."""
-        select = "SELECT admission_key, key FROM listings WHERE developer_uid = ? AND is_live"
-        return await self._index.read(lambda db: dict(db.execute(select, [developer])))
-
     async def statuses(self, developer: str | None) -> LongJson:
         def write(db: sqlite3.Connection) -> LongJson:
             rows = db.execute(
                 f"SELECT key, status {_OWNED} ORDER BY time", {"developer": developer}
             )
-            return long_json((key, b'"%s"' % status.encode()) for key, status in rows)
+            return LongJson((key, b'"%s"' % status.encode()) for key, status in rows)
 
         return await self._index.read(write)
 
@@ -96,7 +83,5 @@ def _columns(record: Record) -> Columns:
         "time": record.timestamp.timestamp(),
         "status": record.status,
         "words": "\n".join(filter(None, words)).lower(),
-        "is_live": record.status in ("pending", "deployed") and not record.is_being_torn_down,
-        "admission_key": record.ledger.admission_key,
         "summary": Summary.model_validate(record).model_dump_json(),
     }

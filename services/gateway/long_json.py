@@ -1,32 +1,41 @@
 """A JSON object with a member for every submission, which may be too long to hold in memory."""
 
 import contextlib
+import os
 import tempfile
-from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+import weakref
+from collections.abc import AsyncIterator, Iterable, Iterator
+from functools import partial
+from typing import IO
 
-LongJson = bytes | BinaryIO
-"""A file is at its start, and the response that sends it closes it."""
+from aiohttp import web
 
-_MOST_IN_MEMORY = 512 * 1024
+from modelyard.threads import off_loop
+
+_MOST_IN_MEMORY = 256 * 1024
 
 
-def long_json(members: Iterable[tuple[str, bytes]]) -> LongJson:
-    """From submission ids, which need no escaping, and their values as JSON."""
-    pieces, beginning = _pieces(members), bytearray()
-    for piece in pieces:
-        beginning += piece
-        if len(beginning) > _MOST_IN_MEMORY:
-            break
-    else:
-        return bytes(beginning)
-    with contextlib.ExitStack() as on_error:
-        file = on_error.enter_context(tempfile.TemporaryFile())
-        file.write(beginning)
-        file.writelines(pieces)
-        file.seek(0)
-        on_error.pop_all()
-    return file
+class LongJson:
+    """Written once, off the loop, and sent to any number of callers at their own pace."""
+
+    def __init__(self, members: Iterable[tuple[str, bytes]]) -> None:
+        """From submission ids, which need no escaping, and their values as JSON."""
+        self._file = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY)  # noqa: SIM115 - see below
+        weakref.finalize(self, _discard, self._file)  # once the last response has let go
+        for piece in _pieces(members):
+            self._file.write(piece)
+        self._file.flush()
+        self._size = self._file.tell()
+        self._file.seek(0)
+        self._whole = self._file.read() if self._size <= _MOST_IN_MEMORY else None
+
+    def response(self) -> web.Response:
+        body, headers = self._whole or self._chunks(), {"Content-Length": str(self._size)}
+        return web.Response(body=body, headers=headers, content_type="application/json")
+
+    async def _chunks(self) -> AsyncIterator[bytes]:
+        for start in range(0, self._size, _MOST_IN_MEMORY):
+            yield await off_loop(partial(os.pread, self._file.fileno(), _MOST_IN_MEMORY, start))
 
 
 def _pieces(members: Iterable[tuple[str, bytes]]) -> Iterator[bytes]:
@@ -34,3 +43,8 @@ def _pieces(members: Iterable[tuple[str, bytes]]) -> Iterator[bytes]:
     for number, (submission_id, value) in enumerate(members):
         yield b'%s"%s":%s' % (b"," if number else b"", submission_id.encode(), value)
     yield b"}"
+
+
+def _discard(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # closing flushes, which fails again on a full disk
+        file.close()

@@ -61,11 +61,6 @@ class Quota:
             return None
         return self._usual if key.live_models is None else key.live_models
 
-    async def live(self, key: Key) -> dict[str, str]:
-        """The ids of the key's live models as of now, by admission key."""
-        await self._catalog.mirror.catch_up()
-        return await self._catalog.listings.live(key.name)
-
     async def within(self, key: Key, request: R, send: Callable[[R], Awaitable[Record]]) -> Record:
         """Send a request that makes a model live, if the key has room for it."""
         limit = self.limit(key)
@@ -85,7 +80,8 @@ class Quota:
         while True:
             seen = await self._table.get(_entry(key)) or Holds()
             holds = [*[other for other in seen.holds if await self._is_open(other)], hold]
-            live = await self.live(key)  # after the receipts, so it has what they admitted
+            await self._catalog.mirror.catch_up()  # after the receipts: it has what they admitted
+            live = self._catalog.live(key.name)
             held = {h.submission_id or live.get(h.receipt_key, h.receipt_key) for h in holds}
             if len(held.union(live.values())) > limit:
                 raise PermanentError(

@@ -21,7 +21,6 @@ from modelyard.schemas.extent import check_extent
 from modelyard.schemas.mistakes import explain
 from modelyard.services.gateway.calls import Call, Gateway
 from modelyard.services.gateway.failures import failure_response
-from modelyard.services.gateway.long_json import LongJson
 
 log = structlog.get_logger()
 
@@ -101,11 +100,9 @@ async def _handle(
         raise TemporaryError(
             "gateway_timeout", f"The request was not done within {seconds} s. Try again."
         ) from error
-    return result if isinstance(result, web.StreamResponse) else json_response(to_json(result))
-
-
-def json_response(body: LongJson) -> web.Response:
-    return web.Response(body=body, content_type="application/json")
+    if isinstance(result, web.StreamResponse):
+        return result
+    return web.Response(body=to_json(result), content_type="application/json")
 
 
 async def _identified(gateway: Gateway, route: Route, request: web.Request) -> Call:

@@ -1,5 +1,6 @@
 """The leaderboard as the gateway serves it: in the order of `arena.leaderboard`, from the index."""
 
+import asyncio
 import sqlite3
 import sys
 from collections.abc import Iterator
@@ -14,8 +15,8 @@ from modelyard.arena.leaderboard import Row, row_of
 from modelyard.schemas.record import Record, Status
 from modelyard.schemas.source import is_folder
 from modelyard.services.gateway.index import Columns, Index
-from modelyard.services.gateway.long_json import LongJson, long_json
-from modelyard.services.gateway.thumb_counts import count_thumbs
+from modelyard.services.gateway.long_json import LongJson
+from modelyard.services.gateway.thumb_counts import COUNTS
 
 _ANSWERS_KEPT = 8
 
@@ -25,21 +26,21 @@ CREATE TABLE standings (
 );
 CREATE INDEX standings_in_order
     ON standings (pool, ranking_group, rating DESC, key, battles, status, day);
+CREATE INDEX unrated ON standings (key, ranking_group, status, day) WHERE pool IS NULL;
 """
 _SELECTED = """
-FROM standings
-WHERE status = coalesce(:status, status) AND ranking_group = coalesce(:group, ranking_group)
-    AND day BETWEEN :first_day AND :last_day
+status = coalesce(:status, status) AND ranking_group = coalesce(:group, ranking_group)
+AND day BETWEEN :first_day AND :last_day
 """
 _POOLS = f"""
-SELECT pool, ranking_group {_SELECTED} AND pool IS NOT NULL
+SELECT pool, ranking_group FROM standings WHERE pool IS NOT NULL AND {_SELECTED}
 GROUP BY pool, ranking_group ORDER BY ranking_group, sum(battles) DESC, pool
 """
+_ROWS = f"SELECT key, rating, json, {COUNTS.format('standings.key')} FROM standings"
 _POOL = f"""
-SELECT key, rating, json {_SELECTED} AND pool = :pool AND ranking_group = :group
-ORDER BY rating DESC, key
+{_ROWS} WHERE pool = :pool AND ranking_group = :group AND {_SELECTED} ORDER BY rating DESC, key
 """
-_UNRATED = f"SELECT key, json {_SELECTED} AND pool IS NULL ORDER BY key"
+_UNRATED = f"{_ROWS} INDEXED BY unrated WHERE pool IS NULL AND {_SELECTED} ORDER BY key"
 
 
 class Selection(BaseModel, frozen=True):
@@ -69,30 +70,32 @@ class Leaderboard(RootModel[dict[str, Standing]]):
 class Standings:
     def __init__(self, index: Index) -> None:
         self._index = index
+        self._working = asyncio.Lock()
         self._changes = 0
-        self._answers: dict[Selection, bytes] = {}
+        self._answers: dict[Selection, LongJson] = {}
         index.define(_TABLE)
 
     def note(self, submission_id: str, record: Record | None) -> None:
         self._index.put("standings", submission_id, _columns(record) if record else None)
 
     async def as_json(self, selection: Selection) -> LongJson:
-        return await self._index.read(partial(self._answer, selection))
-
-    def _answer(self, selection: Selection, db: sqlite3.Connection) -> LongJson:
-        """A short answer is worked out once for each change, however many consoles poll for it."""
-        if self._changes != db.total_changes or len(self._answers) > _ANSWERS_KEPT:
-            self._changes, self._answers = db.total_changes, {}
-        if known := self._answers.get(selection):
-            return known
-        rows = islice(_ranked(db, selection), min(selection.limit or sys.maxsize, sys.maxsize))
-        answer = long_json((key, _standing(db, key, rank, json)) for key, rank, json in rows)
-        if isinstance(answer, bytes):
-            self._answers[selection] = answer
-        return answer
+        """Callers who wait together share one answer, and so do all until the next change."""
+        wanted = self._index.changes
+        async with self._working:  # so that other users of the index wait for one answer at most
+            if self._changes < wanted or len(self._answers) > _ANSWERS_KEPT:
+                self._changes, self._answers = self._index.changes, {}
+            if selection not in self._answers:
+                self._answers[selection] = await self._index.read(partial(_answer, selection))
+            return self._answers[selection]
 
 
-def _ranked(db: sqlite3.Connection, wanted: Selection) -> Iterator[tuple[str, int | None, bytes]]:
+def _answer(selection: Selection, db: sqlite3.Connection) -> LongJson:
+    return LongJson(
+        islice(_ranked(selection, db), min(selection.limit or sys.maxsize, sys.maxsize))
+    )
+
+
+def _ranked(wanted: Selection, db: sqlite3.Connection) -> Iterator[tuple[str, bytes]]:
     given = {
         "status": wanted.status,
         "group": wanted.ranking_group,
@@ -102,17 +105,16 @@ def _ranked(db: sqlite3.Connection, wanted: Selection) -> Iterator[tuple[str, in
     for pool, group in db.execute(_POOLS, given):
         rank, above = 0, None
         rows = db.execute(_POOL, given | {"pool": pool, "group": group})
-        for place, (key, rating, json) in enumerate(rows, 1):
+        for place, (key, rating, *stored) in enumerate(rows, 1):
             rank, above = rank if rating == above else place, rating
-            yield key, rank, json
-    for key, json in db.execute(_UNRATED, given):
-        yield key, None, json
+            yield key, _standing(rank, *stored)
+    for key, _, *stored in db.execute(_UNRATED, given):
+        yield key, _standing(None, *stored)
 
 
-def _standing(db: sqlite3.Connection, key: str, rank: int | None, json: bytes) -> bytes:
+def _standing(rank: int | None, json: bytes, up: int, down: int) -> bytes:
     """Joined as text, because parsing every row would take several times as long."""
-    members = (to_json(rank), json[1:-1], *count_thumbs(key, db))
-    return b'{"rank":%s,%s,"thumbs_up":%d,"thumbs_down":%d}' % members
+    return b'{"rank":%s,%s,"thumbs_up":%d,"thumbs_down":%d}' % (to_json(rank), json[1:-1], up, down)
 
 
 def _columns(record: Record) -> Columns:

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import errno
 import json
 import resource
 import threading
@@ -13,12 +14,13 @@ from modelyard.arena.leaderboard import Row, leaderboard
 from modelyard.errors import BlockedError
 from modelyard.services.gateway import index as indexing
 from modelyard.services.gateway import long_json
+from modelyard.services.gateway.catalog import Catalog
 from modelyard.services.gateway.index import Index
 from modelyard.services.gateway.standings import Selection, Standings
-from modelyard.tasks import for_each, stop
+from modelyard.tasks import for_each, stop, together
 from tests.arena.standing import rating
-from tests.gateway.harness import deployed_record
-from tests.records import ENDPOINT, deployed
+from tests.gateway.harness import HELLO, deployed_record
+from tests.records import ENDPOINT, deployed, pending
 from tests.waiting import eventually
 
 USUAL = deployed_record("usual", ENDPOINT, developer_uid="alice")
@@ -62,6 +64,18 @@ async def test_a_query_sees_all_that_was_put_before_it_and_nothing_put_meanwhile
     assert (await query, await index.read(things)) == ({"a": "3", "b": "2"}, {"a": "3"})
 
 
+async def test_a_long_query_holds_up_no_mirror(index):
+    go_on = threading.Event()
+    query = asyncio.create_task(index.read(lambda _: go_on.wait(30)))
+    await asyncio.sleep(0)
+    for number in range(1000):
+        index.put("things", str(number), {"value": number})
+        await index.write_if_due()
+    go_on.set()
+    assert await query
+    assert len(await index.read(things)) == 1000
+
+
 async def test_a_caller_who_leaves_loses_no_change(index):
     index.put("things", "a", {"value": "old"})
     index.put("things", "b", {"value": "kept"})
@@ -78,13 +92,14 @@ async def test_a_full_disk_refuses_queries_and_loses_nothing(index, room):
     with capture_logs() as logs, no_file_may_pass(room):
         for key, value in expected.items():
             index.put("things", key, {"value": value})
-            await index.make_room()
-        with pytest.raises(BlockedError, match="make room there"):
+            await index.write_if_due()
+        with pytest.raises(BlockedError, match="make room in TMPDIR"):
             await index.read(things)
     assert 0 < len(logs) < 6
     assert await index.read(things) == expected
 
 
+IN_GROUPS = [pending(ranking_group=group).submission for group in ("single", "Zoo", "alpha")]
 RATINGS = st.builds(
     rating, st.sampled_from([-5, 0, 990, 1000]), st.integers(1, 3), st.sampled_from([None, *"pq"])
 )
@@ -92,7 +107,7 @@ MODELS = st.fixed_dictionaries(
     {
         "submission_id": st.text("aB1-", min_size=1, max_size=2),
         "rating": st.none() | RATINGS,
-        "ranking_group": st.sampled_from(["single", "Zoo", "été"]),
+        "submission": st.sampled_from(IN_GROUPS),
         "status": st.sampled_from(["deployed", "torndown"]),
     }
 )
@@ -114,7 +129,7 @@ def test_the_gateway_ranks_as_the_command_line_does(changes, selection):
             standings = Standings(index)
             for record in records:
                 standings.note(record.submission_id, record)
-            return json.loads(await standings.as_json(selection))
+            return json.loads((await standings.as_json(selection)).response().body)
 
     expected = leaderboard(
         record
@@ -123,6 +138,37 @@ def test_the_gateway_ranks_as_the_command_line_does(changes, selection):
         and selection.ranking_group in (None, record.ranking_group)
     )
     assert [Row(**row) for row in asyncio.run(served()).values()] == expected[: selection.limit]
+
+
+async def test_a_leaderboard_is_shared_until_the_next_change(index):
+    index.define("CREATE TABLE thumbs (submission_id, up)")
+    standings = Standings(index)
+    first, second = await together(standings.as_json(Selection()) for _ in range(2))
+    standings.note("usual", USUAL)
+    assert first is second is not await standings.as_json(Selection())
+
+
+async def test_a_past_is_written_as_it_is_read(yard, index):
+    records = (USUAL.model_copy(update={"submission_id": f"m{number}"}) for number in range(600))
+    await for_each(records, yard.bus.records.create, 50)
+    await Catalog(yard.bus, index).mirror.catch_up()
+    assert index.changes >= 600 > len(index._unwritten)
+
+
+async def test_a_full_disk_stops_only_lists_and_thumbs(site, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    await site.start_intake()
+    with monkeypatch.context() as meanwhile:
+        meanwhile.setattr(indexing, "_apply", full)
+        name = (await site.alice.post("/models/submit", {"model_repo": "org/a"}))["submission_id"]
+        assert (await site.alice.get("/me"))["live_models"] == 1
+        await site.alice.post(f"/models/{name}/teardown")
+        thumb = await site.vera.send("POST", f"/feedback/{name}", HELLO | {"thumbs_up": True})
+        board = await site.vera.send("GET", "/leaderboard")
+        assert thumb.refusal == board.refusal == (503, "no_temporary_space")
+    assert (await site.vera.get("/leaderboard"))[name]["thumbs_up"] == 0
 
 
 async def test_lists_too_long_for_memory_come_whole(site, monkeypatch):

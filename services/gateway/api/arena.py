@@ -11,7 +11,6 @@ from modelyard.bus.battles import Battle
 from modelyard.schemas.arena import Winner
 from modelyard.services.gateway.api.chat import ChatBody
 from modelyard.services.gateway.calls import Call
-from modelyard.services.gateway.routing import json_response
 from modelyard.services.gateway.standings import Selection
 
 EXPORT_TYPES = {"jsonl": "application/jsonl", "csv": "text/csv"}
@@ -92,4 +91,4 @@ async def leaderboard(call: Call, query: Selection) -> web.Response:
     catalog = call.gateway.catalog
     await catalog.mirror.catch_up()
     await call.gateway.thumb_counts.mirror.catch_up()
-    return json_response(await catalog.standings.as_json(query))
+    return (await catalog.standings.as_json(query)).response()

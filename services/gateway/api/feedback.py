@@ -54,6 +54,8 @@ class AllFeedback(Counts):
 async def give(call: Call, body: FeedbackBody) -> Counts:
     """Give a conversation a thumb up or down. The model's developer can then read it."""
     record = await call.gateway.catalog.current(call.submission_id)
+    # Asked first too, so that a thumb whose count cannot be told is refused before it is stored.
+    await call.gateway.thumb_counts.current(record.submission_id)
     await call.gateway.thumbs.give(
         Feedback(
             submission_id=record.submission_id,

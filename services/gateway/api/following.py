@@ -18,6 +18,7 @@ from modelyard.tasks import guarded, together
 T = TypeVar("T")
 
 _LAST_SEQUENCE = 2**63
+_OWNERS_KEPT = 1000
 
 
 class From(BaseModel):
@@ -32,7 +33,8 @@ async def events(call: Call, query: From) -> web.StreamResponse:
     last = call.request.headers.get("Last-Event-ID")
     if last and not (last.isdecimal() and len(last) < 19):
         raise PermanentError("bad_request", "Last-Event-ID should be the id of an event.")
-    if query.submission_id and not await _may_see(call, query.submission_id):
+    sight = _Sight(call)
+    if query.submission_id and not await sight.takes_in(query.submission_id):
         raise PermanentError("forbidden", f"{query.submission_id[:64]} is not your submission.")
     bus = call.gateway.bus
     latest = await bus.events.last_sequence()
@@ -48,7 +50,7 @@ async def events(call: Call, query: From) -> web.StreamResponse:
                 sequence = message.metadata.sequence.stream
                 event = await bus.intake.shown(Envelope(message.subject, message.data, sequence))
                 about = event.get("submission_id")
-                if query.submission_id in (None, about) and await _may_see(call, about):
+                if query.submission_id in (None, about) and await sight.takes_in(about):
                     await stream.send(event, event=message.subject, event_id=sequence)
 
     await guarded(relay(), stream.keep_alive())
@@ -76,8 +78,22 @@ async def watch(call: Call) -> web.StreamResponse:
     return stream.response
 
 
-async def _may_see(call: Call, submission_id: object) -> bool:
-    if call.key.role == "admin":
-        return True
-    record = await call.gateway.catalog.find(submission_id) if type(submission_id) is str else None
-    return record is not None and call.owns(record)
+class _Sight:
+    """Which submissions a caller may see. An owner never changes, so recent answers are kept."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._known: dict[str, bool] = {}
+
+    async def takes_in(self, submission_id: object) -> bool:
+        if self._call.key.role == "admin":
+            return True
+        if not isinstance(submission_id, str):
+            return False
+        if submission_id not in self._known:
+            if (record := await self._call.gateway.catalog.find(submission_id)) is None:
+                return False
+            if len(self._known) >= _OWNERS_KEPT:
+                self._known.clear()
+            self._known[submission_id] = self._call.owns(record)
+        return self._known[submission_id]

@@ -17,7 +17,6 @@ from modelyard.schemas.stages import Evaluation
 from modelyard.schemas.submission import Submission
 from modelyard.services.gateway.calls import Call
 from modelyard.services.gateway.listings import Page, Search
-from modelyard.services.gateway.routing import json_response
 
 _LONGEST_TOKEN = 1024
 
@@ -74,7 +73,7 @@ async def statuses(call: Call) -> web.Response:
     """The status of each of the caller's submissions."""
     catalog = call.gateway.catalog
     await catalog.mirror.catch_up()
-    return json_response(await catalog.listings.statuses(_developer(call)))
+    return (await catalog.listings.statuses(_developer(call))).response()
 
 
 async def search(call: Call, query: Search) -> Page:
