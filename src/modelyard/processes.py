@@ -7,6 +7,7 @@ import socket
 import subprocess
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from pydantic import BaseModel
 # The shell becomes the program once it reads a line. If its parent dies first, it reads none.
 _GATE = ("/bin/sh", "-c", 'read go && exec "$@"', "modelyard")
 _CLOCK_SLACK_SECONDS = 3
+
+_ports_given: deque[int] = deque(maxlen=1000)
 
 
 class ProcessId(BaseModel, frozen=True):
@@ -73,10 +76,14 @@ def spawn(
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port: int = probe.getsockname()[1]
-        return port
+    """Never one of those lately given out, which the system offers again until they are bound."""
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port: int = probe.getsockname()[1]
+        if port not in _ports_given:
+            _ports_given.append(port)
+            return port
 
 
 def last_line(log: Path) -> str:
