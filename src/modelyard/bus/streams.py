@@ -1,5 +1,6 @@
 """Append-only streams: writing once, reading in order, and copying whole."""
 
+import asyncio
 import contextlib
 import json
 from collections.abc import AsyncGenerator, AsyncIterable
@@ -28,6 +29,20 @@ def check_size(link: Link, what: str, body: bytes) -> None:
             f"{what} would have {len(body):,} bytes, and NATS takes {most:,} in one message. "
             "The operator can raise its max_payload.",
         )
+
+
+async def fetch(reader: JetStreamContext.PullSubscription, most: int, seconds: float) -> list[Msg]:
+    """Raises TimeoutError if nothing has come.
+
+    When a connection is lost just as a message arrives, nats-py 2.17 cancels the fetch after
+    that message's, and lets the cancellation out as if it were the caller's.
+    """
+    try:
+        return await reader.fetch(most, timeout=seconds)
+    except asyncio.CancelledError as error:
+        if (task := asyncio.current_task()) is None or task.cancelling():
+            raise
+        raise TimeoutError from error
 
 
 @dataclass(frozen=True)
@@ -131,7 +146,7 @@ async def _unbroken(
     while pending or follow:
         try:
             # Asking for no more than is there keeps a fetch from waiting to fill its batch.
-            messages = await reader.fetch(max(1, min(pending, _BATCH)), timeout=3)
+            messages = await fetch(reader, max(1, min(pending, _BATCH)), seconds=3)
         except TimeoutError:
             info = await reader.consumer_info()
             if info.delivered is not None and info.delivered.consumer_seq != seen:

@@ -12,6 +12,7 @@ from nats.js import JetStreamContext, api
 
 from modelyard.bus import Bus
 from modelyard.bus.link import ping_subject
+from modelyard.bus.streams import fetch
 from modelyard.errors import ModelyardError, TemporaryError
 from modelyard.settings import Settings
 from modelyard.tasks import guarded, stop
@@ -101,14 +102,14 @@ class Worker:
                 await reader.unsubscribe()  # or the open fetch could still take an event
 
     async def _next(self, route: Route, reader: JetStreamContext.PullSubscription) -> Msg:
-        async def fetch() -> list[Msg]:
+        async def ask() -> list[Msg]:
             with contextlib.suppress(TimeoutError):
-                return await reader.fetch(1, timeout=5)
+                return await fetch(reader, 1, seconds=5)
             return []
 
         while True:
             try:
-                if messages := await self._bus.link.patiently(fetch):
+                if messages := await self._bus.link.patiently(ask):
                     return messages[0]
             except nats.errors.Error as error:
                 log.warning("A fetch failed.", subject=route.event.subject, reason=str(error))
