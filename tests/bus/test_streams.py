@@ -65,7 +65,7 @@ async def test_a_reader_outlives_a_connection_lost_just_as_a_message_comes(
 
     async def read():
         async for message in yard.bus.events.read(follow=True):
-            seen.append(message.data)
+            seen.append(message.data)  # noqa: PERF401 - the test watches it grow
 
     reader = asyncio.create_task(read())
     await eventually(lambda: seen)
