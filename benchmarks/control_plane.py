@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 
 from nats.aio.msg import Msg
 
+from benchmarks.growth import print_growth
 from benchmarks.stubbed import Stack, stubbed_stack
 from modelyard import Client
 
@@ -124,12 +125,12 @@ async def time_reads(side: Side, turn: int) -> None:
         await side.time(f"slowest GET {path}", stack.get(path))
 
 
-def report(sides: list[Side]) -> None:
-    print(f"{'submissions':<48}{''.join(f'{side.size:>10,}' for side in sides)}     ratio")
-    for label in sides[0].samples:
+def figures(side: Side) -> dict[str, float]:
+    summed_up = {}
+    for label, samples in side.samples.items():
         usual = statistics.mean if "per submission" in label else statistics.median
-        row = [(max if "slowest" in label else usual)(side.samples[label]) for side in sides]
-        print(f"{label:<48}{''.join(f'{n:>10.2f}' for n in row)}{row[-1] / row[0]:>9.2f}x")
+        summed_up[label] = max(samples) if "slowest" in label else usual(samples)
+    return summed_up
 
 
 async def main(sizes: list[int], in_flight: int, evaluations: list[str]) -> None:
@@ -155,7 +156,7 @@ async def main(sizes: list[int], in_flight: int, evaluations: list[str]) -> None
         for side in sides:
             for service, process in side.stack.processes:
                 side.samples[f"{service}, MB"].append(process.memory_info().rss / 1e6)
-    report(sides)
+    print_growth(sizes, [figures(side) for side in sides])
 
 
 if __name__ == "__main__":

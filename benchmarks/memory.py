@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.growth import print_growth
 from benchmarks.stubbed import Stack, stubbed_stack
 from modelyard.arena.ratings import Method, rate
 from modelyard.arena.tally import Tally
@@ -94,10 +95,7 @@ async def measure(size: int, battled: int) -> dict[str, float]:
 
 async def main(sizes: list[int], battled: float) -> None:
     columns = [await measure(size, round(min(battled * size, size - 1))) for size in sizes]
-    print(f"{'submissions':<36}{''.join(f'{size:>10,}' for size in sizes)}     ratio")
-    for label in columns[0]:
-        row = [column[label] for column in columns]
-        print(f"{label:<36}{''.join(f'{n:>10.1f}' for n in row)}{row[-1] / row[0]:>9.2f}x")
+    print_growth(sizes, columns)
 
 
 if __name__ == "__main__":
