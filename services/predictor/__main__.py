@@ -45,11 +45,18 @@ def _parser() -> argparse.ArgumentParser:
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=8000, help="the port to listen on (default: %(default)s)")
     add("--device", choices=["auto", "cpu", "cuda"], default=Options.device)
+    add(
+        "--weights",
+        choices=["auto", "stored", "fast"],
+        default=Options.weights,
+        help="stored keeps the artifact's width in memory (default: the fastest way that fits)",
+    )
     for flag, least, meaning in [
         ("max-model-len", 2, "most tokens in a prompt and its reply (default: the model's limit)"),
         ("max-num-seqs", 1, "most samples in one step (default: %(default)s)"),
         ("max-queued-requests", 1, "most requests that wait (default: %(default)s)"),
         ("prefix-cache-mb", 0, "memory for the prefixes of past requests (default: %(default)s)"),
+        ("memory-bytes", 1, "most memory for weights, caches and activations (default: all free)"),
     ]:
         default = getattr(Options, flag.replace("-", "_"))
         add(f"--{flag}", type=_AtLeast(least), default=default, metavar="N", help=meaning)

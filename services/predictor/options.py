@@ -12,3 +12,5 @@ class Options:
     max_num_seqs: int = 128
     max_queued_requests: int = 256
     prefix_cache_mb: int = 512
+    weights: str = "auto"
+    memory_bytes: int | None = None
