@@ -18,6 +18,8 @@ class ModelFacts(BaseModel, frozen=True):
     context_length: int | None
     kv_bytes_per_token: int | None
     has_chat_template: bool
+    tensor_parallel_sizes: tuple[int, ...] | None = None
+    """The ascending numbers of GPUs over which vLLM can split the artifact. None if unknown."""
 
 
 class Fidelity(BaseModel, frozen=True):
