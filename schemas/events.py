@@ -13,6 +13,7 @@ from modelyard.schemas.mistakes import explain
 from modelyard.schemas.profile import Profile
 from modelyard.schemas.prompting import Formatter, GenerationParams
 from modelyard.schemas.score import Score
+from modelyard.schemas.service import ServiceFacts
 from modelyard.schemas.stages import Change, Evaluation, Stage
 from modelyard.schemas.stress import StressCheck
 from modelyard.schemas.submission import Submission
@@ -121,9 +122,11 @@ class ServiceReady(Event, frozen=True):
     subject = "service.ready"
     endpoint: str
     gpu_counts: dict[str, int] | None = None
+    service: ServiceFacts | None = None
 
     def describe(self) -> str:
-        return f"The inference service answers at {self.endpoint}."
+        where = f" It is {self.service.describe()}." if self.service else ""
+        return f"The inference service answers at {self.endpoint}.{where}"
 
 
 class ServiceLost(Event, frozen=True):
@@ -150,8 +153,13 @@ class SubmissionDeployed(Event, frozen=True):
 class ProfilerReady(Event, frozen=True):
     subject = "profiler.ready"
     endpoint: str
+    device: str | None = None
+    no_room: str | None = None
+    """Why there is no replica. The endpoint is then the live service's."""
 
     def describe(self) -> str:
+        if self.no_room:
+            return f"The live service is profiled, as no replica has room. {self.no_room}"
         return f"The profiling replica answers at {self.endpoint}."
 
 

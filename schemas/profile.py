@@ -48,6 +48,8 @@ class Profile(BaseModel, frozen=True):
     """All that the sweep sent."""
     errors: int | None = None
     seconds: float | None = None
+    device: str | None = None
+    """That of the service which was measured, as the record's `service` names devices."""
     notes: list[str] = []
 
 

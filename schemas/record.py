@@ -12,6 +12,7 @@ from modelyard.schemas.events import Artifact
 from modelyard.schemas.profile import LatencyLevel, Profile
 from modelyard.schemas.prompting import Formatter, GenerationParams
 from modelyard.schemas.score import Score
+from modelyard.schemas.service import ServiceFacts
 from modelyard.schemas.stages import Stage, StageRun
 from modelyard.schemas.stress import StressCheck
 from modelyard.schemas.submission import Submission
@@ -53,6 +54,7 @@ class Ledger(BaseModel, frozen=True):
     """The artifact that the profile, the score and `saved` belong to."""
     saved: dict[Stage, dict[str, Any]] = {}
     profiler_run: int = 0
+    profiler_device: str | None = None
     teardown_reason: str | None = None
 
     def has_applied(self, sequence: int) -> bool:
@@ -81,6 +83,7 @@ class Record(BaseModel, frozen=True):
     generation_params: GenerationParams
     artifact: Artifact | None = None
     endpoint: str | None = None
+    service: ServiceFacts | None = None
     gpu_counts: dict[str, int] | None = None
     stress: StressCheck | None = None
 
@@ -122,6 +125,11 @@ class Record(BaseModel, frozen=True):
     @property
     def wants_profiler(self) -> bool:
         return any(self.is_due(stage, self.generation) for stage in ("deploy_profiler", "profile"))
+
+    @property
+    def profiles_live(self) -> bool:
+        """Whether the profile measures the live service, for want of room for a replica."""
+        return self.endpoint is not None and self.profiler_endpoint == self.endpoint
 
     @property
     def waits_for_capacity(self) -> bool:

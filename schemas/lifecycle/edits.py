@@ -76,8 +76,8 @@ def all_cancelled(record: Record, time: datetime) -> Record:
 
 
 def out_of_service(record: Record, time: datetime) -> Record:
-    record = with_fields(all_cancelled(record, time), endpoint=None, profiler_endpoint=None)
-    return queued(record, "release")
+    record = with_fields(record, endpoint=None, service=None, profiler_endpoint=None)
+    return queued(all_cancelled(record, time), "release")
 
 
 def finished(record: Record, stage: Stage, event: Event, **results: Any) -> Record:

@@ -45,7 +45,10 @@ def retry(record: Record, request: events.StageRetry) -> Record | Refusal:
 
 def profiler_ready(record: Record, event: events.ProfilerReady) -> Record | Refusal:
     return not_due(record, "deploy_profiler") or finished(
-        queued(record, "profile"), "deploy_profiler", event, profiler_endpoint=event.endpoint
+        with_ledger(queued(record, "profile"), profiler_device=event.device),
+        "deploy_profiler",
+        event,
+        profiler_endpoint=event.endpoint,
     )
 
 

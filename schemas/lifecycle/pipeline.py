@@ -46,6 +46,7 @@ def service_ready(record: Record, event: events.ServiceReady) -> Record | Refusa
         stage,
         event,
         endpoint=event.endpoint,
+        service=event.service,
         gpu_counts=event.gpu_counts,
     )
 
@@ -57,7 +58,7 @@ def service_lost(record: Record, event: events.ServiceLost) -> Record | Refusal:
         return Refusal(f"{record.submission_id} does not count on {event.endpoint}.")
     if record.status == "pending":
         record = all_cancelled(record, event.time)
-    return announcing(queued(with_fields(record, endpoint=None), "restore"), event)
+    return announcing(queued(with_fields(record, endpoint=None, service=None), "restore"), event)
 
 
 def deployed(record: Record, event: events.SubmissionDeployed) -> Record | Refusal:
@@ -98,5 +99,6 @@ def torndown(record: Record, event: events.SubmissionTorndown) -> Record | Refus
         event,
         artifact=None,
         endpoint=None,
+        service=None,
         profiler_endpoint=None,
     )

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from modelyard.errors import BlockedError, PermanentError
+from modelyard.gpus import has_gpu
 from modelyard.serving import ServiceSpec
-from modelyard.settings import has_gpu
 
 RUNTIME_BYTES = 2 * 2**30  # CUDA's context, graphs and activations
 _SEQUENCES_AT_ONCE = 32

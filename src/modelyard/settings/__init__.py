@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
@@ -18,6 +17,7 @@ from pydantic_settings import (
 
 from modelyard.documents import read_document
 from modelyard.errors import PermanentError
+from modelyard.gpus import find_gpus, has_gpu
 from modelyard.schemas.mistakes import did_you_mean, explain
 from modelyard.settings.arena import ArenaSettings
 from modelyard.settings.bus import BusSettings
@@ -30,13 +30,6 @@ from modelyard.settings.serving import ServingSettings
 
 PREFIX = "MODELYARD_"
 _DEFAULT_HOME = "~/.modelyard"
-
-
-def has_gpu() -> bool:
-    """Whether this machine offers an NVIDIA GPU, told without importing torch."""
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    driver = Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()
-    return driver and not hidden and shutil.which("nvidia-smi") is not None
 
 
 class Settings(
@@ -82,6 +75,19 @@ class Settings(
     @property
     def light(self) -> bool:
         return not has_gpu() if self.light_defaults is None else self.light_defaults
+
+    @property
+    def serving_capability(self) -> float | None:
+        """The serving GPUs' compute capability, as set or else as far as it can be told. Blocks.
+
+        Of unlike GPUs the newest counts: fp8 runs on the older ones too, and w8a8 not on Blackwell.
+        """
+        if self.compute_capability is not None:
+            return self.compute_capability
+        if self.serving == "kserve":
+            return self.selected_capability
+        gpus = [] if self.serving_device == "cpu" else find_gpus()
+        return max((gpu.compute_capability for gpu in gpus), default=None)
 
     def as_environment(self) -> dict[str, str]:
         """Variables that give a child process these very settings."""

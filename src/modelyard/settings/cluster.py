@@ -1,5 +1,6 @@
 """Settings of S3 and KServe."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -16,6 +17,12 @@ from pydantic import (
 from modelyard.settings.sections import Section
 
 _MIB = 2**20
+_COMPUTE_LABEL = "nvidia.com/gpu.compute"
+_CAPABILITY_OF_PRODUCT = {
+    r"blackwell|g?b[123]00|rtx.?(pro|50[5-9]0)": 10.0,
+    r"hopper|g?h[128]00|h20": 9.0,
+    r"ada|l4|l20|l40s?|rtx.?40[5-9]0": 8.9,
+}
 
 
 class ClusterSettings(Section):
@@ -44,7 +51,7 @@ class ClusterSettings(Section):
     vllm_image: str = "vllm/vllm-openai:v0.33.0"
     """The image of an InferenceService."""
     vllm_arguments: tuple[str, ...] = ()
-    """More arguments for `vllm serve`. They come last, so they win."""
+    """More arguments for `vllm serve`, in a pod or on one machine. They come last, so they win."""
     gpu_resource: str = "nvidia.com/gpu"
     """The name under which the cluster offers GPUs."""
     gpu_name: str | None = None
@@ -67,6 +74,19 @@ class ClusterSettings(Section):
     """Merged into an InferenceService's `spec.predictor`, for instance `runtimeClassName`."""
     container_overrides: dict[str, Any] = Field(default_factory=dict)
     """Merged into its container, for instance `resources` or `env`."""
+
+    @property
+    def selected_capability(self) -> float | None:
+        """The least compute capability that `node_selector` or `gpu_name` implies."""
+        major, minor = (self.node_selector.get(f"{_COMPUTE_LABEL}.{p}") for p in ("major", "minor"))
+        if major and major.isdecimal():
+            return float(f"{major}.{minor if minor and minor.isdecimal() else 0}")
+        of_gpus = (v for k, v in self.node_selector.items() if re.search("gpu|accelerator", k))
+        names = " ".join([self.gpu_name or "", *of_gpus])
+        for products, capability in _CAPABILITY_OF_PRODUCT.items():
+            if re.search(rf"\b({products})\b", names, re.IGNORECASE):
+                return capability
+        return None
 
     @field_validator("s3_prefix")
     @classmethod

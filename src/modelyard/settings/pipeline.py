@@ -15,7 +15,7 @@ class PipelineSettings(Section):
     max_model_bytes: ByteSize | None = None
     """The largest checkpoint to accept, such as `60GB`."""
     compute_capability: PositiveFloat | None = None
-    """That of the serving GPUs. From 8.9 the default scheme is `fp8`, else `w8a8`."""
+    """That of the serving GPUs, if it is not detected. From 8.9 the default scheme is `fp8`."""
     quantize_device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where the quantizer computes."""
     quantize_jobs: PositiveInt = 1

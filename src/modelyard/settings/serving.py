@@ -12,6 +12,8 @@ class ServingSettings(Section):
     """What runs inference services. `kserve` also switches to the defaults for a cluster."""
     engine: Literal["auto", "predictor", "vllm"] = "auto"
     """The server of a `process` service. `auto` is vLLM where it is installed beside a GPU."""
+    serving_device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where a `process` service runs. `auto` is a GPU if there is one, and then never the CPU."""
     max_services: PositiveInt | None = None
     """The most inference services at once, with profiling replicas. Unset, there is no cap."""
     profiler_slots: PositiveInt = 1
