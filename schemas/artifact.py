@@ -51,6 +51,8 @@ class Manifest(BaseModel, frozen=True):
     """Of each quantized tensor, on a sample of its rows."""
     notes: list[str] = []
     """What the submitter might not expect, such as layers that were left unquantized."""
+    devices: dict[str, str] = {}
+    """`cpu` or `cuda`, for each of `merge`, `round` and `verify` that was done."""
 
     @property
     def bytes(self) -> int:

@@ -10,12 +10,11 @@ import uuid
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
-import pydantic
-
 from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import MANIFEST_NAME, Fidelity, Manifest, StoredFile
 from modelyard.services.quantizer.adapters import read_factors
-from modelyard.services.quantizer.devices import Device, pick_device
+from modelyard.services.quantizer.devices import Device, pick_device, working_on
+from modelyard.services.quantizer.journal import JOURNAL_NAME, Journal, resume
 from modelyard.services.quantizer.plan import Plan
 from modelyard.services.quantizer.shards import INDEX_NAME, Shard, ShardWriter, divide, make_index
 from modelyard.services.quantizer.sources import dump_json, hash_bytes, hash_file
@@ -25,20 +24,10 @@ from modelyard.stores.manifests import write_manifest
 from modelyard.tasks import together
 from modelyard.threads import off_loop
 
-JOURNAL_NAME = "modelyard-journal.json"
-
 # Per leg: one shard being filled, and one being drained by the next leg.
 _SHARDS_IN_FLIGHT = 2
 
 Progress = Callable[[int, int], None]
-
-
-class _Journal(pydantic.BaseModel):
-    """The shards already stored. The digest covers the format version."""
-
-    digest: str
-    files: dict[str, StoredFile] = {}
-    errors: dict[str, float] = {}
 
 
 async def build_artifact(
@@ -55,14 +44,16 @@ async def build_artifact(
     `verify` measures KL against the original; None means only for w4a16. `progress` gets the
     source bytes done and their total, on the event loop.
     """
-    picked = await off_loop(lambda: pick_device(device))
+    # Rounding alone is as fast as the disk on any device.
+    picked = await off_loop(lambda: pick_device(device, gains_from_gpu=plan.merges))
     shards = await off_loop(lambda: divide(plan.weights))
     async with _workplace(plan, store, key) as scratch:
-        journal = await _resume(plan, store, key, shards)
+        journal = await resume(plan, store, key, shards, picked)
         left = [shard for shard in shards if shard.name not in journal.files]
         await off_loop(lambda: _check_disk(left, scratch, store.uri(key)))
         meter = _Meter(plan.source_bytes, left, progress)
-        await _Pipeline(store, key, scratch, picked, journal, meter).run(left)
+        async with working_on(picked):
+            await _Pipeline(store, key, scratch, picked, journal, meter).run(left)
 
         small_files = dict(plan.small_files)
         if len(shards) > 1:
@@ -73,6 +64,7 @@ async def build_artifact(
             files[name] = StoredFile(bytes=len(data), hash=hash_bytes(data))
         for stale in (await store.files(key)).keys() - {*files, JOURNAL_NAME, MANIFEST_NAME}:
             await store.remove(key, stale)
+        done = {"merge": plan.merges, "round": bool(journal.errors)}
         manifest = Manifest(
             digest=plan.digest,
             scheme=plan.scheme,
@@ -81,9 +73,10 @@ async def build_artifact(
             fidelity=_fidelity(journal.errors),
             relative_errors=dict(sorted(journal.errors.items())),
             notes=plan.notes,
+            devices={work: picked for work in done if done[work]},
         )
         if verifies(plan, verify):
-            manifest = await _verified(plan, store, key, manifest, scratch, picked)
+            manifest = await _verified(plan, store, key, manifest, scratch, device)
     await write_manifest(store, key, manifest)
     await store.remove(key, JOURNAL_NAME)
     return manifest
@@ -102,9 +95,8 @@ async def ensure_verified(
     """
     if manifest.fidelity.kl is not None or not manifest.relative_errors:
         return manifest
-    picked = await off_loop(lambda: pick_device(device))
     async with _workplace(plan, store, key) as scratch:
-        manifest = await _verified(plan, store, key, manifest, scratch, picked)
+        manifest = await _verified(plan, store, key, manifest, scratch, device)
     await write_manifest(store, key, manifest)
     return manifest
 
@@ -141,7 +133,7 @@ class _Pipeline:
         key: str,
         scratch: Path,
         device: str,
-        journal: _Journal,
+        journal: Journal,
         meter: _Meter,
     ) -> None:
         self._store, self._key, self._scratch = store, key, scratch
@@ -226,22 +218,6 @@ def _remove_scratch(scratch: Path) -> None:
         scratch.parent.rmdir()
 
 
-async def _resume(plan: Plan, store: ArtifactStore, key: str, shards: list[Shard]) -> _Journal:
-    try:
-        journal = _Journal.model_validate_json(await store.read(key, JOURNAL_NAME) or b"")
-    except pydantic.ValidationError:
-        return _Journal(digest=plan.digest)
-    if journal.digest != plan.digest:
-        return _Journal(digest=plan.digest)
-    sizes, names = await store.files(key), {shard.name for shard in shards}
-    journal.files = {
-        name: file
-        for name, file in journal.files.items()
-        if name in names and sizes.get(name) == file.bytes
-    }
-    return journal
-
-
 def _check_disk(shards: list[Shard], scratch: Path, uri: str) -> None:
     downloads = sorted(len(shard.span) for shard in shards if shard.file.path is None)
     outputs = sorted(shard.output_bytes for shard in shards)
@@ -275,13 +251,15 @@ def _fidelity(errors: dict[str, float]) -> Fidelity:
 
 
 async def _verified(
-    plan: Plan, store: ArtifactStore, key: str, manifest: Manifest, scratch: Path, device: str
+    plan: Plan, store: ArtifactStore, key: str, manifest: Manifest, scratch: Path, device: Device
 ) -> Manifest:
     if not manifest.relative_errors:
         return manifest
+    picked = await off_loop(lambda: pick_device(device, gains_from_gpu=True))
     await off_loop(lambda: importlib.import_module(f"{__package__}.verify"))
     from modelyard.services.quantizer.verify import compare
 
-    kl, agreement = await compare(plan, await store.fetch(key, scratch / "artifact"), device)
+    kl, agreement = await compare(plan, await store.fetch(key, scratch / "artifact"), picked)
     fidelity = manifest.fidelity.model_copy(update={"kl": kl, "top1_agreement": agreement})
-    return manifest.model_copy(update={"fidelity": fidelity})
+    devices = manifest.devices | {"verify": picked}
+    return manifest.model_copy(update={"fidelity": fidelity, "devices": devices})

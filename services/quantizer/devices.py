@@ -1,6 +1,7 @@
 """Picks the device, and the kernel that quantizes on it."""
 
 import ctypes
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Literal, Protocol
 
 from modelyard.errors import BlockedError
@@ -9,6 +10,8 @@ from modelyard.services.quantizer.numpy_kernel import NumpyKernel
 from modelyard.services.quantizer.schemes import Encoding
 
 Device = Literal["auto", "cpu", "cuda"]
+
+_DONE = {"merge": "merged the adapter", "round": "rounded the weights", "verify": "verified"}
 
 
 class Kernel(Protocol):
@@ -24,8 +27,8 @@ class Kernel(Protocol):
         """The code bytes and scales of these rows."""
 
 
-def pick_device(device: Device) -> str:
-    if device != "cpu" and _has_gpu():
+def pick_device(device: Device, *, gains_from_gpu: bool) -> str:
+    if (device == "cuda" or (device == "auto" and gains_from_gpu)) and _has_gpu():
         return "cuda"
     if device == "cuda":
         raise BlockedError(
@@ -34,6 +37,20 @@ def pick_device(device: Device) -> str:
             "CUDA build of torch, or use the device cpu or auto.",
         )
     return "cpu"
+
+
+def working_on(device: str) -> AbstractAsyncContextManager[None]:
+    if device == "cpu":
+        return nullcontext()
+    from modelyard.services.quantizer.gpu_memory import borrowed
+
+    return borrowed()
+
+
+def describe_devices(devices: dict[str, str]) -> str:
+    """A manifest's `devices` as a sentence."""
+    parts = (f"{done} on {devices[work]}" for work, done in _DONE.items() if work in devices)
+    return f"{', '.join(parts).capitalize()}."
 
 
 def make_kernel(device: str, *, needs_torch: bool) -> Kernel:

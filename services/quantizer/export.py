@@ -9,9 +9,9 @@ from modelyard.errors import BlockedError, PermanentError
 from modelyard.schemas.artifact import MANIFEST_NAME, Manifest
 from modelyard.services.quantizer.build import Progress, build_artifact, ensure_verified, verifies
 from modelyard.services.quantizer.devices import Device
+from modelyard.services.quantizer.finished import finished_artifact
 from modelyard.services.quantizer.plan import Plan
 from modelyard.stores.folder import FolderStore
-from modelyard.stores.manifests import read_manifest
 from modelyard.threads import off_loop
 
 # Inside the folder, which may be a mount with no room beside it.
@@ -43,12 +43,8 @@ async def export(
 
 async def _reuse(plan: Plan, out: Path, device: Device, verify: bool | None) -> Manifest:
     store = FolderStore(out.parent)
-    manifest, sizes = await read_manifest(store, out.name), await store.files(out.name)
-    if (
-        manifest is None
-        or manifest.digest != plan.digest
-        or any(sizes.get(name) != file.bytes for name, file in manifest.files.items())
-    ):
+    manifest = await finished_artifact(store, out.name)
+    if manifest is None or manifest.digest != plan.digest:
         raise PermanentError(
             "out_not_empty",
             f"{out} already holds other files, which modelyard will not overwrite. Give a new or "

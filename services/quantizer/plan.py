@@ -11,6 +11,7 @@ from modelyard.schemas.artifact import ARTIFACT_FORMAT_VERSION, ModelFacts, Sche
 from modelyard.schemas.source import is_folder, parse_model
 from modelyard.services.quantizer.adapters import Adapter, is_adapter, read_adapter
 from modelyard.services.quantizer.checkpoint import read_config, read_tensors
+from modelyard.services.quantizer.parallelism import tensor_parallel_sizes
 from modelyard.services.quantizer.schemes import scheme_of
 from modelyard.services.quantizer.sources import Source, dump_json, open_folder, parse_json
 from modelyard.services.quantizer.tokenizing import (
@@ -45,6 +46,10 @@ class Plan:
     weights: list[Weight] = field(repr=False)
     small_files: dict[str, bytes] = field(repr=False)
     sources: list[Source] = field(repr=False)
+
+    @property
+    def merges(self) -> bool:
+        return any(weight.delta for weight in self.weights)
 
 
 @dataclass
@@ -140,6 +145,7 @@ async def make_plan(
         context_length=checked.layout.context_length,
         kv_bytes_per_token=checked.layout.kv_bytes_per_token,
         has_chat_template=tokenizer.has_chat_template,
+        tensor_parallel_sizes=await off_loop(lambda: tensor_parallel_sizes(checked.config)),
     )
     return Plan(
         digest=digest,

@@ -11,7 +11,7 @@ _FIRST_CAPABILITY_WITH_FP8 = 8.9
 
 
 def default_scheme(compute_capability: float | None) -> Scheme:
-    """The scheme for the GPUs that will serve the model; None where the operator named none."""
+    """The scheme for the GPUs that will serve the model; None where they are unknown."""
     has_fp8 = compute_capability is not None and compute_capability >= _FIRST_CAPABILITY_WITH_FP8
     return "fp8" if has_fp8 else "w8a8"
 

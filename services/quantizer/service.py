@@ -22,11 +22,13 @@ from modelyard.schemas.prompting import Formatter, GenerationParams
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import ArtifactClaimed
 from modelyard.services.quantizer.build import build_artifact, ensure_verified, verifies
+from modelyard.services.quantizer.devices import describe_devices
+from modelyard.services.quantizer.finished import finished_artifact
 from modelyard.services.quantizer.plan import Plan, make_plan
 from modelyard.services.quantizer.schemes import default_scheme
 from modelyard.settings import Settings
 from modelyard.stores import ArtifactStore
-from modelyard.stores.manifests import read_manifest
+from modelyard.threads import off_loop
 from modelyard.worker import Job, Reaction, Service, StageRoute
 
 
@@ -60,7 +62,7 @@ class Quantizer:
         record = job.record
         if record.artifact is not None:  # a redeploy, which needs no source while this is whole
             key = await self._claim(job, record.artifact.digest)
-            if manifest := await self._finished(key):
+            if manifest := await finished_artifact(self.store, key):
                 return self._quantized(record, key, manifest, record.model_revision, reused=True)
 
         plan = await self._plan(record)
@@ -84,10 +86,13 @@ class Quantizer:
         model, revision = record.submission.source
         given = await self.bus.source_tokens.get(record.ledger.admission_key)
         fallback = None if record.is_internal_developer else ""  # the operator's token, or none
+        scheme = record.submission.scheme or default_scheme(
+            await off_loop(lambda: self.settings.serving_capability)
+        )
         return await make_plan(
             model,
             revision=record.model_revision or revision,
-            scheme=record.submission.scheme or default_scheme(self.settings.compute_capability),
+            scheme=scheme,
             max_bytes=self.settings.max_model_bytes,
             token=given.token if given else fallback,
             allow_folders=self.settings.allow_folders and record.is_internal_developer,
@@ -98,19 +103,14 @@ class Quantizer:
         record = job.record
         return await self.bus.artifacts.join(digest, record.submission_id, record.generation)
 
-    async def _finished(self, key: str) -> Manifest | None:
-        manifest = await read_manifest(self.store, key)
-        if manifest is None:
-            return None
-        sizes = await self.store.files(key)
-        whole = all(sizes.get(name) == file.bytes for name, file in manifest.files.items())
-        return manifest if whole else None
-
     async def _find_or_make(self, job: Job, plan: Plan, key: str) -> tuple[Manifest, bool]:
         verify, device = verifies(plan, self.settings.verify), self.settings.quantize_device
-        if manifest := await self._finished(key):
-            if verify:
-                manifest = await ensure_verified(plan, self.store, key, manifest, device=device)
+        if found := await finished_artifact(self.store, key):
+            if not verify:
+                return found, True
+            manifest = await ensure_verified(plan, self.store, key, found, device=device)
+            if manifest is not found:
+                await job.say(describe_devices({"verify": manifest.devices["verify"]}))
             return manifest, True
         manifest = await build_artifact(
             plan,
@@ -120,6 +120,8 @@ class Quantizer:
             verify=verify,
             progress=partial(job.progress, unit="bytes"),
         )
+        if manifest.devices:
+            await job.say(describe_devices(manifest.devices))
         return manifest, False
 
     def _params(self, record: Record, model: ModelFacts) -> GenerationParams:

@@ -150,7 +150,7 @@ class ShardWriter:
                 from modelyard.services.quantizer.torch_kernel import add_product
 
                 left, right = self._factors[weight.name]
-                add_product(bits, dtype, left[start : start + len(bits)], right)
+                add_product(bits, dtype, left[start : start + len(bits)], right, self._device)
             if weight.encoding is None:
                 _check_finite(weight, bits)
                 self._write_rows(bits, targets[0], start)
@@ -202,8 +202,10 @@ class ShardWriter:
         write_at(self._target, rows.data, offset + start * (rows.nbytes // len(rows)))
 
     def _kernel(self, weight: Weight) -> Kernel:
-        plain = self._device == "cpu" and weight.stored.dtype == "BF16"
-        needs_torch = weight.encoding is not None and not plain
+        if self._device == "cpu":
+            needs_torch = weight.encoding is not None and weight.stored.dtype != "BF16"
+        else:
+            needs_torch = bool(weight.encoding or weight.delta)
         kernels: dict[bool, Kernel] = vars(self._thread).setdefault("kernels", {})
         if needs_torch not in kernels:
             kernels[needs_torch] = make_kernel(self._device, needs_torch=needs_torch)

@@ -91,7 +91,7 @@ class Skeleton:
         return next((name for name, found in self.model.named_modules() if found is wanted), None)
 
 
-def _load_config(config: dict[str, Any]) -> Any:
+def load_config(config: dict[str, Any]) -> Any:
     """transformers' reading of config.json, with no quantization and no remote code."""
     kind = config["model_type"]
     if kind not in transformers.CONFIG_MAPPING:
@@ -129,7 +129,7 @@ def _check_counts(config: dict[str, Any]) -> None:
 
 
 def _meta_model(config: dict[str, Any]) -> Any:
-    loaded = _load_config(config)
+    loaded = load_config(config)
     try:
         with _building, torch.device("meta"):
             return transformers.AutoModelForCausalLM.from_config(

@@ -1,4 +1,4 @@
-"""Quantizes any float dtype with torch, on the CPU or a GPU, and merges LoRA factors."""
+"""Quantizes, decodes and merges LoRA factors with torch, on the CPU or a GPU."""
 
 import warnings
 
@@ -32,10 +32,33 @@ def quantize(weights: torch.Tensor, encoding: Encoding) -> tuple[torch.Tensor, t
     return codes, scales.squeeze(-1)
 
 
-def add_product(bits: Bits, dtype: str, left: Floats, right: Floats) -> None:
-    """Add `left @ right` to these rows in place, rounding once."""
+def dequantize(codes: torch.Tensor, scales: torch.Tensor, encoding: Encoding) -> torch.Tensor:
+    """The float32 weights that these rows of code bytes and their scales stand for."""
+    if encoding.kind == "float":
+        values = codes.view(torch.float8_e4m3fn).float()
+    elif not encoding.packed:
+        values = codes.view(torch.int8).float()
+    else:
+        unsigned = torch.stack([codes & 15, codes >> 4], dim=-1) if encoding.bits == 4 else codes
+        values = unsigned.float().add_(encoding.limits[0])
+    return values.view(*scales.shape, -1).mul_(scales.float()[..., None]).view(len(codes), -1)
+
+
+def merged(weights: torch.Tensor, left: Floats, right: Floats) -> torch.Tensor:
+    """These rows plus `left @ right`, summed in float32 on their device and rounded once."""
+    first, second = (torch.from_numpy(factor).to(weights.device) for factor in (left, right))
+    return torch.addmm(weights.float(), first, second).to(weights.dtype)
+
+
+def add_product(bits: Bits, dtype: str, left: Floats, right: Floats, device: str) -> None:
+    """Merge `left @ right` into these rows in place."""
     weights = as_tensor(bits, dtype)
-    weights.copy_(torch.addmm(weights.float(), torch.from_numpy(left), torch.from_numpy(right)))
+    weights.copy_(merged(weights.to(device), left, right))
+
+
+def block_elements(device: str) -> int:
+    """How many weights to work on at once: what a CPU's cache holds, or enough to fill a GPU."""
+    return 1 << (19 if device == "cpu" else 23)
 
 
 def as_tensor(bits: Bits, dtype: str) -> torch.Tensor:
@@ -50,34 +73,28 @@ def has_gpu() -> bool:
 class TorchKernel:
     """Holds one thread's buffers. What a method returns is valid until it is called again.
 
-    On a GPU the buffers are pinned and each thread has its own stream, so that one thread's
-    copies overlap another's arithmetic, reads and writes.
+    For a GPU the buffers are pinned. All threads share one stream, because torch keeps a cache
+    of the GPU's memory for each.
     """
 
     def __init__(self, device: str) -> None:
-        self._device = torch.device(device)
-        self._stream = torch.cuda.Stream() if self._device.type == "cuda" else None
+        self._device = device
         self._buffers: dict[str, torch.Tensor] = {}
-        self.block_elements = 1 << (19 if self._stream is None else 23)
+        self.block_elements = block_elements(device)
 
     def input_buffer(self, nbytes: int) -> Bits:
         return self._buffer("input", nbytes).numpy()
 
     def encode(self, bits: Bits, dtype: str, encoding: Encoding) -> tuple[Bits, Bits]:
-        with torch.cuda.stream(self._stream):
-            weights = as_tensor(bits, dtype).to(self._device, non_blocking=True)
-            codes, scales = quantize(weights, encoding)
-            codes, scales = self._to_host("codes", codes), self._to_host("scales", scales)
-        if self._stream is not None:
-            self._stream.synchronize()
-        return codes.numpy(), scales.numpy().view(bits_type(dtype))
+        codes, scales = quantize(as_tensor(bits, dtype).to(self._device), encoding)
+        return self._to_host("codes", codes), self._to_host("scales", scales).view(bits_type(dtype))
 
-    def _to_host(self, name: str, matrix: torch.Tensor) -> torch.Tensor:
+    def _to_host(self, name: str, matrix: torch.Tensor) -> Bits:
         data = matrix.contiguous().view(torch.uint8)
-        return self._buffer(name, data.numel()).view(data.shape).copy_(data, non_blocking=True)
+        return self._buffer(name, data.numel()).view(data.shape).copy_(data).numpy()
 
     def _buffer(self, name: str, nbytes: int) -> torch.Tensor:
         if name not in self._buffers or len(self._buffers[name]) < nbytes:
-            pinned = self._stream is not None
+            pinned = self._device == "cuda"
             self._buffers[name] = torch.empty(nbytes, dtype=torch.uint8, pin_memory=pinned)
         return self._buffers[name][:nbytes]

@@ -9,11 +9,11 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from tokenizers import Tokenizer
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
@@ -21,16 +21,16 @@ from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils.logging import disable_progress_bar
 
 from modelyard.errors import ModelyardError, PermanentError
-from modelyard.services.quantizer.adapters import read_factors
 from modelyard.services.quantizer.checkpoint import read_tensors
-from modelyard.services.quantizer.codes import as_floats, decode, read_bits
-from modelyard.services.quantizer.headers import FLOAT_NAMES, Stored
+from modelyard.services.quantizer.devices import working_on
+from modelyard.services.quantizer.gpu_memory import require_room
 from modelyard.services.quantizer.plan import Plan
 from modelyard.services.quantizer.schemes import Encoding
 from modelyard.services.quantizer.skeleton import Skeleton
 from modelyard.services.quantizer.sources import open_folder
-from modelyard.services.quantizer.torch_kernel import add_product, quantize
+from modelyard.services.quantizer.torch_kernel import dequantize, quantize
 from modelyard.services.quantizer.weights import Weight
+from modelyard.services.quantizer.widening import read_original, read_written
 from modelyard.tasks import together
 from modelyard.threads import off_loop
 
@@ -73,9 +73,13 @@ async def compare(plan: Plan, artifact: Path, device: str) -> tuple[float, float
     bridge = _Bridge()
 
     def measure() -> tuple[float, float]:
-        ids = passages(plan.small_files["tokenizer.json"], plan.model.context_length).to(device)
-        original = _Streamed(plan, _read_original, device, bridge).log_probabilities(ids)
-        streamed = _Streamed(plan, lambda w: _read_written(w, written), device, bridge)
+        ids = passages(plan.small_files["tokenizer.json"], plan.model.context_length)
+        streamed = _Streamed(plan, partial(read_original, device=device), device, bridge)
+        if device != "cpu":
+            require_room("verifying this model", streamed.peak_bytes(ids.numel()))
+        original = streamed.log_probabilities(ids)
+        read = partial(read_written, written=written, device=device)
+        streamed = _Streamed(plan, read, device, bridge)
         streamed.quantize_activations()
         quantized = streamed.log_probabilities(ids)
         kl = (original.exp() * (original - quantized)).sum(dim=-1).mean().item()
@@ -85,7 +89,8 @@ async def compare(plan: Plan, artifact: Path, device: str) -> tuple[float, float
         return max(kl, 0.0), agreement
 
     try:
-        return await off_loop(measure, bridge.stop)
+        async with working_on(device):
+            return await off_loop(measure, bridge.stop)
     except ModelyardError:
         raise
     except Exception as error:
@@ -125,6 +130,15 @@ class _Streamed:
                     lambda _, inputs, encoding=weight.encoding: _rounded(inputs[0], encoding)
                 )
 
+    def peak_bytes(self, tokens: int) -> int:
+        """What lies outside the layers, twice the largest layer, and three sets of logits."""
+        sizes = {
+            path: sum(weight.stored.elements for weight in weights)
+            for path, weights in self._weights_by_layer().items()
+        }
+        logits = tokens * len(self._model.get_input_embeddings().weight)
+        return 4 * (sizes.pop("", 0) + 2 * max(sizes.values(), default=0) + 3 * logits)
+
     @torch.no_grad()
     def log_probabilities(self, ids: torch.Tensor) -> torch.Tensor:
         model = self._model
@@ -144,7 +158,8 @@ class _Streamed:
             layer = model.get_submodule(path)
             layer.register_forward_pre_hook(lambda *_, weights=weights: self._load(weights))
             layer.register_forward_hook(lambda layer, *_: _unload(layer))
-        logits: torch.Tensor = model(input_ids=ids, use_cache=False).logits
+        logits: torch.Tensor = model(input_ids=ids.to(self._device), use_cache=False).logits
+        _unload(model)
         return logits.log_softmax(dim=-1)
 
     def _weights_by_layer(self) -> dict[str, list[Weight]]:
@@ -183,32 +198,4 @@ def _unload(layer: torch.nn.Module) -> None:
 
 def _rounded(inputs: torch.Tensor, encoding: Encoding) -> torch.Tensor:
     codes, scales = quantize(inputs.reshape(-1, inputs.shape[-1]).contiguous(), encoding)
-    values = codes.view(torch.int8 if encoding.kind == "int" else torch.float8_e4m3fn)
-    return (values.float() * scales).view(inputs.shape)
-
-
-async def _read_original(weight: Weight) -> torch.Tensor:
-    dtype, bits = weight.stored.dtype, await read_bits(weight.stored)
-    factors = await read_factors(weight.delta) if weight.delta else None
-
-    def convert() -> torch.Tensor:
-        merged = bits if dtype in FLOAT_NAMES and not factors else bits.copy()
-        if factors:
-            add_product(merged, dtype, *factors)
-        if dtype in (*FLOAT_NAMES, "F64"):
-            return torch.from_numpy(np.asarray(as_floats(merged, dtype)))
-        return torch.from_numpy(merged.view(f"<i{merged.itemsize}"))
-
-    return await off_loop(convert)
-
-
-async def _read_written(weight: Weight, written: dict[str, Stored]) -> torch.Tensor:
-    tensors = [written[name] for name, _, _ in weight.outputs]
-    if (encoding := weight.encoding) is None:
-        return await _read_original(Weight(weight.name, tensors[0]))
-    codes, scales = await read_bits(tensors[0]), await read_bits(tensors[1])
-    return await off_loop(
-        lambda: torch.from_numpy(
-            decode(codes.view(np.uint8), as_floats(scales, tensors[1].dtype), encoding)
-        )
-    )
+    return dequantize(codes, scales, encoding).view(inputs.shape)

@@ -18,6 +18,8 @@ Q_PROJ = "model.layers.0.self_attn.q_proj.weight"
 EMBEDDING = "model.embed_tokens.weight"
 PROMPT = torch.arange(5, 45)[None]
 
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
 
 async def plan_for(model, scheme="w8a8", revision=None, **options):
     return await make_plan(str(model), revision=revision, scheme=scheme, **options)
@@ -75,6 +77,24 @@ def load(folder):
     )
     assert not any(report.values()), report
     return model
+
+
+def train(base, folder, *, vocabulary=None, **options):
+    """A PEFT model whose trainable weights have all moved, saved in `folder`."""
+    import peft  # slow, and few tests need it
+
+    torch.manual_seed(0)
+    model = load(base)
+    if vocabulary:
+        model.resize_token_embeddings(vocabulary, mean_resizing=False)
+    options = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | options
+    adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options)).eval()
+    with torch.no_grad():
+        for parameter in adapted.parameters():
+            if parameter.requires_grad:
+                parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    adapted.save_pretrained(folder)
+    return adapted
 
 
 @torch.no_grad()

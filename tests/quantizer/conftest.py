@@ -7,7 +7,7 @@ from huggingface_hub import constants
 
 from modelyard.services.quantizer import hub as hub_source
 from tests.hub_standin import HubStandin
-from tests.quantizer.checkpoints import copy_of
+from tests.quantizer.checkpoints import copy_of, train
 from tests.tiny_models import build_model
 
 
@@ -15,6 +15,13 @@ from tests.tiny_models import build_model
 def model(tiny_llama, tmp_path):
     """A tiny Llama that the test may change."""
     return copy_of(tiny_llama, tmp_path / "model")
+
+
+@pytest.fixture
+def adapter(model, tmp_path):
+    """A LoRA on every layer of `model`."""
+    train(model, tmp_path / "adapter")
+    return tmp_path / "adapter"
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Adapters that PEFT saved are merged into a model that behaves as PEFT's does."""
 
-import peft
 import pytest
 import torch
 
@@ -14,33 +13,12 @@ from tests.quantizer.checkpoints import (
     quantize,
     refusal,
     tensors_of,
+    train,
 )
 from tests.tiny_models import build_model, save_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 ENDS = ["embed_tokens", "lm_head"]
-
-
-def train(base, folder, *, vocabulary=None, **options):
-    """A PEFT model whose trainable weights have all moved, saved in `folder`."""
-    torch.manual_seed(0)
-    model = load(base)
-    if vocabulary:
-        model.resize_token_embeddings(vocabulary, mean_resizing=False)
-    options = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | options
-    adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options)).eval()
-    with torch.no_grad():
-        for parameter in adapted.parameters():
-            if parameter.requires_grad:
-                parameter.add_(torch.randn_like(parameter), alpha=0.1)
-    adapted.save_pretrained(folder)
-    return adapted
-
-
-@pytest.fixture
-def adapter(model, tmp_path):
-    train(model, tmp_path / "adapter")
-    return tmp_path / "adapter"
 
 
 @pytest.mark.parametrize(

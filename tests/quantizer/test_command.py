@@ -19,7 +19,7 @@ def run(*arguments):
 
 def test_a_common_model_needs_neither_torch_nor_transformers(model, tmp_path):
     command = [sys.executable, "-X", "importtime", "-c", "from modelyard.cli import main; main()"]
-    arguments = ["quantize", "model", "new/out", "--device", "cpu", "--json"]
+    arguments = ["quantize", "model", "new/out", "--scheme", "w8a8", "--json"]
     done = subprocess.run(
         [*command, *arguments], cwd=tmp_path, capture_output=True, text=True, check=True
     )
@@ -29,6 +29,7 @@ def test_a_common_model_needs_neither_torch_nor_transformers(model, tmp_path):
         *result["files"],
         MANIFEST_NAME,
     }
+    assert result["devices"] == {"round": "cpu"}
     assert "Quantized 0.9 of 0.9 MB" in done.stderr
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "numpy" in imported
@@ -39,6 +40,7 @@ def test_the_default_scheme_follows_the_serving_hardware(model, out, monkeypatch
     monkeypatch.setenv("MODELYARD_COMPUTE_CAPABILITY", "9.0")
     summary = run(model, out).stdout
     assert "as fp8" in summary
+    assert "Rounded the weights on cpu." in summary
     assert "at worst, in model.layers." in summary
 
 

@@ -10,12 +10,12 @@ from compressed_tensors.quantization.utils import calculate_qparams
 
 from modelyard.errors import BlockedError
 from modelyard.services.quantizer.build import build_artifact
-from modelyard.services.quantizer.codes import bits_type, is_finite
+from modelyard.services.quantizer.codes import as_floats, bits_type, decode, is_finite
 from modelyard.services.quantizer.numpy_kernel import NumpyKernel
 from modelyard.services.quantizer.schemes import Encoding, default_scheme
-from modelyard.services.quantizer.torch_kernel import TorchKernel
+from modelyard.services.quantizer.torch_kernel import TorchKernel, dequantize, quantize
 from modelyard.stores.folder import FolderStore
-from tests.quantizer.checkpoints import plan_for
+from tests.quantizer.checkpoints import needs_gpu, plan_for
 
 ENCODINGS = [
     Encoding("int", 8),
@@ -25,7 +25,6 @@ ENCODINGS = [
     Encoding("int", 4, packed=True, group=32),
 ]
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 def awkward_weights(dtype):
@@ -81,6 +80,15 @@ def test_numpy_gives_the_reference_bytes_for_bfloat16(encoding):
 def test_torch_gives_the_reference_bytes(encoding, dtype, device):
     weights = awkward_weights(DTYPES[dtype])
     assert encode(TorchKernel(device), weights, dtype, encoding) == reference(weights, encoding)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
+def test_torch_decodes_to_the_same_weights_as_numpy(encoding, device):
+    codes, scales = quantize(awkward_weights(torch.bfloat16), encoding)
+    expected = decode(codes.numpy(), as_floats(bits_of(scales, "BF16"), "BF16"), encoding)
+    decoded = dequantize(codes.to(device), scales.to(device), encoding)
+    assert np.array_equal(decoded.cpu().numpy(), expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -5,9 +5,12 @@ import shutil
 
 import pytest
 
+from modelyard.schemas.artifact import MANIFEST_NAME
 from modelyard.schemas.events import SubmissionCreated
+from modelyard.settings import Settings
 from modelyard.stores.folder import FolderStore
 from tests.hub_standin import HubStandin
+from tests.quantizer.checkpoints import edit_json, json_of
 from tests.records import failure
 from tests.tiny_models import build_model
 from tests.waiting import eventually
@@ -115,6 +118,30 @@ async def test_a_redeploy_finds_its_artifact_without_the_source_or_makes_it_agai
     (tmp_path / "away").rename(source)
     record = await quantized(yard, await yard.client.redeploy(name))
     assert (record.generation, record.artifact.reused) == (3, False)
+
+
+async def test_an_artifact_of_the_first_release_is_reused_with_its_parallel_sizes(yard, tiny_llama):
+    await yard.start("quantizer")
+    first = await quantize(yard, tiny_llama)
+    manifest = yard.artifacts()[0] / MANIFEST_NAME
+    facts = json_of(manifest)["model"]
+    assert facts.pop("tensor_parallel_sizes") == [1, 2, 4]
+    edit_json(manifest, model=facts, devices=...)
+    second = await quantize(yard, tiny_llama)
+    assert (second.artifact.reused, second.model) == (True, first.model)
+
+
+async def test_the_default_scheme_follows_the_detected_gpu(yard, tiny_llama, monkeypatch):
+    monkeypatch.setattr(Settings, "serving_capability", 12.0)
+    await yard.start("quantizer")
+    assert (await quantize(yard, tiny_llama)).artifact.scheme == "fp8"
+
+
+async def test_the_log_says_which_device_did_the_work(yard, tiny_llama):
+    await yard.start("quantizer", quantize_device="cpu")
+    record = await quantize(yard, tiny_llama, scheme="w4a16")
+    lines = [line.entry async for line in yard.client.logs(record.submission_id)]
+    assert "Rounded the weights on cpu, verified on cpu." in lines
 
 
 async def test_a_damaged_artifact_is_made_again(yard, tiny_llama):

@@ -22,12 +22,17 @@ def quantize(
         Literal["w8a8", "fp8", "w4a16", "none"] | None,
         typer.Option(
             case_sensitive=False,
-            help="By default fp8 if the compute_capability setting is 8.9 or more, else w8a8.",
+            help="By default fp8 if the serving GPU's compute capability, as set in "
+            "compute_capability or else detected, is 8.9 or more. Otherwise w8a8.",
         ),
     ] = None,
     device: Annotated[
         Literal["auto", "cpu", "cuda"] | None,
-        typer.Option(case_sensitive=False, help="Where to compute. By default, auto."),
+        typer.Option(
+            case_sensitive=False,
+            help="Where to compute. By default auto, which merges and verifies on a GPU if there "
+            "is one, and leaves plain rounding to the CPU.",
+        ),
     ] = None,
     verify: Annotated[
         bool | None,
@@ -53,7 +58,7 @@ def quantize(
         plan = await make_plan(
             source,
             revision=revision,
-            scheme=scheme or default_scheme(settings.compute_capability),
+            scheme=scheme or default_scheme(settings.serving_capability),
             max_bytes=settings.max_model_bytes,
         )
         with _progress_on_stderr() as progress:
@@ -76,11 +81,15 @@ def quantize(
 
 
 def _summary(manifest: "Manifest", out: Path, seconds: float) -> Iterator[str]:
+    from modelyard.services.quantizer.devices import describe_devices
+
     model, fidelity = manifest.model, manifest.fidelity
     yield (
         f"{out} holds {model.architecture} ({model.num_parameters:,} parameters) as "
         f"{manifest.scheme}: {manifest.bytes / 1e6:,.1f} MB, in {seconds:.1f} s."
     )
+    if manifest.devices:
+        yield describe_devices(manifest.devices)
     if fidelity.worst_tensor is not None:
         yield (
             f"Relative error: {fidelity.mean_relative_error:.2%} on average, "

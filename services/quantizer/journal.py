@@ -1,0 +1,39 @@
+"""Lists the shards that a job has stored, so that the next can go on from them."""
+
+import pydantic
+
+from modelyard.schemas.artifact import StoredFile
+from modelyard.services.quantizer.plan import Plan
+from modelyard.services.quantizer.shards import Shard
+from modelyard.stores import ArtifactStore
+
+JOURNAL_NAME = "modelyard-journal.json"
+
+
+class Journal(pydantic.BaseModel):
+    """The shards already stored. The digest covers the format version."""
+
+    digest: str
+    device: str = "cpu"
+    files: dict[str, StoredFile] = {}
+    errors: dict[str, float] = {}
+
+
+async def resume(
+    plan: Plan, store: ArtifactStore, key: str, shards: list[Shard], device: str
+) -> Journal:
+    fresh = Journal(digest=plan.digest, device=device)
+    try:
+        journal = Journal.model_validate_json(await store.read(key, JOURNAL_NAME) or b"")
+    except pydantic.ValidationError:
+        return fresh
+    # Devices round alike, but may sum a merge's products in different orders.
+    if journal.digest != plan.digest or (plan.merges and journal.device != device):
+        return fresh
+    sizes, names = await store.files(key), {shard.name for shard in shards}
+    journal.files = {
+        name: file
+        for name, file in journal.files.items()
+        if name in names and sizes.get(name) == file.bytes
+    }
+    return journal
