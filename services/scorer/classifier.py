@@ -107,6 +107,7 @@ def _load(folder: Path, device: torch.device) -> Any:
         weights_only=True,
         local_files_only=True,
         output_loading_info=True,
+        use_kernels=False,  # else transformers may fetch code from the Hub
         **safely,
     )
     if missing := sorted(report["missing_keys"]):  # they would be random
