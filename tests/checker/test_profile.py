@@ -1,11 +1,14 @@
 """The sweep, on simulated servers and a simulated clock."""
 
 import asyncio
+from statistics import median
 
 import pytest
 
 from benchmarks.profiler_simulation import (
     CLUSTER,
+    FAST,
+    FAST_SERVERS,
     SimulatedServer,
     chaiverse,
     simulate,
@@ -15,7 +18,10 @@ from benchmarks.profiler_simulation import (
 )
 from modelyard.errors import TemporaryError
 from modelyard.services.checker.levels import Answer, measure_level
-from modelyard.services.checker.sweep import FINE, ROUGH
+from modelyard.services.checker.profile import run_sweep
+from modelyard.services.checker.sweep import FINE, ROUGH, Sweep
+
+SLO_ONLY = FAST.model_copy(update={"slo_only": True})
 
 
 def plan(**changes):
@@ -45,6 +51,74 @@ def test_the_operators_target_and_chaiverses_are_both_measured():
     profile = swept(SimulatedServer(chaiverse).send, plan(slo_seconds=6, seconds=2000)).profile()
     assert profile.throughput_at_slo == pytest.approx(true_throughput(chaiverse, 6), rel=0.03)
     assert profile.throughput_3p7s == pytest.approx(1.2, abs=0.036)
+
+
+@pytest.mark.parametrize(("noise", "usual_error"), [(0.02, 0.01), (0.1, 0.015), (0.3, 0.03)])
+def test_slo_only_finds_a_target_at_a_dozen_clients_in_800_requests(noise, usual_error):
+    errors = []
+    for server in (make(seed, noise) for make in FAST_SERVERS.values() for seed in range(4)):
+        profile = swept(server.send, SLO_ONLY).profile()
+        assert server.requests <= 785  # the warm-up before a sweep may send a dozen more
+        errors.append(abs(profile.throughput_at_slo / true_throughput(server.curve, 0.5) - 1))
+    assert median(errors) < usual_error
+    assert max(errors) < 4 * usual_error
+
+
+def test_slo_only_says_when_its_requests_ran_out():
+    make = FAST_SERVERS["batches, 0.3 s + 0.017 s each"]
+    calm, noisy = (swept(make(0, noise).send, SLO_ONLY).profile() for noise in (0.02, 0.5))
+    assert calm.notes == []
+    assert "varies too much" in noisy.notes[0]
+
+
+def test_slo_only_allows_more_requests_where_the_target_takes_many_clients():
+    profile = swept(SimulatedServer(wide).send, plan(slo_only=True)).profile()
+    assert profile.throughput_3p7s == pytest.approx(200 / 3.7, rel=0.03)
+    assert (profile.throughput_3p7s_reason, profile.notes) == (None, [])
+
+
+@pytest.mark.parametrize("slo", [2, 6])
+def test_slo_only_says_why_chaiverses_figure_is_absent(slo):
+    profile = swept(SimulatedServer(chaiverse).send, plan(slo_seconds=slo, slo_only=True)).profile()
+    assert profile.throughput_at_slo == pytest.approx(true_throughput(chaiverse, slo), rel=0.05)
+    assert profile.throughput_3p7s is None
+    assert f"Only the target of {slo} s was sought" in profile.throughput_3p7s_reason
+
+
+def test_the_second_target_of_a_fast_server_takes_one_level_more_than_the_doubling():
+    server = FAST_SERVERS["queue, 1 slot"](0, 0.1)
+    profile = swept(server.send, FAST).profile()
+    assert profile.throughput_3p7s == pytest.approx(25, rel=0.03)
+    assert len([size for size in sizes(profile) if 64 < size < 128]) == 1
+    assert profile.requests < 2000
+
+
+def test_a_sweep_that_release_0_1_0_saved_goes_on_where_it_stopped():
+    means = {size: chaiverse(size) for size in (1, 2, 4, 5, 8)}
+    times = "latency_mean", "latency_p50", "latency_p90"
+    saved = {
+        "format_version": 1,
+        "plan": {"slo_seconds": 3.7, "max_concurrency": 512, "seconds": 900.0},
+        "levels": [
+            {"batch_size": size, "throughput": size / mean, **dict.fromkeys(times, mean)}
+            for size, mean in means.items()
+        ],
+        "refined": [5],
+        "fails_at": None,
+        "failure": None,
+        "requests": 150,
+        "errors": 0,
+        "seconds": 120.0,
+    }
+    measured = []
+
+    async def note(_, level):
+        measured.append(level.batch_size)
+
+    send = SimulatedServer(chaiverse).send
+    sweep = simulate(run_sweep(send, Sweep.model_validate(saved), measured=note))
+    assert measured == [4]
+    assert sweep.profile().throughput_3p7s == pytest.approx(1.2, rel=0.03)
 
 
 def test_warm_up_and_drain_are_left_out():

@@ -22,6 +22,14 @@ async def test_any_server_is_profiled_without_a_stack_or_a_tokenizer(tmp_path):
     assert "Concurrency 2" in result.stderr
 
 
+async def test_slo_only_stops_at_its_target_and_says_why_there_is_no_other_figure(tmp_path):
+    async with VllmStandin(latency=0.02) as server:
+        arguments = "profile", server.endpoint, "--model=m", "--slo=0.01", "--slo-only", *BRIEF
+        result = await Home(tmp_path).run(*arguments)
+    assert "3.7 s. Only the target of 0.01 s was sought" in " ".join(result.stdout.split())
+    assert "Concurrency 2" not in result.stderr
+
+
 async def test_the_curve_is_a_table_and_a_tokenizer_gives_token_ids(tmp_path):
     (file := tmp_path / "tokenizer.json").write_text(tokenizer_json(), encoding="utf-8-sig")
     async with VllmStandin() as server:

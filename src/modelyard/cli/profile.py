@@ -29,6 +29,9 @@ async def profile(
     slo: Annotated[
         float, typer.Option(callback=_positive, help="The target for mean latency, in seconds.")
     ] = 3.7,
+    slo_only: Annotated[
+        bool, typer.Option("--slo-only", help="Seek only that target, and not 3.7 s as well.")
+    ] = False,
     input_tokens: Annotated[
         int | None, typer.Option(min=1, help="Left out, 1024 or what the context allows.")
     ] = None,
@@ -52,7 +55,9 @@ async def profile(
     sizes = {"max_input_tokens": input_tokens, "max_output_tokens": output_tokens}
     given = {name: size for name, size in sizes.items() if size is not None}
     params = GenerationParams(best_of=best_of, **given)
-    plan = Plan(slo_seconds=slo, max_concurrency=max_concurrency, seconds=seconds)
+    plan = Plan(
+        slo_seconds=slo, max_concurrency=max_concurrency, seconds=seconds, slo_only=slo_only
+    )
     result = await profile_server(url, model, tokenizer, params, plan, Settings.load(), say)
     if as_json:
         show_json(result.model_dump(mode="json"))
