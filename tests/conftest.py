@@ -10,6 +10,7 @@ from hypothesis import settings as hypothesis_settings
 
 from modelyard.settings import Settings
 from modelyard.stack.nats_binary import find_nats_server
+from tests.fake_gpus import FakeGpus
 from tests.nats_server import NatsServer
 from tests.yard import Yard
 
@@ -51,6 +52,11 @@ def nats_server(nats_program, tmp_path):
 async def yard(nats_server, tmp_path):
     async with Yard(nats_server.url, tmp_path / "home") as yard:
         yield yard
+
+
+@pytest.fixture
+def gpus(tmp_path, monkeypatch):
+    return FakeGpus(tmp_path, monkeypatch)
 
 
 @pytest.fixture(scope="session")

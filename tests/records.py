@@ -32,6 +32,13 @@ ARTIFACT = events.Artifact(
     fidelity=Fidelity(),
 )
 
+NEMO = {
+    "artifact": ARTIFACT.model_copy(update={"scheme": "fp8", "bytes": 13_600_000_000}),
+    "model": FACTS.model_copy(
+        update={"num_parameters": 12_250_000_000, "kv_bytes_per_token": 163_840}
+    ),
+}
+
 
 def quantized(generation=1, **fields):
     usual = {

@@ -40,6 +40,8 @@ async def test_run_deploys_a_real_model_and_leaves_no_process(tmp_path, nats_pro
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     result = await home.run("run", model, "--set", "temperature=0", "--json", cwd=tmp_path)
     record = result.json
+    assert "Models are served by the predictor on" in result.stderr
+    assert f"the predictor on {record['service']['device']}\n" in result.stderr
     assert (record["status"], record["artifact"]["scheme"]) == ("deployed", "w8a8")
     assert [run["name"] for run in record["stages"] if run["seconds"]] == [
         "quantize",

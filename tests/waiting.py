@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import time
 
+import psutil
 from nats.js.errors import NotFoundError
 
 
@@ -18,6 +19,13 @@ async def eventually(condition, seconds=90):
             return value
         assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
         await asyncio.sleep(0.02)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 async def all_acked(bus):

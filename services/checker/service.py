@@ -26,6 +26,10 @@ from modelyard.settings import Settings
 from modelyard.worker import Job, Service, StageRoute
 
 _LIGHT_SLO_SECONDS = 5.0
+_ON_THE_LIVE_SERVICE = (
+    "Measured on the live service, since a profiling replica had no room. "
+    "Other requests at the time would have skewed the figures."
+)
 
 
 @contextlib.asynccontextmanager
@@ -63,7 +67,7 @@ class Checker:
         return StageFailed(stage="check", code=stress.code, message=stress.reason, stress=stress)
 
     async def profile(self, job: Job) -> ModelProfiled:
-        """Measure latency against concurrency on the profiling replica."""
+        """Measure latency against concurrency on the profiling replica, or the live service."""
         return await in_turn(self.bus.leases, self.settings, partial(self._profile, job))
 
     async def _profile(self, job: Job) -> ModelProfiled:
@@ -72,6 +76,7 @@ class Checker:
             if level is not None:
                 await job.say(describe_level(level))
 
+        on_live = job.record.profiles_live
         at_replica = job.record.model_copy(update={"endpoint": job.record.profiler_endpoint})
         model = await self.models.of(at_replica, rewards=False)
         workload = await Workload.warmed_up(model.client, model.params, model.tokenizer)
@@ -81,7 +86,10 @@ class Checker:
             measured=measured,
             progress=partial(job.progress, unit="budgeted seconds"),
         )
-        return ModelProfiled(profile=workload.described(sweep.profile()))
+        profile = workload.described(sweep.profile())
+        notes = [*profile.notes, _ON_THE_LIVE_SERVICE] if on_live else profile.notes
+        where = {"device": job.record.ledger.profiler_device, "notes": notes}
+        return ModelProfiled(profile=profile.model_copy(update=where))
 
     def _sweep_so_far(self, job: Job) -> Sweep:
         settings = self.settings

@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 from modelyard.bus import Bus
 from modelyard.bus.leases import stage_lease
 from modelyard.bus.slots import Allocation, Claim, Slots
-from modelyard.errors import BusyError, PermanentError
+from modelyard.errors import BusyError
 from modelyard.schemas.stages import Stage
-from modelyard.serving import ServiceId, Serving
+from modelyard.serving import NoRoomError, ServiceId, Serving
 from modelyard.worker import metrics
 
 
@@ -27,17 +27,13 @@ class Capacity:
     async def take(self, service: ServiceId) -> None:
         """Return with a slot held, or raise BusyError and keep a place in the queue."""
         cap, claim = self.slots.cap, Claim(**asdict(service))
-        if service.is_profiler and cap.profilers == 0:
-            raise PermanentError(
-                "no_room_to_profile",
-                "A profile needs a replica beside the live service, and max_services is 1. "
-                "Once the operator has raised it, retry the profile.",
-            )
         allocation = await self.slots.ask(claim)
         if not allocation.holds(claim) and (unwanted := await self._unwanted(allocation.held)):
             await self._free(unwanted)
             allocation = await self.slots.ask(claim)
         if not allocation.holds(claim):
+            if service.is_profiler and not any(held.is_profiler for held in allocation.held):
+                raise NoRoomError(f"Live models hold every slot (max_services is {cap.total}).")
             ahead = allocation.ahead_of(claim)
             kind = "a profiling replica" if service.is_profiler else "a live model"
             why = "profiles take turns" if cap.total is None else f"max_services is {cap.total}"

@@ -22,7 +22,7 @@ async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
         yield Service(
             routes=[
                 StageRoute(ModelQuantized, "deploy", deployer.deploy, jobs),
-                StageRoute(ServiceLost, "restore", deployer.deploy, jobs),
+                StageRoute(ServiceLost, "restore", deployer.restore, jobs),
                 StageRoute(SubmissionDeployed, "deploy_profiler", deployer.deploy_profiler, jobs),
                 StageRoute(StageRetry, "deploy_profiler", deployer.deploy_profiler, jobs),
                 StageRoute(ServiceLost, "deploy_profiler", deployer.deploy_profiler, jobs),

@@ -4,13 +4,24 @@ import asyncio
 from dataclasses import dataclass
 
 from modelyard.bus.records import Records
-from modelyard.errors import PermanentError
+from modelyard.errors import BusyError, ModelyardError, PermanentError
 from modelyard.schemas.events import ProfilerReady, ServiceReady, SubmissionAudit
 from modelyard.services.deployer.capacity import Capacity
-from modelyard.serving import Holdup, NameInUseError, Ready, ServiceId, ServiceSpec, Serving
+from modelyard.serving import (
+    Holdup,
+    NameInUseError,
+    NoRoomError,
+    Ready,
+    ServiceId,
+    ServiceSpec,
+    Serving,
+)
+from modelyard.serving.engines import log_lines
 from modelyard.worker import Job
 
 _LAST_LOOK_SECONDS = 5.0
+_LOG_LINES, _LOG_WIDTH = 200, 500  # vLLM's cause is followed by a second, long traceback
+_NO_ROOM = ("no_memory", "out_of_memory", "model_too_large", "unschedulable")
 
 
 @dataclass(frozen=True)
@@ -22,13 +33,35 @@ class Deployer:
 
     async def deploy(self, job: Job) -> ServiceReady:
         """Start the submission's inference service and wait until it answers."""
-        ready = await self._start(job, ServiceSpec.of(job.record))
-        return ServiceReady(endpoint=ready.endpoint, gpu_counts=ready.gpu_counts)
+        try:
+            ready = await self._start(job, ServiceSpec.of(job.record))
+        except NoRoomError as error:
+            raise NoRoomError(f"{error} It goes on by itself once there is room.") from error
+        return ServiceReady(
+            endpoint=ready.endpoint, gpu_counts=ready.gpu_counts, service=ready.service
+        )
+
+    async def restore(self, job: Job) -> ServiceReady:
+        """Keep the last words of a service that was lost, and start it again."""
+        run = job.record.run_of(job.stage)
+        if run is not None and run.seconds is None:
+            await self._keep_log(job, ServiceId.of(job.record))
+        return await self.deploy(job)
 
     async def deploy_profiler(self, job: Job) -> ProfilerReady:
         """Start a replica for the profile, so that live traffic neither suffers nor skews it."""
-        ready = await self._start(job, ServiceSpec.of(job.record, profiler=True))
-        return ProfilerReady(endpoint=ready.endpoint)
+        endpoint, live = job.record.endpoint, job.record.service
+        if endpoint is None:  # a replica must not take the memory that the live service needs
+            raise BusyError("restoring", "The live service is being restored.")
+        try:
+            ready = await self._start(job, ServiceSpec.of(job.record, profiler=True))
+        except ModelyardError as error:
+            if error.code not in _NO_ROOM:
+                raise
+            device = live.device if live else None
+            return ProfilerReady(endpoint=endpoint, device=device, no_room=error.message)
+        device = ready.service.device if ready.service else None
+        return ProfilerReady(endpoint=ready.endpoint, device=device)
 
     async def _start(self, job: Job, spec: ServiceSpec) -> Ready:
         await self.capacity.take(spec.id)
@@ -37,6 +70,19 @@ class Deployer:
         except NameInUseError:
             await self._call_the_deleter(spec.id)
             raise
+        try:
+            return await self._wait(job, spec)
+        except ModelyardError:
+            await self._keep_log(job, spec.id)
+            raise
+
+    async def _keep_log(self, job: Job, service: ServiceId) -> None:
+        """A service's own log is deleted with it."""
+        if lines := log_lines(await self.serving.log(service)):
+            end = "\n".join(line[:_LOG_WIDTH] for line in lines[-_LOG_LINES:])
+            await job.say(f"The end of the log of {service.name()}:\n{end}", "WARNING")
+
+    async def _wait(self, job: Job, spec: ServiceSpec) -> Ready:
         latest: Holdup | None = None
         said: set[str] = set()
 

@@ -37,7 +37,7 @@ class Repair:
             self._unsent.add(key)
         if record.wants_service and record.endpoint is not None:
             self._serving_at[key] = {ServiceId.of(record): record.endpoint}
-        if record.wants_profiler and record.profiler_endpoint is not None:
+        if record.wants_profiler and record.profiler_endpoint and not record.profiles_live:
             profiler = ServiceId.of(record, profiler=True)
             self._serving_at.setdefault(key, {})[profiler] = record.profiler_endpoint
         if record.status in ("failed", "inactive") and not record.is_being_torn_down:

@@ -8,7 +8,7 @@ import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -17,6 +17,7 @@ from pydantic import BaseModel
 # The shell becomes the program once it reads a line. If its parent dies first, it reads none.
 _GATE = ("/bin/sh", "-c", 'read go && exec "$@"', "modelyard")
 _CLOCK_SLACK_SECONDS = 3
+_LOG_END_BYTES = 2**16
 
 _ports_given: deque[int] = deque(maxlen=1000)
 
@@ -35,16 +36,34 @@ class ProcessId(BaseModel, frozen=True):
         except psutil.NoSuchProcess:
             return False
 
-    def end(self, grace_seconds: float) -> bool:
-        """End the process and its group, by force after the grace. Blocks. True if it is gone."""
+    def end(self, grace_seconds: float, log: Path | None = None) -> bool:
+        """End the process and its group, by force after the grace. Blocks. True if they are gone.
+
+        With its `log`, that includes the children that have outlived it.
+        """
+        members = {self, *(self._children(log) if log else ())}
+
+        def remain() -> bool:
+            return any(member.is_alive() for member in members)
+
         for signal_number, seconds in ((signal.SIGTERM, grace_seconds), (signal.SIGKILL, 10)):
-            if self.is_alive():
+            if remain():
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(self.pid, signal_number)
             deadline = time.monotonic() + seconds
-            while self.is_alive() and time.monotonic() < deadline:
+            while remain() and time.monotonic() < deadline:
                 time.sleep(0.01)
-        return not self.is_alive()
+        return not remain()
+
+    def _children(self, log: Path) -> "Iterator[ProcessId]":
+        """Once the leader is gone a stranger's group may have its id, but not its log."""
+        path = str(log.resolve())
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error, OSError):
+                if pid != self.pid and os.getpgid(pid) == self.pid:
+                    process = psutil.Process(pid)
+                    if self.is_alive() or any(file.path == path for file in process.open_files()):
+                        yield ProcessId(pid=pid, started=process.create_time())
 
 
 def spawn(
@@ -86,11 +105,14 @@ def free_port() -> int:
             return port
 
 
+def log_end(log: Path) -> str:
+    with contextlib.suppress(FileNotFoundError), log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _LOG_END_BYTES))
+        return file.read().decode(errors="replace")
+    return ""
+
+
 def last_line(log: Path) -> str:
     """A program's last words."""
-    with contextlib.suppress(FileNotFoundError), log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - 8192))
-        lines = file.read().decode(errors="replace").strip().splitlines()
-        if lines:
-            return lines[-1].strip()
-    return "It wrote nothing."
+    lines = log_end(log).strip().splitlines()
+    return lines[-1].strip() if lines else "It wrote nothing."

@@ -2,7 +2,8 @@ import subprocess
 
 from modelyard.bus.journal import Progress
 from modelyard.cli import following
-from tests.records import pending
+from modelyard.schemas.service import ServiceFacts
+from tests.records import after, pending, quantized, ready
 from tests.stack_process import Home
 
 
@@ -12,6 +13,13 @@ def test_progress_that_stands_still_is_said_once(monkeypatch, capsys):
     for done in (1, 1, 2, 2):
         board.report(Progress(stage="score", done=done, total=9, unit="replies"))
     assert capsys.readouterr().err == "score: 1 of 9 replies\nscore: 2 of 9 replies\n"
+
+
+def test_the_progress_says_which_engine_and_device_serve(capsys):
+    service = ServiceFacts(name="a", engine="vllm", device="cuda:0")
+    served = after(pending(), quantized(), ready().model_copy(update={"service": service}))
+    following._PlainBoard(pending()).update(served)
+    assert capsys.readouterr().err.endswith(", vLLM on cuda:0\n")
 
 
 async def test_tail_says_that_an_id_is_unknown_and_waits_for_it(yard, nats_server, tmp_path):

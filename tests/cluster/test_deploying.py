@@ -185,6 +185,8 @@ async def test_a_pod_that_crashes_twice_fails_with_its_own_words(
     starting.standin.set_status(NAME, ready=False, transition="BlockedByFailedLoad", failure="x")
     error = await the_failure(starting)
     assert (error.code, words in error.message) == (code, True)
+    ends = [line for line in await starting.yard.log(ID) if line.startswith("The end of the log")]
+    assert [words in end for end in ends] == [True] * with_log
 
 
 async def test_a_watch_wakes_on_a_change_and_survives_a_410(cluster):

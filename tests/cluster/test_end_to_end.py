@@ -135,6 +135,7 @@ async def test_the_charts_pods_take_a_model_through_s3_to_deployed_and_torndown(
         assert (record.status, record.error, record.stress.passed) == ("deployed", None, True)
         assert record.artifact.uri.startswith(f"s3://{pods.bucket}/modelyard/")
         assert record.gpu_counts == {"nvidia.com/gpu": 1}
+        assert record.service.describe() == "vLLM on cuda"
 
         (service,) = plane.items("trial", "inferenceservices").values()
         dry_run = await in_pod(pods, "deployer", "manifest", submission_id)

@@ -1,71 +1,17 @@
 """The cap and the deadline, on the process back end. A small script stands in for vLLM."""
 
 import asyncio
-import os
-import sys
 
 import pytest
 
 from modelyard import Settings
-from modelyard.backends import open_serving
 from modelyard.bus.slots import Cap, Claim, Slots
 from modelyard.schemas.events import ModelProfiled
 from modelyard.schemas.profile import Profile
 from tests import records
+from tests.deployer.deploying import deployer, pass_the_check, ready, running, said, submit
 from tests.stack_process import Home
-
-SERVER = """#!{python} -S
-import http.server, json, os, sys
-flags = dict(zip(sys.argv[3::2], sys.argv[4::2]))
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(503 if os.path.exists({loading!r}) else 200)
-        self.send_header("Content-Type", "application/json")
-        self.end_headers()
-        self.wfile.write(json.dumps(dict(data=[dict(id=flags["--served-model-name"])])).encode())
-http.server.HTTPServer(("127.0.0.1", int(flags["--port"])), Handler).serve_forever()
-"""
-
-
-@pytest.fixture(autouse=True)
-def loading(tmp_path, monkeypatch):
-    """While this file exists, no service is healthy."""
-    program, file = tmp_path / "bin" / "vllm", tmp_path / "loading"
-    program.parent.mkdir()
-    program.write_text(SERVER.format(python=sys.executable, loading=str(file)))
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{program.parent}{os.pathsep}{os.environ['PATH']}")
-    return file
-
-
-async def deployer(yard, **settings):
-    return await yard.start("deployer", engine="vllm", max_backoff_seconds=0.2, **settings)
-
-
-async def submit(yard, *names):
-    """Returns once each has a service, or a place in the queue."""
-    for name in names:
-        await yard.bus.records.create(records.pending(name))
-        await yard.bus.records.commit(name, records.quantized())
-        await yard.until(
-            name, lambda record: record.ledger.saved or record.endpoint or record.waits_for_capacity
-        )
-
-
-async def ready(yard, name):
-    return await yard.until(name, lambda record: record.endpoint)
-
-
-async def pass_the_check(yard, name):
-    await ready(yard, name)
-    checked = records.checked().model_copy(update={"evaluations": ("profile",)})
-    await yard.bus.records.commit(name, checked)
-
-
-async def running(yard):
-    async with open_serving(yard.settings, yard.bus.installation) as serving:
-        found = await serving.services()
-    return sorted(each.id.submission_id + "*" * each.id.is_profiler for each in found)
+from tests.waiting import eventually
 
 
 async def test_beyond_the_cap_submissions_wait_in_order_say_so_and_hold_up_no_worker(yard):
@@ -142,12 +88,15 @@ async def test_profiling_replicas_count_and_are_not_starved_by_live_models(yard)
     assert await running(yard) == ["a", "b", "b*"]
 
 
-async def test_a_cap_of_one_fails_the_profile_and_leaves_the_model_deployed(yard):
-    await deployer(yard, max_services=1, evaluations=("profile",))
-    await submit(yard, "a")
+@pytest.mark.parametrize("cap", [1, 2])
+async def test_where_live_models_hold_every_slot_the_live_service_is_profiled(yard, cap):
+    await deployer(yard, max_services=cap)
+    await submit(yard, *"ab"[:cap])
     await pass_the_check(yard, "a")
-    record = await yard.until("a", lambda record: record.error)
-    assert (record.status, record.error.code) == ("deployed", "no_room_to_profile")
+    record = await yard.until("a", lambda record: record.profiler_endpoint)
+    assert (record.status, record.profiler_endpoint) == ("deployed", record.endpoint)
+    assert await running(yard) == list("ab"[:cap])
+    await eventually(lambda: said(yard, "a", f"every slot (max_services is {cap})"))
 
 
 async def test_a_deployer_killed_with_a_slot_in_hand_leaks_none(yard, nats_server, loading):

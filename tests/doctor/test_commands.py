@@ -27,6 +27,7 @@ async def troubles(settings, services=("deleter", "quantizer")):
 async def test_a_machine_with_no_stack_is_healthy_and_is_left_as_it_was(tmp_path):
     result = await Home(tmp_path / "home").run("doctor")
     assert "modelyard up" in result.stdout
+    assert "Models are served by the predictor on" in result.stdout
     assert list(tmp_path.iterdir()) == []
 
 

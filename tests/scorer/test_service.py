@@ -64,6 +64,17 @@ async def test_a_score_counts_each_sort_of_reply_at_a_bounded_concurrency(yard, 
     assert (len(score.kinds), server.peak_concurrency <= 2) == (6, True)
 
 
+@pytest.mark.parametrize("live", [False, True])
+async def test_a_profile_says_where_it_was_measured(yard, server, live):
+    await yard.start("checker", **SHORT)
+    await deploy(yard, server.endpoint if live else "http://127.0.0.1:9", "profile")
+    ready = events.ProfilerReady(generation=1, endpoint=server.endpoint, device="cuda:1")
+    await yard.bus.records.commit(ID, ready)
+    profile = (await yard.until(ID, lambda record: record.profile)).profile
+    assert profile.device == "cuda:1"
+    assert any("on the live service" in note for note in profile.notes) == live
+
+
 async def test_a_killed_scorer_repeats_at_most_one_batch(yard, judge, server):
     server.latency = lambda _, body: 600 if body["seed"] == 14 else 0
     await deploy(yard, server.endpoint, "score")

@@ -92,6 +92,26 @@ def test_a_model_that_no_node_can_hold_fails_before_anything_is_applied():
         container_of(sized(410, 516_096))
 
 
+def splitting(gigabytes, *sizes):
+    spec = sized(gigabytes, 131_072)
+    return replace(spec, model=spec.model.model_copy(update={"tensor_parallel_sizes": sizes}))
+
+
+def test_the_number_of_gpus_is_one_that_the_heads_and_groups_split_over():
+    assert container_of(splitting(25, 1, 3, 9))["args"][-1] == "3"
+    assert container_of(splitting(73, 1, 2, 7))["args"][-1] == "7"
+    with pytest.raises(ModelyardError, match=r"needs 4 GPUs .* split only over 1, 2\."):
+        container_of(splitting(73, 1, 2))
+
+
+def test_a_fixed_number_of_gpus_that_cannot_be_used_fails_unless_it_is_split_by_hand():
+    with pytest.raises(ModelyardError, match=r"gpus_per_replica is 2, .* over 1, 3 GPUs"):
+        container_of(splitting(9, 1, 3), gpus_per_replica=2)
+    by_hand = ("--tensor-parallel-size", "1", "--pipeline-parallel-size=2")
+    container = container_of(splitting(9, 1, 3), gpus_per_replica=2, vllm_arguments=by_hand)
+    assert container["resources"]["limits"]["nvidia.com/gpu"] == "2"
+
+
 def test_overrides_merge_by_key_and_by_name_and_null_removes():
     variables = [{"name": "HF_HUB_OFFLINE", "value": "0"}, {"name": "MINE", "value": "1"}]
     container = container_of(container_overrides={"env": variables, "livenessProbe": None})

@@ -165,6 +165,7 @@ export function fields(record) {
       `${format.whole(profile.tokens_per_second)} tokens a second; the first after ${format.seconds(profile.time_to_first_token)}`,
     "Reward model": record.reward_repo,
     Endpoint: record.endpoint,
+    "Served by": record.service && `${record.service.engine} on ${record.service.device}`,
     "Sample reply": record.stress?.sample_reply,
   };
   return Object.entries(rows).map(([label, value]) => value && [h("dt", label), h("dd", value)]);

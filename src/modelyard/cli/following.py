@@ -15,7 +15,7 @@ from rich.text import Text
 
 from modelyard.bus.journal import Progress
 from modelyard.cli.output import console, printable, say
-from modelyard.cli.record_view import stage_summary
+from modelyard.cli.record_view import stage_progress
 from modelyard.client import Client
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import StageRun, now
@@ -74,7 +74,7 @@ class _LiveBoard:
 
     def _detail(self, run: StageRun) -> str:
         if run.running_since is None or run.note:
-            return stage_summary(run)
+            return stage_progress(self._record, run)
         seconds = (run.seconds or 0) + max(0, (now() - run.running_since).total_seconds())
         progress = self._progress.get(run.name)
         return f"{seconds:.1f} s" + (f", {_amount(progress)}" if progress else "")
@@ -92,7 +92,8 @@ class _PlainBoard:
         for run in record.stages:
             if run.state != "queued" and self._said.get(run.name) != _news(run):
                 self._said[run.name] = _news(run)
-                say(f"{run.name}: {'done in ' if run.state == 'done' else ''}{stage_summary(run)}")
+                done = "done in " if run.state == "done" else ""
+                say(f"{run.name}: {done}{stage_progress(record, run)}")
 
     def report(self, progress: Progress) -> None:
         when, last = self._reported.get(progress.stage, (-math.inf, None))

@@ -37,6 +37,16 @@ def stage_summary(run: StageRun) -> str:
     return ", ".join(facts) + (f": {run.note}" if run.note and run.is_open else "")
 
 
+def stage_progress(record: Record, run: StageRun) -> str:
+    """The summary, and for a stage that has started a service, where that runs."""
+    where = None
+    if run.state == "done" and run.name in ("deploy", "restore") and record.service:
+        where = record.service.describe()
+    elif run.state == "done" and run.name == "deploy_profiler" and record.profiles_live:
+        where = "no room for a replica, so the live service is profiled"
+    return stage_summary(run) + (f", {where}" if where else "")
+
+
 def _rows(record: Record) -> Iterator[tuple[str, str]]:
     yield "submission", record.submission_id
     if record.submission.model_name:
@@ -61,7 +71,8 @@ def _rows(record: Record) -> Iterator[tuple[str, str]]:
         if fidelity.kl is not None:
             yield "", f"KL {fidelity.kl:.3g}, top-1 agreement {fidelity.top1_agreement:.1%}"
     if record.endpoint:
-        yield "endpoint", record.endpoint
+        served_by = f", {record.service.describe()}" if record.service else ""
+        yield "endpoint", record.endpoint + served_by
     sizes = f"{record.max_input_tokens} tokens in, {record.max_output_tokens} out"
     templates = "formatter" if record.formatter else "the model's chat template"
     yield (

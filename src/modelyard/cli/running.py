@@ -11,7 +11,7 @@ from modelyard.cli import options
 from modelyard.cli.keys import sign_in_link
 from modelyard.cli.options import asynchronous
 from modelyard.cli.output import say, show_json
-from modelyard.errors import BusyError
+from modelyard.errors import BlockedError, BusyError
 from modelyard.services import NAMES
 
 if TYPE_CHECKING:
@@ -70,9 +70,15 @@ async def service(name: Annotated[str, typer.Argument(help=", ".join(NAMES))]) -
 
 
 async def _up(settings: "Settings", as_json: bool) -> None:
+    from modelyard.serving.engines import describe_engine
     from modelyard.stack.supervisor import local_stack
+    from modelyard.threads import off_loop
 
     say("Starting the local stack.")
+    try:
+        say(await off_loop(lambda: describe_engine(settings)))
+    except BlockedError as error:  # all but serving works, and that goes on once it is mended
+        say(error.message)
     async with local_stack(settings, NAMES) as stack:
         say(f"Ready, with its data in {settings.home}. Try `modelyard submit MODEL --wait`.")
         found = stack.endpoints
@@ -87,9 +93,11 @@ async def _up(settings: "Settings", as_json: bool) -> None:
 async def _run(settings: "Settings", submission: "Submission", as_json: bool) -> None:
     from modelyard.cli.record_view import conclude
     from modelyard.client import Client
+    from modelyard.serving.engines import describe_engine
     from modelyard.stack.runs import Runs
     from modelyard.stack.supervisor import local_stack, until_stack_is_up
     from modelyard.tasks import guarded
+    from modelyard.threads import off_loop
 
     async with contextlib.AsyncExitStack() as resources:
         stack = None
@@ -100,6 +108,8 @@ async def _run(settings: "Settings", submission: "Submission", as_json: bool) ->
                 stack = await resources.enter_async_context(local_stack(settings, NAMES))
             except BusyError:
                 await until_stack_is_up(settings.home)
+            else:
+                say(await off_loop(lambda: describe_engine(settings)))
         client = await resources.enter_async_context(Client(settings=settings))
         job = _submit_and_settle(client, submission, deactivate=stack is not None)
         record, reply = await (guarded(job, stack.supervise(say)) if stack else job)

@@ -15,8 +15,9 @@ from modelyard.doctor import Finding
 from modelyard.doctor.leftovers import find_leftovers
 from modelyard.doctor.needs import check_bus, check_needs
 from modelyard.errors import ModelyardError
+from modelyard.gpus import has_gpu
 from modelyard.schemas.source import is_folder, parse_model
-from modelyard.serving.engines import find_vllm, first_gpu
+from modelyard.serving.engines import describe_engine
 from modelyard.settings import Settings
 from modelyard.threads import off_loop
 
@@ -110,18 +111,17 @@ async def _leftovers(bus: Bus, settings: Settings) -> list[Finding]:
 
 
 def _gpu(settings: Settings) -> Finding:
-    if settings.serving == "kserve":
-        each = f"{settings.gpu_resource} of {settings.gpu_memory / 1e9:,.0f} GB each"
-        return Finding("gpu", "ok", f"Models are sized for {each}. The nodes were not looked at.")
-    gpu, vllm = first_gpu(), find_vllm()
-    if settings.engine == "vllm" and vllm is None:
-        return Finding("gpu", "failed", "The engine is vllm, which is not on PATH. Install vLLM.")
-    if gpu is None and settings.quantize_device == "cuda":
+    try:
+        serves = describe_engine(settings)
+        capability = settings.serving_capability
+    except ModelyardError as error:
+        return Finding("gpu", "failed", error.message)
+    if settings.serving == "kserve" and capability is None:
+        risk = "The default scheme is w8a8, which Blackwell cannot run: set compute_capability."
+        return Finding("gpu", "ok", f"{serves} {risk}")
+    if settings.serving == "process" and settings.quantize_device == "cuda" and not has_gpu():
         return Finding("gpu", "failed", "quantize_device is cuda, but nvidia-smi finds no GPU.")
-    if gpu is None:
-        return Finding("gpu", "ok", "There is none, so models run on the CPU.")
-    engine = "vLLM" if vllm and settings.engine != "predictor" else "the predictor"
-    return Finding("gpu", "ok", f"{gpu[0]} with {gpu[1] / 1e9:,.0f} GB. Models run on {engine}.")
+    return Finding("gpu", "ok", serves)
 
 
 def _models(settings: Settings) -> list[Finding]:

@@ -9,6 +9,7 @@ from modelyard.schemas.artifact import ModelFacts
 from modelyard.schemas.events import Artifact
 from modelyard.schemas.ids import service_name
 from modelyard.schemas.record import Record
+from modelyard.schemas.service import ServiceFacts
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class ServiceSpec:
 class Ready:
     endpoint: str
     gpu_counts: dict[str, int] | None
+    service: ServiceFacts | None = None
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,13 @@ class NameInUseError(BusyError):
         super().__init__("replacing", f"The earlier service {name} has to be gone first.")
 
 
+class NoRoomError(BusyError):
+    """The service cannot start until something else has ended."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("no_memory", message)
+
+
 class Serving(Protocol):
     """A serving back end. It sees and touches only its own installation's services."""
 
@@ -98,6 +107,7 @@ class Serving(Protocol):
         """Start the service unless it runs. It never replaces a later one.
 
         An earlier one is replaced, or else NameInUseError is raised until it is gone.
+        NoRoomError is raised until its device has room.
         """
 
     async def wait_ready(self, spec: ServiceSpec, report: Report | None = None) -> Ready:
@@ -105,6 +115,9 @@ class Serving(Protocol):
 
         `report` hears, at each look, what holds the service up.
         """
+
+    async def log(self, service: ServiceId) -> str:
+        """The end of what the service has written, or nothing if that cannot be had."""
 
     async def services(self) -> list[Found]: ...
 

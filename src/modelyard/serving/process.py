@@ -7,18 +7,28 @@ import os
 import shutil
 import subprocess
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import aiohttp
+import psutil
 from pydantic import BaseModel
 
 from modelyard.errors import TemporaryError
 from modelyard.files import write_private
-from modelyard.processes import ProcessId, free_port, spawn
-from modelyard.serving import Found, Ready, Report, ServiceId, ServiceSpec
-from modelyard.serving.engines import first_gpu, load_failure, local_command, root_cause
+from modelyard.processes import ProcessId, free_port, log_end, spawn
+from modelyard.schemas.service import ServiceFacts
+from modelyard.serving import Found, NoRoomError, Ready, Report, ServiceId, ServiceSpec
+from modelyard.serving.engines import (
+    choose_engine,
+    load_failure,
+    local_command,
+    local_variables,
+    root_cause,
+)
+from modelyard.serving.placement import Placement, Tenant, place, place_twin
 from modelyard.settings import PREFIX, Settings
 from modelyard.stores import ArtifactStore
 from modelyard.stores.disk import using_folder
@@ -26,9 +36,8 @@ from modelyard.threads import off_loop
 
 _STATE = "service.json"
 _LOG = "service.log"
-_LOG_TAIL_BYTES = 2**16
 _STOP_SECONDS = 3
-_SECRET_VARIABLES = (PREFIX, "AWS_", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+_SECRET_VARIABLES = (PREFIX, "AWS_", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "VLLM_API_KEY")
 
 
 class _State(BaseModel, frozen=True):
@@ -36,6 +45,9 @@ class _State(BaseModel, frozen=True):
     id: ServiceId
     port: int
     process: ProcessId
+    placement: Placement | None = None
+    """None if release 0.1.0 started it."""
+    ready: bool = False
 
 
 class ProcessServing:
@@ -48,6 +60,9 @@ class ProcessServing:
         self._children: dict[ServiceId, subprocess.Popen[bytes]] = {}
 
     async def apply(self, spec: ServiceSpec) -> None:
+        with using_folder(self._root):
+            if not await off_loop(partial(self._may_start, spec)):  # before any download
+                return
         key = spec.artifact.key
         weights = await self._store.fetch(key, self._folder(spec.id) / key)
         with using_folder(self._root):
@@ -60,19 +75,19 @@ class ProcessServing:
                 while (state := _read(folder)) and state.id == spec.id and state.process.is_alive():
                     endpoint = f"http://127.0.0.1:{state.port}"
                     if await _serves(session, endpoint, spec.id.submission_id):
-                        gpu = await off_loop(first_gpu)
-                        return Ready(endpoint, {gpu[0]: 1} if gpu else {})
+                        with using_folder(self._root):
+                            await off_loop(partial(self._note_ready, state))
+                        return _ready(state, endpoint)
                     await asyncio.sleep(0.05)
             raise await self._cause_of_death(spec.id)
         finally:
             self._children.pop(spec.id, None)
 
-    async def services(self) -> list[Found]:
-        def find() -> list[Found]:
-            states = (_read(folder) for folder in self._root.glob("*/"))
-            return [Found(state.id, state.process.is_alive()) for state in states if state]
+    async def log(self, service: ServiceId) -> str:
+        return await off_loop(partial(log_end, self._folder(service) / _LOG))
 
-        return await off_loop(find)
+    async def services(self) -> list[Found]:
+        return await off_loop(lambda: [Found(s.id, s.process.is_alive()) for s in self._states()])
 
     async def delete(self, service: ServiceId) -> None:
         def remove() -> None:
@@ -81,7 +96,7 @@ class ProcessServing:
                 if state := _read(folder):
                     if state.id.is_later_than(service):
                         return
-                    _end(state)
+                    _end(state, folder)
                 with contextlib.suppress(FileNotFoundError):
                     shutil.rmtree(folder)
 
@@ -94,34 +109,65 @@ class ProcessServing:
     def _folder(self, service: ServiceId) -> Path:
         return self._root / service.name()
 
+    def _may_start(self, spec: ServiceSpec) -> bool:
+        with self._locked():
+            return self._make_way(spec) is not None
+
+    def _make_way(self, spec: ServiceSpec) -> Placement | None:
+        """End any earlier service of the name, and find room. None if there is nothing to start."""
+        folder = self._folder(spec.id)
+        if state := _read(folder):
+            running = state.id == spec.id and state.process.is_alive()
+            if running or state.id.is_later_than(spec.id):
+                return None
+            _end(state, folder)
+        return self._place(spec)
+
     def _start(self, spec: ServiceSpec, weights: Path) -> None:
         folder = self._folder(spec.id)
-        with self._locked():
-            if state := _read(folder):
-                running = state.id == spec.id and state.process.is_alive()
-                if running or state.id.is_later_than(spec.id):
-                    return
-                _end(state)
+        with self._locked():  # until the placement is stored, so that no two get the same bytes
+            if (placement := self._make_way(spec)) is None:
+                return
             folder.mkdir(exist_ok=True)
             (folder / _LOG).unlink(missing_ok=True)
             port = free_port()
 
             def remember(process: ProcessId) -> None:
-                state = _State(id=spec.id, port=port, process=process)
+                state = _State(id=spec.id, port=port, process=process, placement=placement)
                 write_private(folder / _STATE, state.model_dump_json())
 
             environment = {
                 name: value
                 for name, value in os.environ.items()
                 if not name.startswith(_SECRET_VARIABLES)
-            } | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
-            command = local_command(spec, weights, port, self._settings.engine)
+            } | local_variables(placement)
+            command = local_command(spec, weights, port, placement, self._settings)
             self._children[spec.id] = spawn(command, environment, folder / _LOG, remember)
+
+    def _states(self) -> list[_State]:
+        return [state for folder in sorted(self._root.glob("*/")) if (state := _read(folder))]
+
+    def _place(self, spec: ServiceSpec) -> Placement:
+        engine, gpus = choose_engine(self._settings)
+        running = {state.id: state for state in self._states() if state.process.is_alive()}
+        tenants = [Tenant(s.placement, s.ready) for s in running.values() if s.placement]
+        live = running.get(replace(spec.id, profiler_run=None))
+        if live is None or live.placement is None:
+            return place(spec, engine, gpus, tenants)
+        _require_host_memory(live.process)
+        return place_twin(live.placement, gpus, tenants)
+
+    def _note_ready(self, state: _State) -> None:
+        folder = self._folder(state.id)
+        with self._locked():
+            if _read(folder) == state:
+                noted = state.model_copy(update={"ready": True})
+                write_private(folder / _STATE, noted.model_dump_json())
 
     async def _cause_of_death(self, service: ServiceId) -> Exception:
         child = self._children.get(service)
         status = await off_loop(child.wait) if child else None
-        words = await off_loop(partial(_last_words, self._folder(service) / _LOG))
+        words = root_cause(await self.log(service)) or "It wrote nothing."
         if status is not None and status < 0:
             return TemporaryError(
                 "service_killed",
@@ -144,7 +190,7 @@ def end_all(home: Path) -> None:
     """End every inference service's process. The next manager finds them dead and restores them."""
     for folder in home.glob("services/*/*/"):
         if state := _read(folder):
-            _end(state)
+            _end(state, folder)
 
 
 def _read(folder: Path) -> _State | None:
@@ -154,16 +200,25 @@ def _read(folder: Path) -> _State | None:
         return None
 
 
-def _last_words(log: Path) -> str:
-    with contextlib.suppress(FileNotFoundError), log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
-        if words := root_cause(file.read().decode(errors="replace")):
-            return words
-    return "It wrote nothing."
+def _ready(state: _State, endpoint: str) -> Ready:
+    if (placement := state.placement) is None:
+        return Ready(endpoint, None)
+    service = ServiceFacts(name=state.id.name(), engine=placement.engine, device=placement.device)
+    return Ready(endpoint, {placement.gpu.name: 1} if placement.gpu else {}, service)
 
 
-def _end(state: _State) -> None:
-    if not state.process.end(_STOP_SECONDS):
+def _require_host_memory(live: ProcessId) -> None:
+    """A replica that had to make do with less than the live service would not measure it."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        leader = psutil.Process(live.pid)
+        used = sum(each.memory_info().rss for each in (leader, *leader.children(recursive=True)))
+        if used > (free := psutil.virtual_memory().available):
+            sizes = f"It needs {used / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free."
+            raise NoRoomError(sizes)
+
+
+def _end(state: _State, folder: Path) -> None:
+    if not state.process.end(_STOP_SECONDS, folder / _LOG):
         raise TemporaryError(
             "service_remains", f"Process {state.process.pid} is still there after SIGKILL."
         )

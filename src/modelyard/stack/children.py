@@ -62,7 +62,7 @@ class Children:
         status = self._children[name].process.returncode
         if status < 0:
             return f"{name} was killed by signal {-status}."
-        log = self._logs / f"{name}.log"
+        log = self._log(name)
         return f"{name} ended with status {status}. The last line of {log} is: {last_line(log)}"
 
     def restart_dead(self) -> list[str]:
@@ -75,20 +75,27 @@ class Children:
                 obituaries.append(self.obituary(name))
                 steady = age > _STEADY_SECONDS + child.pause
                 child.pause = 0 if steady else min(_LONGEST_PAUSE, 2 * child.pause or 0.5)
+                self._end(name, 0)
                 self._spawn(name)
         return obituaries
 
     def end(self, grace_seconds: float, *, keep: Collection[str] = ()) -> None:
         """End the children side by side, those that an earlier stack left among them."""
-        ending = {name: p for name, p in self._roster.processes.items() if name not in keep}
+        ending = [name for name in self._roster.processes if name not in keep]
         with ThreadPoolExecutor(max_workers=len(ending) or 1) as threads:
-            list(threads.map(lambda process: process.end(grace_seconds), ending.values()))
+            list(threads.map(lambda name: self._end(name, grace_seconds), ending))
         for name in ending:
             self._children.pop(name, None)
             self._remember(name, None)
 
+    def _log(self, name: str) -> Path:
+        return self._logs / f"{name}.log"
+
+    def _end(self, name: str, grace_seconds: float) -> None:
+        self._roster.processes[name].end(grace_seconds, self._log(name))
+
     def _spawn(self, name: str) -> None:
-        child, log = self._children[name], self._logs / f"{name}.log"
+        child, log = self._children[name], self._log(name)
         if log.exists() and log.stat().st_size > _LARGEST_LOG:
             log.replace(log.with_suffix(".log.1"))
         child.process = spawn(child.command, child.environment, log, partial(self._remember, name))

@@ -5,6 +5,7 @@ import contextlib
 import time
 
 from modelyard.errors import BlockedError, ModelyardError, TemporaryError
+from modelyard.schemas.service import ServiceFacts
 from modelyard.serving import (
     Found,
     Holdup,
@@ -17,7 +18,7 @@ from modelyard.serving import (
 from modelyard.serving.kserve import status
 from modelyard.serving.kserve.api import PODS, SERVICES, Kubernetes, Listing, Object
 from modelyard.serving.kserve.naming import INSTALLATION, id_of, installation_of, name_of
-from modelyard.serving.kserve.template import gpu_counts, render
+from modelyard.serving.kserve.template import CONTAINER, gpu_counts, render
 from modelyard.settings import Settings
 
 _LOOK_SECONDS = 5  # a pod that cannot start changes nothing on its InferenceService
@@ -56,7 +57,9 @@ class KServeServing:
                 continue
             service = self._starting(spec.id, seen)
             if endpoint := status.endpoint(service):
-                return Ready(endpoint, gpu_counts(spec, self._settings))
+                gpus, name = gpu_counts(spec, self._settings), service["metadata"]["name"]
+                facts = ServiceFacts(name=name, engine="vllm", device="cuda" if gpus else "cpu")
+                return Ready(endpoint, gpus, facts)
             if invalid := status.invalid_spec(service):
                 raise invalid
             current = [
@@ -71,6 +74,15 @@ class KServeServing:
                 holdup = Holdup(failure.code, failure.message)
             await _tell(report, holdup)
             await self._api.until_changed(seen, _LOOK_SECONDS)
+
+    async def log(self, service: ServiceId) -> str:
+        with contextlib.suppress(ModelyardError):
+            pods = [pod for pod in (await self._pods(service)).items if id_of(pod) == service]
+            if crash := next(status.crashes(pods), None):
+                return await self._log(crash)
+            if pods:
+                return await self._api.log(pods[0]["metadata"]["name"], CONTAINER, previous=False)
+        return ""
 
     async def services(self) -> list[Found]:
         seen = await self._api.find(SERVICES, labelSelector=f"{INSTALLATION}={self._installation}")

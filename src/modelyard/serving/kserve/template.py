@@ -1,20 +1,22 @@
 """Renders the InferenceService that runs vLLM on an artifact."""
 
 import math
+import re
 from typing import Any
 
 from modelyard.errors import PermanentError
 from modelyard.serving import ServiceSpec
-from modelyard.serving.engines import RUNTIME_BYTES, model_arguments
+from modelyard.serving.engines import OFFLINE, model_arguments
 from modelyard.serving.kserve.naming import metadata_of
+from modelyard.serving.placement import RUNTIME_BYTES, USABLE_SHARE, useful_cache_bytes
 from modelyard.settings import Settings
 
 CONTAINER = "kserve-container"
 
 _PORT = 8080
 _GIB = 2**30
-_USABLE_SHARE = 0.9  # of a GPU's memory, by vLLM's default
-_CACHED_TOKENS = 32_768  # the least KV cache that is worth deploying
+_POWERS_OF_TWO = tuple(2**power for power in range(16))
+_PARALLELISM = re.compile(r"--\w+.parallel.size|-[tp]p\b")
 _PROBE_SECONDS = 5
 
 
@@ -55,22 +57,32 @@ def _replicas(spec: ServiceSpec, settings: Settings) -> int:
 
 
 def _gpus(spec: ServiceSpec, settings: Settings) -> int:
-    """A power of two, because tensor parallelism must divide the attention heads."""
-    if settings.gpus_per_replica is not None:
-        return settings.gpus_per_replica
-    tokens = max(spec.max_model_len, _CACHED_TOKENS)
-    per_token = spec.model.kv_bytes_per_token
-    shared = spec.artifact.bytes + (per_token * tokens if per_token else RUNTIME_BYTES)
-    room = settings.gpu_memory * _USABLE_SHARE - RUNTIME_BYTES
-    gpus = 1 << (math.ceil(shared / room) - 1).bit_length()
-    if gpus > settings.max_gpus_per_replica:
-        raise PermanentError(
-            "model_too_large",
-            f"The weights and KV cache take {shared / 1e9:,.0f} GB, which needs {gpus} GPUs of "
-            f"{settings.gpu_memory / 1e9:,.0f} GB, and the limit is "
-            f"{settings.max_gpus_per_replica}. Resubmit as w4a16, or with fewer max_input_tokens.",
-        )
-    return gpus
+    """The fewest that hold the model, among the numbers that vLLM can split it over."""
+    known = spec.model.tensor_parallel_sizes
+    splits = f"its attention heads and {spec.artifact.scheme} weights split only over"
+    if (fixed := settings.gpus_per_replica) is not None:
+        split_by_hand = any(_PARALLELISM.match(word) for word in settings.vllm_arguments)
+        if fixed and known and fixed not in known and not split_by_hand:
+            raise PermanentError(
+                "cannot_split",
+                f"gpus_per_replica is {fixed}, but {splits} {', '.join(map(str, known))} GPUs. "
+                "Have the operator unset it, or resubmit with another scheme.",
+            )
+        return fixed
+    shared = spec.artifact.bytes + useful_cache_bytes(spec)
+    least = math.ceil(shared / (settings.gpu_memory * USABLE_SHARE - RUNTIME_BYTES))
+    gpus = next((size for size in known or _POWERS_OF_TWO if size >= least), None)
+    if gpus is not None and gpus <= settings.max_gpus_per_replica:
+        return gpus
+    limit = f"the limit is {settings.max_gpus_per_replica}"
+    if known and gpus is None:
+        limit = f"{splits} {', '.join(map(str, known))}"
+    raise PermanentError(
+        "model_too_large",
+        f"The weights and KV cache take {shared / 1e9:,.0f} GB, which needs {gpus or least} GPUs "
+        f"of {settings.gpu_memory / 1e9:,.0f} GB, and {limit}. Resubmit as w4a16, or with fewer "
+        "max_input_tokens.",
+    )
 
 
 def _container(spec: ServiceSpec, settings: Settings) -> dict[str, Any]:
@@ -79,8 +91,7 @@ def _container(spec: ServiceSpec, settings: Settings) -> dict[str, Any]:
     load_probes = math.ceil(settings.deploy_timeout_seconds / _PROBE_SECONDS) + 12
     variables = {
         "STORAGE_URI": spec.artifact.uri.rstrip("/") + "/",  # KServe takes it as a raw prefix
-        "HF_HUB_OFFLINE": "1",
-        "VLLM_NO_USAGE_STATS": "1",
+        **OFFLINE,
     }
     return {
         "name": CONTAINER,

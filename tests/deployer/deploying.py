@@ -1,0 +1,42 @@
+"""Takes records through the deployer, with no quantizer and no checker."""
+
+import requests
+
+from modelyard.backends import open_serving
+from tests import records
+
+
+async def deployer(yard, **settings):
+    return await yard.start("deployer", engine="vllm", max_backoff_seconds=0.2, **settings)
+
+
+async def submit(yard, *names, **quantized):
+    """Returns once each has a service, waits for one, or has failed."""
+    for name in names:
+        await yard.bus.records.create(records.pending(name))
+        await yard.bus.records.commit(name, records.quantized(**quantized))
+        await yard.until(name, lambda r: r.ledger.saved or r.endpoint or r.run_of("deploy").code)
+
+
+async def ready(yard, name):
+    return await yard.until(name, lambda record: record.endpoint)
+
+
+async def pass_the_check(yard, name):
+    await ready(yard, name)
+    checked = records.checked().model_copy(update={"evaluations": ("profile",)})
+    await yard.bus.records.commit(name, checked)
+
+
+async def running(yard):
+    async with open_serving(yard.settings, yard.bus.installation) as serving:
+        found = await serving.services()
+    return sorted(each.id.submission_id + "*" * each.id.is_profiler for each in found)
+
+
+async def said(yard, name, words):
+    return any(words in line for line in await yard.log(name))
+
+
+def inside(endpoint):
+    return requests.get(endpoint, timeout=10).json()

@@ -1,0 +1,108 @@
+"""Which device a service gets, and when. The GPUs' figures are faked."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from tests.deployer.deploying import deployer, inside, pass_the_check, ready, running, said, submit
+from tests.records import NEMO
+from tests.waiting import eventually
+
+
+async def test_the_record_and_the_log_say_which_engine_and_device_serve(yard, gpus):
+    gpus.have(10, 70)
+    await deployer(yard)
+    await submit(yard, "a_v1", **NEMO)
+    record = await ready(yard, "a_v1")
+    assert record.as_json()["service"] == {"name": "a-v1", "engine": "vllm", "device": "cuda:1"}
+    assert record.gpu_counts == {"NVIDIA H100": 1}
+    assert inside(record.endpoint)["env"]["CUDA_VISIBLE_DEVICES"] == "GPU-1f"
+    await eventually(lambda: said(yard, "a_v1", "It is vLLM on cuda:1."))
+
+
+async def test_only_the_setting_sends_a_model_to_the_cpu(yard, gpus):
+    gpus.have(80)
+    await deployer(yard, serving_device="cpu")
+    await submit(yard, "a", **NEMO)
+    record = await ready(yard, "a")
+    assert (record.service.device, record.gpu_counts) == ("cpu", {})
+    assert inside(record.endpoint)["env"]["CUDA_VISIBLE_DEVICES"] == ""
+
+
+async def test_a_model_that_the_gpu_could_never_hold_fails_with_the_sizes(yard, gpus):
+    gpus.have(12, total_gb=12)
+    await deployer(yard)
+    await submit(yard, "a", **NEMO)
+    error = (await yard.until("a", lambda record: record.error)).error
+    assert error.code == "model_too_large"
+    assert "needs 16.3 GB" in error.message
+    assert "has 12.0 GB" in error.message
+    assert await running(yard) == []
+
+
+async def test_a_model_waits_for_memory_that_another_program_holds(yard, gpus):
+    gpus.have(10)
+    await deployer(yard, max_attempts=1)
+    await submit(yard, "a", **NEMO)
+    run = (await yard.bus.records.get("a")).run_of("deploy")
+    assert (run.code, await running(yard)) == ("no_memory", [])
+    assert "needs 16.3 GB" in run.note
+    assert "cuda:0 has 9 GB of its 80.0 GB left. Other programs" in run.note
+    gpus.have(80)
+    assert (await ready(yard, "a")).service.device == "cuda:0"
+
+
+async def test_services_that_start_at_once_are_never_given_the_same_memory(yard, gpus, loading):
+    gpus.have(48, total_gb=48)  # and so it stays, as none of them has loaded anything yet
+    loading.touch()
+    for _ in range(2):
+        await deployer(yard)
+    await yard.start("deleter")
+    await asyncio.gather(*(submit(yard, name, **NEMO) for name in "abcd"))
+    first, second = await running(yard)
+    loading.unlink()
+    for name in (first, second):
+        flags = inside((await ready(yard, name)).endpoint)["flags"]
+        assert int(flags["--kv-cache-memory-bytes"]) == 32_768 * 163_840
+        assert float(flags["--gpu-memory-utilization"]) == pytest.approx(0.396)
+    assert await running(yard) == [first, second]
+
+    for name in (first, second):
+        await yard.client.teardown(name)
+    for name in {*"abcd"} - {first, second}:
+        await ready(yard, name)
+
+
+async def test_a_profiling_replica_gets_just_what_the_live_service_has(yard, gpus):
+    gpus.have(80, 60)
+    await deployer(yard)
+    await submit(yard, "a", **NEMO)
+    await pass_the_check(yard, "a")
+    record = await yard.until("a", lambda record: record.profiler_endpoint)
+    live, replica = (inside(at)["flags"] for at in (record.endpoint, record.profiler_endpoint))
+    assert live.pop("--port") != replica.pop("--port")
+    assert (live, record.ledger.profiler_device) == (replica, "cuda:1")
+
+
+@pytest.mark.parametrize("short_of", ["gpu", "host"])
+async def test_with_no_memory_for_a_replica_the_live_service_is_profiled(
+    yard, gpus, monkeypatch, short_of
+):
+    gpus.have(40, total_gb=40 if short_of == "gpu" else 80)
+    if short_of == "host":
+        monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
+    await deployer(yard)
+    await submit(yard, "a", **NEMO)
+    await pass_the_check(yard, "a")
+    record = await yard.until("a", lambda record: record.profiler_endpoint)
+    assert (record.profiler_endpoint, await running(yard)) == (record.endpoint, ["a"])
+    await eventually(lambda: said(yard, "a", "no replica has room. It needs"))
+
+
+async def test_a_gpu_that_cannot_be_read_blocks_the_deploy(yard, gpus):
+    gpus.prints("Failed to initialize NVML: Driver/library version mismatch", status=18)
+    await deployer(yard)
+    await submit(yard, "a")
+    assert "version mismatch" in (await yard.bus.records.get("a")).run_of("deploy").blocked_by
+    assert await running(yard) == []
