@@ -23,13 +23,13 @@ import aiohttp
 from huggingface_hub import hf_hub_download
 
 from modelyard import Settings
-from modelyard.backends import open_store
-from modelyard.bus.keys import Keys
-from modelyard.processes import free_port
 from modelyard.schemas.arena import Rating
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import Rated
 from modelyard.stack.nats_binary import find_nats_server
+from modelyard.state.keys import Keys
+from modelyard.stores.opening import open_store
+from modelyard.system.processes import free_port
 from tests.gateway.harness import deployed_record
 from tests.nats_server import NatsServer
 from tests.records import ARTIFACT

@@ -17,12 +17,12 @@ from benchmarks.growth import print_growth
 from benchmarks.stubbed import Stack, stubbed_stack
 from modelyard.arena.ratings import Method, rate
 from modelyard.arena.tally import Tally
-from modelyard.bus.feedback import Thumb
 from modelyard.bus.layout import open_table
-from modelyard.bus.votes import Votes
 from modelyard.schemas.arena import Vote
 from modelyard.schemas.stages import now
-from modelyard.tasks import for_each
+from modelyard.state.feedback import Thumb
+from modelyard.state.votes import Votes
+from modelyard.system.tasks import for_each
 from tests.gateway.harness import deployed_record
 from tests.records import ENDPOINT
 from tests.waiting import eventually

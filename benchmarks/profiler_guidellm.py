@@ -15,8 +15,8 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.predictor.servers import predictor
-from modelyard.prompts.completions import CompletionsClient
-from modelyard.prompts.tokenizer import ChatTokenizer
+from modelyard.inference.completions import CompletionsClient
+from modelyard.inference.tokenizer import ChatTokenizer
 from modelyard.schemas.prompting import GenerationParams
 from modelyard.services.checker.levels import measure_level
 from modelyard.services.checker.sweep import FINE

@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from modelyard.schemas.score import Score
-from modelyard.services.scorer.judges import Verdict
+from modelyard.services.scorer.judges import Judgement
 from modelyard.services.scorer.tally import Outcome, Tally
 from modelyard.settings import Settings
 from modelyard.settings.evaluation import EvaluationSettings
 from modelyard.settings.sections import OnCluster
 
 SHARES = (0.5, 0.8, 0.95, 0.99)
-_FIT = Outcome("any", "", "fit", Verdict(0))
-_UNFIT = Outcome("any", "", "unfit", Verdict(1, ("any",)))
+_FIT = Outcome("any", "", "fit", Judgement(0))
+_UNFIT = Outcome("any", "", "unfit", Judgement(1, ("any",)))
 
 
 def budgets() -> dict[str, Settings]:

@@ -24,20 +24,20 @@ import aiohttp
 import psutil
 from pydantic import SecretStr
 
-from modelyard import Settings, backends
-from modelyard.bus import Bus
-from modelyard.bus.layout import create_layout
+from modelyard import Settings
 from modelyard.bus.link import Link
 from modelyard.bus.streams import Stream
-from modelyard.processes import free_port
 from modelyard.schemas import events
 from modelyard.schemas.artifact import Fidelity, ModelFacts
 from modelyard.schemas.profile import LatencyLevel, Profile
 from modelyard.schemas.score import KindCount, Score
+from modelyard.schemas.service import ServiceId
 from modelyard.schemas.stages import ArtifactClaimed
 from modelyard.schemas.stress import StressCheck
-from modelyard.serving import Found, Ready, ServiceId, ServiceSpec
+from modelyard.serving import ListedService, Ready, ServiceSpec, backends
 from modelyard.stack.supervisor import local_stack
+from modelyard.state import State, create_layout
+from modelyard.system.processes import free_port
 from modelyard.worker import Job, Service, StageRoute
 from modelyard.worker.process import serve
 from tests.waiting import all_acked, eventually
@@ -77,9 +77,11 @@ class FileServing:
     async def wait_ready(self, *_: object) -> Ready:
         return Ready("http://127.0.0.1:9", {})
 
-    async def services(self) -> list[Found]:
+    async def services(self) -> list[ListedService]:
         names = (file.name.split(".") for file in self._root.iterdir())
-        return [Found(ServiceId(name, int(g), int(run) or None), True) for name, g, run in names]
+        return [
+            ListedService(ServiceId(name, int(g), int(run) or None), True) for name, g, run in names
+        ]
 
     async def delete(self, service: ServiceId) -> None:
         self._file(service).unlink(missing_ok=True)
@@ -90,7 +92,7 @@ class FileServing:
 
 @contextlib.asynccontextmanager
 async def _open_stub(
-    name: str, seconds: float, settings: Settings, bus: Bus
+    name: str, seconds: float, settings: Settings, bus: State
 ) -> AsyncIterator[Service]:
     async def quantize(job: Job) -> events.ModelQuantized:
         await asyncio.sleep(seconds)
@@ -137,7 +139,7 @@ async def _open_stub(
 @dataclass(frozen=True)
 class Stack:
     settings: Settings
-    bus: Bus
+    bus: State
     processes: list[tuple[str, psutil.Process]]
     _resources: contextlib.AsyncExitStack
 
@@ -195,7 +197,7 @@ async def stubbed_stack(**given: Any) -> AsyncIterator[Stack]:
         resources.push_async_callback(link.close)
         await create_layout(link, settings)
         processes = [("nats-server", psutil.Process(local.endpoints.pids["nats-server"]))]
-        yield Stack(settings, await Bus.open(link, settings), processes, resources)
+        yield Stack(settings, await State.open(link, settings), processes, resources)
 
 
 def _run_service(name: str, job_seconds: str) -> None:

@@ -14,7 +14,7 @@ from modelyard.schemas.profile import Profile
 from modelyard.schemas.prompting import Formatter, GenerationParams
 from modelyard.schemas.score import Score
 from modelyard.schemas.service import ServiceFacts
-from modelyard.schemas.stages import Change, Evaluation, Stage
+from modelyard.schemas.stages import Change, Evaluation
 from modelyard.schemas.stress import StressCheck
 from modelyard.schemas.submission import Submission
 
@@ -143,7 +143,7 @@ class SubmissionDeployed(Event, frozen=True):
     subject = "submission.deployed"
     endpoint: str
     stress: StressCheck
-    evaluations: tuple[Evaluation, ...] = ()
+    evaluations: tuple[str, ...] = ()
     """Those that follow, unless an earlier generation has their results."""
 
     def describe(self) -> str:
@@ -195,7 +195,7 @@ class BattleVoted(Event, frozen=True):
 
 class StageFailed(Event, frozen=True):
     subject = "stage.failed"
-    stage: Stage
+    stage: str
     code: str
     message: str
     stress: StressCheck | None = None
@@ -220,7 +220,7 @@ class SubmissionAudit(Event, frozen=True):
 
 class TeardownBlocked(Event, frozen=True):
     subject = "teardown.blocked"
-    stage: Stage
+    stage: str
     reason: str
 
     def describe(self) -> str:
@@ -280,7 +280,8 @@ def parse_event(kind: type[E], body: bytes) -> E:
     """Read an event. Raises ValueError with a sentence for each thing that is wrong with it."""
     fields = read_body(body, MAX_REQUEST_BYTES if issubclass(kind, Request) else MAX_EVENT_BYTES)
     try:
-        event = kind.model_validate(fields)
+        # A later release's service may send more. A request's unknown field is refused by name.
+        event = kind.model_validate(fields, extra=None if issubclass(kind, Request) else "ignore")
     except ValidationError as error:
         raise ValueError(explain(error, kind)) from error
     if event.submission_id is None and kind not in _WITHOUT_A_SUBMISSION:

@@ -12,7 +12,7 @@ from modelyard.schemas.events import Artifact
 from modelyard.schemas.profile import LatencyLevel, Profile
 from modelyard.schemas.prompting import Formatter, GenerationParams
 from modelyard.schemas.score import Score
-from modelyard.schemas.service import ServiceFacts
+from modelyard.schemas.service import ServiceFacts, ServiceId
 from modelyard.schemas.stages import Stage, StageRun
 from modelyard.schemas.stress import StressCheck
 from modelyard.schemas.submission import Submission
@@ -21,7 +21,7 @@ Status = Literal["pending", "deployed", "failed", "inactive", "torndown"]
 
 
 class StageError(BaseModel, frozen=True):
-    stage: Stage
+    stage: str
     code: str
     message: str
 
@@ -52,7 +52,9 @@ class Ledger(BaseModel, frozen=True):
     """The digest of every artifact that the submission may hold."""
     measured_digest: str | None = None
     """The artifact that the profile, the score and `saved` belong to."""
-    saved: dict[Stage, dict[str, Any]] = {}
+    saved: dict[str, dict[str, Any]] = {}
+    service: ServiceId | None = None
+    """The live service that it uses, or used last. None until there is one, and from 0.1.0."""
     profiler_run: int = 0
     profiler_device: str | None = None
     teardown_reason: str | None = None

@@ -1,19 +1,66 @@
-"""Where a submission is served."""
+"""An inference service: its identity, and what a record says of it."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.dataclasses import dataclass
+
+from modelyard.schemas.ids import service_name
+
+if TYPE_CHECKING:
+    from modelyard.schemas.record import Record
 
 Engine = Literal["predictor", "vllm"]
 
-ENGINE_NAMES: dict[Engine, str] = {"predictor": "the predictor", "vllm": "vLLM"}
+
+@dataclass(frozen=True, config=ConfigDict(validate_by_name=True, serialize_by_alias=True))
+class ServiceId:
+    """One life of a service. A later one of the same key and kind takes over its name."""
+
+    key: Annotated[str, Field(alias="submission_id")]
+    """The id of the submission that it was made for. Who uses it is stored apart."""
+    generation: int
+    profiler_run: int | None = None
+    """None for a live service."""
+
+    @classmethod
+    def of(cls, record: "Record", *, profiler: bool = False) -> "ServiceId":
+        if profiler:
+            return cls(record.submission_id, record.generation, record.ledger.profiler_run)
+        return record.ledger.service or cls(record.submission_id, record.generation)
+
+    @property
+    def submission_id(self) -> str:
+        return self.key
+
+    @property
+    def is_profiler(self) -> bool:
+        return self.profiler_run is not None
+
+    @property
+    def place(self) -> str:
+        """What all its lives have in common."""
+        return f"{self.key}.profiler" if self.is_profiler else self.key
+
+    def name(self, max_length: int = 63) -> str:
+        suffix = "-profiler" if self.is_profiler else ""
+        return service_name(self.key, suffix=suffix, max_length=max_length)
+
+    def is_later_than(self, other: "ServiceId") -> bool:
+        mine, theirs = ((each.generation, each.profiler_run or 0) for each in (self, other))
+        return mine > theirs
 
 
 class ServiceFacts(BaseModel, frozen=True):
     name: str
-    engine: Engine
+    engine: str
+    """`predictor` or `vllm`."""
     device: str
     """`cpu`, or a GPU as in `cuda:0`. On a cluster, a pod that has GPUs is `cuda`."""
 
     def describe(self) -> str:
-        return f"{ENGINE_NAMES[self.engine]} on {self.device}"
+        return f"{engine_label(self.engine)} on {self.device}"
+
+
+def engine_label(engine: str) -> str:
+    return {"predictor": "the predictor", "vllm": "vLLM"}.get(engine, engine)

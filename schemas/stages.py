@@ -1,40 +1,77 @@
-"""The stages of a submission, and what services note on the record without an event."""
+"""The stage table, and what services note on the record without an event."""
 
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import AwareDatetime, BaseModel, Field
+from pydantic import AwareDatetime, BaseModel, Field, computed_field
 
 from modelyard.schemas.arena import Rating
 
-Stage = Literal[
-    "quantize",
-    "deploy",
-    "check",
-    "deploy_profiler",
-    "profile",
-    "remove_profiler",
-    "score",
-    "restore",
-    "release",
-    "teardown",
-]
 Evaluation = Literal["profile", "score"]
 
-BUILDING_STAGES: tuple[Stage, ...] = ("quantize", "deploy", "restore", "deploy_profiler")
-"""Those that make something, so nothing is proven gone while one of them runs."""
 
-REMOVING_STAGES: tuple[Stage, ...] = ("remove_profiler", "release", "teardown")
-"""The deleter's. They never fail: they go on until their work is proven done."""
+@dataclass(frozen=True)
+class StageKind:
+    """A row of the stage table."""
 
-EVALUATION_OF: dict[Stage, Evaluation] = {
-    "deploy_profiler": "profile",
-    "profile": "profile",
-    "score": "score",
+    label: str
+    service: str
+    woken_by: tuple[str, ...]
+    """The subjects of the events at which its service looks whether it is due."""
+    ends_with: str | None = None
+    """The subject of the event that its handler returns. Without one, that is `StageFinished`."""
+    follows: str | None = None
+    """The stage whose end makes it due. Without one, a rule of the lifecycle does."""
+    work: Literal["builds", "removes"] | None = None
+    """Nothing is proven gone while a stage that builds runs. One that removes never fails."""
+    evaluation: str | None = None
+    """What it helps to measure. Its failure then leaves the model deployed, and else fails it."""
+
+
+_CREATED, _DEPLOYED = ("submission.created", "submission.redeploy"), "submission.deployed"
+# fmt: off
+STAGES = {
+    "quantize": StageKind(
+        "quantize", "quantizer", _CREATED, "model.quantized", work="builds"),
+    "deploy": StageKind(
+        "deploy", "deployer", ("model.quantized",), "service.ready", "quantize", "builds"),
+    "check": StageKind(
+        "check", "checker", ("service.ready",), _DEPLOYED, "deploy"),
+    "deploy_profiler": StageKind(
+        "deploy profiler", "deployer", (_DEPLOYED, "stage.retry", "service.lost"),
+        "profiler.ready", work="builds", evaluation="profile"),
+    "profile": StageKind(
+        "profile", "checker", ("profiler.ready",), "model.profiled", "deploy_profiler",
+        evaluation="profile"),
+    "remove_profiler": StageKind(
+        "remove profiler", "deleter", ("model.profiled", "stage.failed"), None, "profile",
+        "removes"),
+    "score": StageKind(
+        "score", "scorer", (_DEPLOYED, "stage.retry"), "model.scored", evaluation="score"),
+    "restore": StageKind(
+        "restore", "deployer", ("service.lost",), "service.ready", work="builds"),
+    "release": StageKind(
+        "release", "deleter", ("submission.deactivated", "stage.failed"), work="removes"),
+    "teardown": StageKind(
+        "teardown", "deleter", ("submission.teardown",), "submission.torndown", work="removes"),
 }
-"""Those whose failure leaves the model deployed."""
+# fmt: on
+
+if TYPE_CHECKING:
+    Stage = str
+else:
+    Stage = Literal[tuple(STAGES)]  # what is stored takes any name, as a later release has more
+
+BUILDING_STAGES = tuple(name for name, kind in STAGES.items() if kind.work == "builds")
+REMOVING_STAGES = tuple(name for name, kind in STAGES.items() if kind.work == "removes")
+EVALUATION_OF = {name: kind.evaluation for name, kind in STAGES.items() if kind.evaluation}
 
 StageState = Literal["queued", "running", "waiting", "retrying", "done", "failed", "cancelled"]
+
+
+def never_fails(stage: Stage) -> bool:
+    return stage in STAGES and STAGES[stage].work == "removes"
 
 
 def now() -> datetime:
@@ -44,7 +81,7 @@ def now() -> datetime:
 class StageRun(BaseModel, frozen=True):
     """One stage of one generation of a submission."""
 
-    name: Stage
+    name: str
     state: StageState = "queued"
     start: datetime | None = None
     seconds: float | None = None
@@ -59,6 +96,11 @@ class StageRun(BaseModel, frozen=True):
     blocked_by: str | None = None
     """What the operator has been told to change."""
     running_since: datetime | None = None
+
+    @computed_field
+    @property
+    def label(self) -> str:
+        return STAGES[self.name].label if self.name in STAGES else self.name.replace("_", " ")
 
     @property
     def is_open(self) -> bool:
@@ -77,13 +119,13 @@ class Change(BaseModel, frozen=True):
 
 
 class StageStarted(Change, frozen=True):
-    stage: Stage
+    stage: str
 
 
 class StagePaused(Change, frozen=True):
     """The worker has put the stage down, and its event will be delivered again."""
 
-    stage: Stage
+    stage: str
     state: Literal["waiting", "retrying"]
     code: str | None = None
     note: str
@@ -93,13 +135,13 @@ class StagePaused(Change, frozen=True):
 class StageFinished(Change, frozen=True):
     """The end of a stage that has no event of its own."""
 
-    stage: Stage
+    stage: str
 
 
 class ProgressSaved(Change, frozen=True):
     """What a long stage has so far, for its next attempt to go on from."""
 
-    stage: Stage
+    stage: str
     state: dict[str, Any]
 
 

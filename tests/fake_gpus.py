@@ -11,7 +11,7 @@ class FakeGpus:
         self.program.parent.mkdir(exist_ok=True)
         monkeypatch.setenv("PATH", f"{self.program.parent}{os.pathsep}{os.environ['PATH']}")
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        monkeypatch.setattr("modelyard.gpus.has_gpu", lambda: True)
+        monkeypatch.setattr("modelyard.system.gpus.has_gpu", lambda: True)
 
     def have(self, *free_gb, total_gb=80, capability=9.0, name="NVIDIA H100"):
         """A GPU for each figure."""

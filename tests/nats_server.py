@@ -4,7 +4,7 @@ import socket
 import subprocess
 import time
 
-from modelyard.processes import free_port
+from modelyard.system.processes import free_port
 
 
 class NatsServer:

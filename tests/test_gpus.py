@@ -4,8 +4,8 @@ import psutil
 import pytest
 
 from modelyard import ModelyardError, Settings
-from modelyard.gpus import find_gpus
 from modelyard.services.quantizer.schemes import default_scheme
+from modelyard.system.gpus import find_gpus
 
 
 @pytest.mark.parametrize(("visible", "indexes"), [("2, 0", [2, 0]), ("GPU-1", [1])])

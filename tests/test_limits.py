@@ -15,16 +15,16 @@ import pytest
 
 from modelyard import ModelyardError
 from modelyard.client.submissions import make_submission
-from modelyard.prompts import sandbox
-from modelyard.prompts.building import build_prompt
-from modelyard.prompts.tokenizer import ChatTokenizer
+from modelyard.inference import sandbox
+from modelyard.inference.prompts import build_prompt
+from modelyard.inference.tokenizer import ChatTokenizer
 from modelyard.schemas import events
 from modelyard.schemas.prompting import Conversation, Formatter, GenerationParams, Message
 from modelyard.services.quantizer.plan import make_plan
 from modelyard.worker import Reaction, Service, StageRoute
 from tests import records
 from tests.gateway.harness import Site
-from tests.prompts.tiny_tokenizers import tokenizer_files
+from tests.inference.tiny_tokenizers import tokenizer_files
 from tests.yard import Yard
 
 SPARE_BYTES = 300 * 2**20

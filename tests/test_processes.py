@@ -3,7 +3,7 @@ import signal
 
 import psutil
 
-from modelyard.processes import free_port, spawn
+from modelyard.system.processes import free_port, spawn
 from tests.waiting import eventually, is_gone
 
 

@@ -7,11 +7,10 @@ import json
 from dataclasses import dataclass
 
 from modelyard import Client, Settings
-from modelyard.bus import Bus
-from modelyard.bus.layout import create_layout
 from modelyard.bus.link import Link
 from modelyard.serving.process import end_all
-from modelyard.tasks import stop
+from modelyard.state import State, create_layout
+from modelyard.system.tasks import stop
 from modelyard.worker.loop import Worker
 from tests.waiting import all_acked, eventually
 
@@ -44,7 +43,7 @@ class Yard:
     async def __aenter__(self):
         link = await Link.connect(self.settings, self._url, name="test")
         await create_layout(link, self.settings)
-        self.bus = await Bus.open(link, self.settings)
+        self.bus = await State.open(link, self.settings)
         return self
 
     async def __aexit__(self, *_):
@@ -66,7 +65,7 @@ class Yard:
                 link = await Link.connect(settings, self._url, name=name)
                 resources.push_async_callback(link.close)
                 await create_layout(link, settings)
-                bus = await Bus.open(link, settings)
+                bus = await State.open(link, settings)
                 chosen = service
                 if chosen is None:
                     module = importlib.import_module(f"modelyard.services.{name}.service")

@@ -6,7 +6,7 @@ from typing import Any
 
 from modelyard.schemas.events import Event
 from modelyard.schemas.record import Outgoing, Record, Status
-from modelyard.schemas.stages import Stage, StageRun, StageState
+from modelyard.schemas.stages import STAGES, Change, Stage, StageRun, StageState
 
 
 @dataclass(frozen=True)
@@ -80,11 +80,14 @@ def out_of_service(record: Record, time: datetime) -> Record:
     return queued(all_cancelled(record, time), "release")
 
 
-def finished(record: Record, stage: Stage, event: Event, **results: Any) -> Record:
-    """End the stage with its results, and announce that."""
+def finished(record: Record, stage: Stage, event: Change, **results: Any) -> Record:
+    """End the stage with its results, make those due that follow it, and announce that."""
     saved = {other: state for other, state in record.ledger.saved.items() if other != stage}
     record = with_ledger(stopped(record, stage, "done", event.time), saved=saved)
-    return announcing(with_fields(record, **results), event)
+    for follower in (name for name, kind in STAGES.items() if kind.follows == stage):
+        record = queued(record, follower)
+    record = with_fields(record, **results)
+    return announcing(record, event) if isinstance(event, Event) else record
 
 
 def announcing(record: Record, event: Event) -> Record:

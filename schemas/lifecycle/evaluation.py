@@ -13,10 +13,10 @@ from modelyard.schemas.lifecycle.edits import (
     with_ledger,
 )
 from modelyard.schemas.record import Record, StageError
-from modelyard.schemas.stages import EVALUATION_OF, Evaluation
+from modelyard.schemas.stages import EVALUATION_OF
 
 
-def begun(record: Record, name: Evaluation) -> Record:
+def begun(record: Record, name: str) -> Record:
     other_failures = (
         StageError(stage=run.name, code=run.code, message=run.note)
         for run in record.stages
@@ -45,7 +45,7 @@ def retry(record: Record, request: events.StageRetry) -> Record | Refusal:
 
 def profiler_ready(record: Record, event: events.ProfilerReady) -> Record | Refusal:
     return not_due(record, "deploy_profiler") or finished(
-        with_ledger(queued(record, "profile"), profiler_device=event.device),
+        with_ledger(record, profiler_device=event.device),
         "deploy_profiler",
         event,
         profiler_endpoint=event.endpoint,
@@ -67,7 +67,7 @@ def profiler_given_up(record: Record) -> Record:
 
 def profiled(record: Record, event: events.ModelProfiled) -> Record | Refusal:
     return not_due(record, "profile") or finished(
-        profiler_given_up(record), "profile", event, profile=event.profile
+        record, "profile", event, profile=event.profile, profiler_endpoint=None
     )
 
 

@@ -4,6 +4,7 @@ from modelyard.schemas import events, stages
 from modelyard.schemas.lifecycle.edits import (
     Refusal,
     announcing,
+    finished,
     not_due,
     open_run,
     stopped,
@@ -12,7 +13,7 @@ from modelyard.schemas.lifecycle.edits import (
     with_run,
 )
 from modelyard.schemas.record import Record
-from modelyard.schemas.stages import REMOVING_STAGES
+from modelyard.schemas.stages import STAGES, never_fails
 
 
 def started(record: Record, change: stages.StageStarted) -> Record | Refusal:
@@ -38,15 +39,15 @@ def paused(record: Record, change: stages.StagePaused) -> Record | Refusal:
     if not change.blocked or run.blocked_by == change.note:
         return record
     record = with_run(record, change.stage, blocked_by=change.note)
-    if change.stage not in REMOVING_STAGES:
+    if not never_fails(change.stage):
         return record
     return announcing(record, events.TeardownBlocked(stage=change.stage, reason=change.note))
 
 
 def ended(record: Record, change: stages.StageFinished) -> Record | Refusal:
-    if change.stage not in ("release", "remove_profiler"):
+    if change.stage not in STAGES or STAGES[change.stage].ends_with:
         return Refusal(f"The {change.stage} stage ends with an event.")
-    return not_due(record, change.stage) or stopped(record, change.stage, "done", change.time)
+    return not_due(record, change.stage) or finished(record, change.stage, change)
 
 
 def progress_saved(record: Record, change: stages.ProgressSaved) -> Record | Refusal:

@@ -17,7 +17,8 @@ from modelyard.schemas.lifecycle.edits import (
     with_status,
 )
 from modelyard.schemas.record import Record, StageError
-from modelyard.schemas.stages import EVALUATION_OF, REMOVING_STAGES, Stage
+from modelyard.schemas.service import ServiceId
+from modelyard.schemas.stages import STAGES, Stage, never_fails
 
 
 def quantized(record: Record, event: events.ModelQuantized) -> Record | Refusal:
@@ -28,7 +29,7 @@ def quantized(record: Record, event: events.ModelQuantized) -> Record | Refusal:
         record = with_fields(record, profile=None, family_friendly=None)
         record = with_ledger(record, measured_digest=event.artifact.digest, saved={})
     return finished(
-        queued(record, "deploy"),
+        with_ledger(record, service=ServiceId(record.submission_id, record.generation)),
         "quantize",
         event,
         artifact=event.artifact,
@@ -41,8 +42,9 @@ def quantized(record: Record, event: events.ModelQuantized) -> Record | Refusal:
 
 def service_ready(record: Record, event: events.ServiceReady) -> Record | Refusal:
     stage: Stage = "restore" if record.is_due("restore", record.generation) else "deploy"
+    unchecked = stage == "restore" and record.status == "pending"
     return not_due(record, stage) or finished(
-        queued(record, "check") if record.status == "pending" else record,
+        queued(record, "check") if unchecked else record,
         stage,
         event,
         endpoint=event.endpoint,
@@ -73,7 +75,9 @@ def deployed(record: Record, event: events.SubmissionDeployed) -> Record | Refus
 
 
 def failed(record: Record, event: events.StageFailed) -> Record | Refusal:
-    if event.stage in REMOVING_STAGES:
+    if event.stage not in STAGES:
+        return Refusal(f"The {event.stage} stage is a later release's.")
+    if never_fails(event.stage):
         return Refusal(f"The {event.stage} stage cannot fail: it goes on until it is done.")
     if refusal := not_due(record, event.stage):
         return refusal
@@ -83,11 +87,11 @@ def failed(record: Record, event: events.StageFailed) -> Record | Refusal:
         error=StageError(stage=event.stage, code=event.code, message=event.message),
         stress=event.stress or record.stress,
     )
-    if event.stage not in EVALUATION_OF:
+    if (measured := STAGES[event.stage].evaluation) is None:
         record = with_status(
             out_of_service(record, event.time), "failed", event.message, event.time
         )
-    elif EVALUATION_OF[event.stage] == "profile":
+    elif measured == "profile":
         record = evaluation.profiler_given_up(record)
     return announcing(record, event)
 

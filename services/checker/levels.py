@@ -10,7 +10,7 @@ import numpy as np
 
 from modelyard.errors import ModelyardError
 from modelyard.schemas.profile import LatencyLevel
-from modelyard.tasks import stop
+from modelyard.system.tasks import stop
 
 _FEWEST_TELLING_ERRORS = 5
 _MOST_ERRORS_IN_A_ROW = 10  # each may be a long time-out

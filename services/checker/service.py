@@ -7,13 +7,9 @@ from functools import partial
 
 from pydantic import ValidationError
 
-from modelyard.bus import Bus
-from modelyard.bus.turns import in_turn
-from modelyard.chat_models import ChatModels, open_chat_models
+from modelyard.inference.models import ChatModels, open_chat_models
 from modelyard.schemas.events import (
     ModelProfiled,
-    ProfilerReady,
-    ServiceReady,
     StageFailed,
     SubmissionDeployed,
 )
@@ -23,7 +19,9 @@ from modelyard.services.checker.stress import stress_check
 from modelyard.services.checker.sweep import Plan, Sweep
 from modelyard.services.checker.workload import Workload
 from modelyard.settings import Settings
-from modelyard.worker import Job, Service, StageRoute
+from modelyard.state import State
+from modelyard.worker import Job, Service, stage_routes
+from modelyard.worker.turns import in_turn
 
 _LIGHT_SLO_SECONDS = 5.0
 _ON_THE_LIVE_SERVICE = (
@@ -33,21 +31,18 @@ _ON_THE_LIVE_SERVICE = (
 
 
 @contextlib.asynccontextmanager
-async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
-    async with open_chat_models(settings, bus) as models:
-        checker = Checker(models, bus, settings)
-        yield Service(
-            [
-                StageRoute(ServiceReady, "check", checker.check, settings.check_jobs),
-                StageRoute(ProfilerReady, "profile", checker.profile, settings.evaluation_jobs),
-            ]
-        )
+async def open_service(settings: Settings, state: State) -> AsyncIterator[Service]:
+    async with open_chat_models(settings, state) as models:
+        checker = Checker(models, state, settings)
+        check = checker.check, settings.check_jobs
+        profile = checker.profile, settings.evaluation_jobs
+        yield Service(stage_routes("checker", check=check, profile=profile))
 
 
 @dataclass(frozen=True)
 class Checker:
     models: ChatModels
-    bus: Bus
+    state: State
     settings: Settings
 
     async def check(self, job: Job) -> SubmissionDeployed | StageFailed:
@@ -68,7 +63,7 @@ class Checker:
 
     async def profile(self, job: Job) -> ModelProfiled:
         """Measure latency against concurrency on the profiling replica, or the live service."""
-        return await in_turn(self.bus.leases, self.settings, partial(self._profile, job))
+        return await in_turn(self.state.leases, self.settings, partial(self._profile, job))
 
     async def _profile(self, job: Job) -> ModelProfiled:
         async def measured(sweep: Sweep, level: LatencyLevel | None) -> None:

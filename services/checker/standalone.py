@@ -7,8 +7,8 @@ from pathlib import Path
 import aiohttp
 
 from modelyard.errors import PermanentError
-from modelyard.prompts.completions import CompletionsClient
-from modelyard.prompts.tokenizer import TOKENIZER_FILES, ChatTokenizer
+from modelyard.inference.completions import CompletionsClient
+from modelyard.inference.tokenizer import TOKENIZER_FILES, ChatTokenizer
 from modelyard.schemas.profile import LatencyLevel, Profile
 from modelyard.schemas.prompting import GenerationParams
 from modelyard.schemas.source import is_folder, parse_model
@@ -16,7 +16,7 @@ from modelyard.services.checker.profile import describe_level, run_sweep
 from modelyard.services.checker.sweep import Plan, Sweep
 from modelyard.services.checker.workload import Workload
 from modelyard.settings import Settings
-from modelyard.threads import off_loop
+from modelyard.system.threads import off_loop
 
 
 async def profile_server(

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from modelyard.errors import ModelyardError, PermanentError
-from modelyard.prompts.chat import ChatModel
-from modelyard.prompts.completions import UNREACHABLE, Candidate
+from modelyard.inference.chat import ChatModel
+from modelyard.inference.completions import UNREACHABLE, Candidate
 from modelyard.schemas.stress import StressBurst, StressCheck
 from modelyard.services.checker.stress_conversations import ROUND_LENGTH, conversation
-from modelyard.tasks import together
+from modelyard.system.tasks import together
 
 _LONGEST_SAMPLE = 2000
 _PERCENTILES = (5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99)

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from modelyard.errors import ModelyardError, PermanentError
-from modelyard.prompts.completions import CompletionRequest, CompletionsClient, Usage
-from modelyard.prompts.tokenizer import ChatTokenizer
+from modelyard.inference.completions import CompletionRequest, CompletionsClient, Usage
+from modelyard.inference.tokenizer import ChatTokenizer
 from modelyard.schemas.profile import Profile
 from modelyard.schemas.prompting import GenerationParams
 from modelyard.services.checker.levels import Answer
 from modelyard.services.checker.synthetic_prompts import text_prompts, token_prompts
-from modelyard.threads import off_loop
+from modelyard.system.threads import off_loop
 
 # Enough for the time to first token. If hundreds streamed, the profiler would measure itself.
 _STREAMING_CLIENTS = 4

@@ -4,16 +4,17 @@ from dataclasses import dataclass
 
 import structlog
 
-from modelyard.backends import open_serving, open_store
-from modelyard.bus.adoptions import Adoptions
 from modelyard.services.deleter.removal import each_for_itself
+from modelyard.serving.backends import open_serving
 from modelyard.settings import Settings
+from modelyard.state.adoptions import Adoptions
+from modelyard.stores.opening import open_store
 
 log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class Leftovers:
+class AdoptedLeftovers:
     """No record here knows of another installation's things, so all of them are orphans."""
 
     adoptions: Adoptions

@@ -3,14 +3,16 @@
 from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
 
-from modelyard.bus.artifacts import ArtifactUsers
 from modelyard.errors import TemporaryError
 from modelyard.schemas.events import SubmissionTorndown
 from modelyard.schemas.record import Record
+from modelyard.schemas.service import ServiceId
 from modelyard.schemas.stages import StageFinished
-from modelyard.serving import ServiceId, Serving
+from modelyard.serving import Serving
+from modelyard.state.artifacts import ArtifactUsers
+from modelyard.state.services import ServiceUsers
 from modelyard.stores import ArtifactStore
-from modelyard.tasks import for_each
+from modelyard.system.tasks import for_each
 from modelyard.worker import Job
 
 _AT_ONCE = 32
@@ -21,6 +23,7 @@ class Remover:
     serving: Serving
     store: ArtifactStore
     artifacts: ArtifactUsers
+    services: ServiceUsers
 
     async def tear_down(self, job: Job) -> SubmissionTorndown:
         """Remove the service, then every artifact that no other submission uses."""
@@ -40,8 +43,13 @@ class Remover:
 
     async def remove_profiler(self, job: Job) -> StageFinished:
         await job.builders_stopped(["deploy_profiler"])
-        await self.serving.delete(ServiceId.of(job.record, profiler=True))
+        await self.remove_if_unwanted(ServiceId.of(job.record, profiler=True))
         return StageFinished(stage="remove_profiler")
+
+    async def remove_if_unwanted(self, service: ServiceId) -> None:
+        if not await self.services.wanting(service):
+            await self.serving.delete(service)
+            await self.services.forget(service)
 
     async def leave_artifact(self, digest: str, record: Record) -> None:
         for key in await self.artifacts.leave(digest, record.submission_id, record.generation):
@@ -57,9 +65,9 @@ class Remover:
 
     async def _remove_service(self, job: Job) -> None:
         await job.builders_stopped()
-        both = (ServiceId.of(job.record), ServiceId.of(job.record, profiler=True))
-        await each_for_itself(map(self.serving.delete, both))
-        if job.record.run_of("deploy") is not None:
+        live, replica = ServiceId.of(job.record), ServiceId.of(job.record, profiler=True)
+        await each_for_itself(map(self.remove_if_unwanted, (live, replica)))
+        if job.record.run_of("deploy") is not None and not await self.services.wanting(live):
             await job.say("The inference service is gone.")
 
 

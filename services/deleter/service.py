@@ -3,41 +3,39 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from modelyard.backends import open_serving, open_store
-from modelyard.bus import Bus
-from modelyard.bus.adoptions import Adoptions
 from modelyard.schemas.events import (
-    ModelProfiled,
-    StageFailed,
     SubmissionAudit,
-    SubmissionDeactivated,
-    SubmissionTeardown,
 )
-from modelyard.services.deleter.leftovers import Leftovers
+from modelyard.services.deleter.leftovers import AdoptedLeftovers
 from modelyard.services.deleter.removal import Remover
-from modelyard.services.deleter.sweep import Sweep
+from modelyard.services.deleter.sweep import OrphanSweep
+from modelyard.serving.backends import open_serving
 from modelyard.settings import Settings
-from modelyard.worker import Chore, Reaction, Service, StageRoute
+from modelyard.state import State
+from modelyard.state.adoptions import Adoptions
+from modelyard.stores.opening import open_store
+from modelyard.worker import Chore, Reaction, Service, stage_routes
 
 _SLOTS = 64  # a removal mostly waits
 
 
 @asynccontextmanager
-async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
+async def open_service(settings: Settings, state: State) -> AsyncIterator[Service]:
     async with (
-        open_serving(settings, bus.installation) as serving,
-        open_store(settings, bus.installation) as store,
+        open_serving(settings, state.installation) as serving,
+        open_store(settings, state.installation) as store,
     ):
-        remover = Remover(serving, store, bus.artifacts)
-        sweep = Sweep(bus, remover, settings.orphan_grace_seconds)
-        leftovers = Leftovers(await Adoptions.open(bus.link), settings)
+        remover = Remover(serving, store, state.artifacts, state.services)
+        sweep = OrphanSweep(state, remover, settings.orphan_grace_seconds)
+        leftovers = AdoptedLeftovers(await Adoptions.open(state.link), settings)
         yield Service(
             routes=[
-                StageRoute(SubmissionTeardown, "teardown", remover.tear_down, _SLOTS),
-                StageRoute(SubmissionDeactivated, "release", remover.release, _SLOTS),
-                StageRoute(StageFailed, "release", remover.release, _SLOTS),
-                StageRoute(ModelProfiled, "remove_profiler", remover.remove_profiler, _SLOTS),
-                StageRoute(StageFailed, "remove_profiler", remover.remove_profiler, _SLOTS),
+                *stage_routes(
+                    "deleter",
+                    teardown=(remover.tear_down, _SLOTS),
+                    release=(remover.release, _SLOTS),
+                    remove_profiler=(remover.remove_profiler, _SLOTS),
+                ),
                 Reaction(SubmissionAudit, lambda _: sweep.run()),
             ],
             chores=[

@@ -6,24 +6,25 @@ from collections.abc import Collection, Hashable
 
 import structlog
 
-from modelyard.bus import Bus
-from modelyard.bus.artifacts import current_key, digest_of
+from modelyard.schemas.service import ServiceId
+from modelyard.schemas.wanted import wanted_services
 from modelyard.services.deleter.removal import Remover, each_for_itself
-from modelyard.serving import ServiceId
+from modelyard.state import State
+from modelyard.state.artifacts import current_key, digest_of
 from modelyard.worker import metrics
 
 log = structlog.get_logger()
 
 
-class Sweep:
+class OrphanSweep:
     """What a record rules out goes at once. What no record knows of goes after a grace period.
 
     Things are listed before their records are read. Since intent is committed before anything
     is made, whatever is listed and then found unwanted is unwanted for good.
     """
 
-    def __init__(self, bus: Bus, remover: Remover, grace_seconds: float) -> None:
-        self._bus = bus
+    def __init__(self, state: State, remover: Remover, grace_seconds: float) -> None:
+        self._state = state
         self._remover = remover
         self._grace_seconds = grace_seconds
         self._unknown_since: dict[Hashable, float] = {}
@@ -40,17 +41,16 @@ class Sweep:
         await each_for_itself(map(self._sweep_service, services))
 
     async def _sweep_service(self, service: ServiceId) -> None:
-        record = await self._bus.records.get(service.submission_id)
-        if record is None:
-            orphan = self._grace_is_over(service)
-        elif service == (current := ServiceId.of(record, profiler=service.is_profiler)):
-            orphan = not (record.wants_profiler if service.is_profiler else record.wants_service)
-        else:
-            orphan = current.is_later_than(service) or self._grace_is_over(service)
-        if orphan:
-            await self._remover.serving.delete(service)
+        users = await self._state.services.of(service)
+        if wanting := wanted_services(users).get(service):
+            for user in wanting:
+                await self._state.services.join(service, user)  # takes over what 0.1.0 started
+            return
+        own = (ServiceId.of(user, profiler=service.is_profiler) for user in users)
+        if any(not service.is_later_than(each) for each in own) or self._grace_is_over(service):
+            await self._remover.remove_if_unwanted(service)
             metrics.ORPHANS.labels("service").inc()
-            log.info("Removed an orphaned service.", submission_id=service.submission_id)
+            log.info("Removed an orphaned service.", service=service.name())
 
     async def _sweep_artifacts(self) -> None:
         keys = await self._remover.store.keys()
@@ -59,7 +59,7 @@ class Sweep:
 
     async def _sweep_artifact(self, key: str) -> None:
         digest = digest_of(key)
-        usage = await self._bus.artifacts.usage(digest)
+        usage = await self._state.artifacts.usage(digest)
         if usage is not None and usage.users and key == current_key(digest, usage):
             await self._drop_departed(digest, usage.users)
         elif (usage is not None and usage.is_earlier_copy(key)) or self._grace_is_over(key):
@@ -70,7 +70,7 @@ class Sweep:
     async def _drop_departed(self, digest: str, users: dict[str, int]) -> None:
         """A quantizer that had lost its lease may have joined after its submission was gone."""
         for user in users:
-            record = await self._bus.records.get(user)
+            record = await self._state.records.get(user)
             if record is not None and record.status == "torndown":
                 await self._remover.leave_artifact(digest, record)
 

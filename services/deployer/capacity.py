@@ -1,15 +1,16 @@
 """Holds the deployer to the operator's cap on inference services."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
-from modelyard.bus import Bus
-from modelyard.bus.leases import stage_lease
-from modelyard.bus.slots import Allocation, Claim, Slots
 from modelyard.errors import BusyError
-from modelyard.schemas.stages import Stage
-from modelyard.serving import NoRoomError, ServiceId, Serving
+from modelyard.schemas.service import ServiceId
+from modelyard.schemas.wanted import wanted_services
+from modelyard.serving import NoRoomError, Serving
+from modelyard.state import State
+from modelyard.state.slots import Allocation, Slots
 from modelyard.worker import metrics
+from modelyard.worker.job import stage_lease
 
 
 @dataclass(frozen=True)
@@ -21,20 +22,20 @@ class Capacity:
     """
 
     slots: Slots
-    bus: Bus
+    state: State
     serving: Serving
 
     async def take(self, service: ServiceId) -> None:
         """Return with a slot held, or raise BusyError and keep a place in the queue."""
-        cap, claim = self.slots.cap, Claim(**asdict(service))
-        allocation = await self.slots.ask(claim)
-        if not allocation.holds(claim) and (unwanted := await self._unwanted(allocation.held)):
+        cap = self.slots.cap
+        allocation = await self.slots.ask(service)
+        if not allocation.holds(service) and (unwanted := await self._unwanted(allocation.held)):
             await self._free(unwanted)
-            allocation = await self.slots.ask(claim)
-        if not allocation.holds(claim):
+            allocation = await self.slots.ask(service)
+        if not allocation.holds(service):
             if service.is_profiler and not any(held.is_profiler for held in allocation.held):
                 raise NoRoomError(f"Live models hold every slot (max_services is {cap.total}).")
-            ahead = allocation.ahead_of(claim)
+            ahead = allocation.ahead_of(service)
             kind = "a profiling replica" if service.is_profiler else "a live model"
             why = "profiles take turns" if cap.total is None else f"max_services is {cap.total}"
             raise BusyError(
@@ -52,23 +53,18 @@ class Capacity:
         if self.slots.cap.total is not None:
             metrics.SLOTS.labels("cap").set(self.slots.cap.total)
 
-    async def _free(self, unwanted: list[Claim]) -> Allocation:
-        running = [Claim(**asdict(found.id)) for found in await self.serving.services()]
-        names = {claim.name for claim in running}
-        ended = {claim for claim in unwanted if claim.name not in names}
-        return await self.slots.correct(ended, running)
+    async def _free(self, unwanted: list[ServiceId]) -> Allocation:
+        running = [found.id for found in await self.serving.services()]
+        places = {service.place for service in running}
+        return await self.slots.correct({s for s in unwanted if s.place not in places}, running)
 
-    async def _unwanted(self, claims: Iterable[Claim]) -> list[Claim]:
-        return [claim for claim in claims if not await self._is_wanted(claim)]
+    async def _unwanted(self, services: Iterable[ServiceId]) -> list[ServiceId]:
+        return [service for service in services if not await self._is_wanted(service)]
 
-    async def _is_wanted(self, claim: Claim) -> bool:
-        record = await self.bus.records.get(claim.submission_id)
-        if record is None:
-            return False
-        if record.wants_profiler if claim.is_profiler else record.wants_service:
+    async def _is_wanted(self, service: ServiceId) -> bool:
+        users = await self.state.services.of(service)
+        if any(wanted.place == service.place for wanted in wanted_services(users)):
             return True
-        builders: list[Stage] = ["deploy_profiler"] if claim.is_profiler else ["deploy", "restore"]
-        for stage in builders:
-            if await self.bus.leases.is_held(stage_lease(claim.submission_id, stage)):
-                return True
-        return False
+        builders = ["deploy_profiler"] if service.is_profiler else ["deploy", "restore"]
+        leases = [stage_lease(user.submission_id, stage) for user in users for stage in builders]
+        return any([await self.state.leases.is_held(lease) for lease in leases])

@@ -3,20 +3,13 @@
 import asyncio
 from dataclasses import dataclass
 
-from modelyard.bus.records import Records
 from modelyard.errors import BusyError, ModelyardError, PermanentError
 from modelyard.schemas.events import ProfilerReady, ServiceReady, SubmissionAudit
+from modelyard.schemas.service import ServiceId
 from modelyard.services.deployer.capacity import Capacity
-from modelyard.serving import (
-    Holdup,
-    NameInUseError,
-    NoRoomError,
-    Ready,
-    ServiceId,
-    ServiceSpec,
-    Serving,
-)
+from modelyard.serving import Delay, NameInUseError, NoRoomError, Ready, ServiceSpec, Serving
 from modelyard.serving.engines import log_lines
+from modelyard.state import State
 from modelyard.worker import Job
 
 _LAST_LOOK_SECONDS = 5.0
@@ -28,7 +21,7 @@ _NO_ROOM = ("no_memory", "out_of_memory", "model_too_large", "unschedulable")
 class Deployer:
     serving: Serving
     capacity: Capacity
-    records: Records
+    state: State
     timeout_seconds: float
 
     async def deploy(self, job: Job) -> ServiceReady:
@@ -64,6 +57,7 @@ class Deployer:
         return ProfilerReady(endpoint=ready.endpoint, device=device)
 
     async def _start(self, job: Job, spec: ServiceSpec) -> Ready:
+        await self.state.services.join(spec.id, job.record.submission_id)
         await self.capacity.take(spec.id)
         try:
             await self.serving.apply(spec)
@@ -83,22 +77,22 @@ class Deployer:
             await job.say(f"The end of the log of {service.name()}:\n{end}", "WARNING")
 
     async def _wait(self, job: Job, spec: ServiceSpec) -> Ready:
-        latest: Holdup | None = None
+        latest: Delay | None = None
         said: set[str] = set()
 
-        async def note(holdup: Holdup | None) -> None:
+        async def note(delay: Delay | None) -> None:
             nonlocal latest
-            latest = holdup
-            if holdup is not None and holdup.code not in said:
-                said.add(holdup.code)
-                await job.say(f"The service is not ready yet. {holdup.message}", "WARNING")
+            latest = delay
+            if delay is not None and delay.code not in said:
+                said.add(delay.code)
+                await job.say(f"The service is not ready yet. {delay.message}", "WARNING")
 
         try:
             async with asyncio.timeout(await self._seconds_left(job)):
                 return await self.serving.wait_ready(spec, note)
         except TimeoutError as error:
             cure = "If the model needs longer to load, raise deploy_timeout_seconds."
-            cause = latest or Holdup("deploy_timeout", cure)
+            cause = latest or Delay("deploy_timeout", cure)
             late = f"The inference service was not ready after {self.timeout_seconds:g} s."
             raise PermanentError(cause.code, f"{late} {cause.message}") from error
 
@@ -119,10 +113,10 @@ class Deployer:
 
     async def _call_the_deleter(self, service: ServiceId) -> None:
         run = service.profiler_run or 0
-        await self.records.publish(
+        await self.state.records.publish(
             SubmissionAudit(
-                event_id=f"{service.submission_id}.{service.generation}.replaces.{run}",
-                submission_id=service.submission_id,
+                event_id=f"{service.key}.{service.generation}.replaces.{run}",
+                submission_id=service.key,
                 generation=service.generation,
             )
         )

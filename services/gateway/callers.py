@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from modelyard.bus.keys import KEY_PREFIX, OPERATOR, Keys, digest
 from modelyard.errors import BusyError, PermanentError
 from modelyard.schemas.keys import Key
 from modelyard.settings import Settings
+from modelyard.state.keys import KEY_PREFIX, OPERATOR, Keys, digest
 
 
 @dataclass

@@ -4,11 +4,6 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from modelyard.bus import Bus
-from modelyard.bus.battles import Battles
-from modelyard.bus.feedback import Thumbs
-from modelyard.bus.keys import Keys
-from modelyard.bus.votes import Votes
 from modelyard.schemas.keys import Key
 from modelyard.schemas.record import Record
 from modelyard.services.gateway.callers import Callers
@@ -18,12 +13,17 @@ from modelyard.services.gateway.matchmaker import Matchmaker
 from modelyard.services.gateway.quota import Quota
 from modelyard.services.gateway.thumb_counts import ThumbCounts
 from modelyard.settings import Settings
+from modelyard.state import State
+from modelyard.state.battles import Battles
+from modelyard.state.feedback import Thumbs
+from modelyard.state.keys import Keys
+from modelyard.state.votes import Votes
 
 
 @dataclass(frozen=True)
 class Gateway:
     settings: Settings
-    bus: Bus
+    state: State
     keys: Keys
     callers: Callers
     catalog: Catalog

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from modelyard.bus import Bus
 from modelyard.bus.mirror import Mirror
 from modelyard.errors import PermanentError
 from modelyard.schemas.record import Record
 from modelyard.services.gateway.index import Index
 from modelyard.services.gateway.listings import Listings
 from modelyard.services.gateway.standings import Standings
+from modelyard.state import State
 
 
 class _Live(NamedTuple):
@@ -19,12 +19,12 @@ class _Live(NamedTuple):
 class Catalog:
     """It trails the bus by a moment. After `mirror.catch_up()` it does not."""
 
-    def __init__(self, bus: Bus, index: Index) -> None:
-        self.mirror = Mirror(bus.link, "records", Record, self._note, index.write_if_due)
+    def __init__(self, state: State, index: Index) -> None:
+        self.mirror = Mirror(state.link, "records", Record, self._note, index.write_if_due)
         self.serving: dict[str, Record] = {}
         self.listings = Listings(index)
         self.standings = Standings(index)
-        self._records = bus.records
+        self._records = state.records
         self._live: dict[str, _Live] = {}
 
     def live(self, developer: str) -> dict[str, str]:

@@ -6,7 +6,7 @@ from aiohttp import web
 from pydantic import BaseModel
 
 from modelyard.errors import BusyError, ModelyardError, PermanentError
-from modelyard.prompts.completions import UNREACHABLE
+from modelyard.inference.completions import UNREACHABLE
 
 _STATUSES = {
     "unauthorized": 401,

@@ -12,7 +12,7 @@ from typing import TypeVar
 import structlog
 
 from modelyard.errors import BlockedError
-from modelyard.threads import off_loop
+from modelyard.system.threads import off_loop
 
 T = TypeVar("T")
 

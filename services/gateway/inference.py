@@ -2,12 +2,12 @@
 
 import aiohttp
 
-from modelyard.bus.activity import Activity
-from modelyard.chat_models import ChatModels
-from modelyard.prompts.chat import ChatModel
-from modelyard.prompts.completions import CompletionsClient
+from modelyard.inference.chat import ChatModel
+from modelyard.inference.completions import CompletionsClient
+from modelyard.inference.models import ChatModels
 from modelyard.schemas.prompting import GenerationParams
 from modelyard.schemas.record import Record
+from modelyard.state.activity import Activity
 
 
 class Inference:

@@ -6,7 +6,6 @@ from datetime import datetime
 from pydantic import BaseModel, Field, NonNegativeInt
 
 from modelyard.schemas.record import Record, Status
-from modelyard.schemas.stages import Stage
 from modelyard.services.gateway.index import Columns, Index
 from modelyard.services.gateway.long_json import LongJson
 
@@ -25,7 +24,7 @@ class Summary(BaseModel, from_attributes=True):
     developer_uid: str | None
     timestamp: datetime
     status: Status
-    stage: Stage | None
+    stage: str | None
     celo_rating: float | None
 
 

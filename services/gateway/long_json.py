@@ -10,7 +10,7 @@ from typing import IO
 
 from aiohttp import web
 
-from modelyard.threads import off_loop
+from modelyard.system.threads import off_loop
 
 _MOST_IN_MEMORY = 256 * 1024
 

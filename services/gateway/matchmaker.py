@@ -13,7 +13,7 @@ from modelyard.schemas.prompting import Conversation
 from modelyard.schemas.record import Record
 from modelyard.services.gateway.catalog import Catalog
 from modelyard.services.gateway.inference import Inference
-from modelyard.tasks import together
+from modelyard.system.tasks import together
 
 log = structlog.get_logger()
 

@@ -10,8 +10,6 @@ from typing import Literal, Self, TypeVar
 
 from pydantic import BaseModel
 
-from modelyard.bus import Bus
-from modelyard.bus.intake import Envelope
 from modelyard.bus.layout import open_table
 from modelyard.bus.tables import Table
 from modelyard.errors import PermanentError
@@ -20,6 +18,8 @@ from modelyard.schemas.keys import Key
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import now
 from modelyard.services.gateway.catalog import Catalog
+from modelyard.state import State
+from modelyard.state.intake import Envelope
 
 R = TypeVar("R", bound=Request)
 
@@ -46,15 +46,15 @@ class _OvertakenError(Exception):
 
 
 class Quota:
-    def __init__(self, bus: Bus, catalog: Catalog, table: Table[Holds], usual: int) -> None:
-        self._receipts = bus.intake.receipts
+    def __init__(self, state: State, catalog: Catalog, table: Table[Holds], usual: int) -> None:
+        self._receipts = state.intake.receipts
         self._catalog = catalog
         self._table = table
         self._usual = usual
 
     @classmethod
-    async def open(cls, bus: Bus, catalog: Catalog, usual: int) -> Self:
-        return cls(bus, catalog, await open_table(bus.link, "quotas", Holds), usual)
+    async def open(cls, state: State, catalog: Catalog, usual: int) -> Self:
+        return cls(state, catalog, await open_table(state.link, "quotas", Holds), usual)
 
     def limit(self, key: Key) -> int | None:
         if key.role != "developer":

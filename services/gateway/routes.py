@@ -17,7 +17,7 @@ from modelyard.services.gateway.calls import Call
 from modelyard.services.gateway.openapi import describe
 from modelyard.services.gateway.routing import Route
 from modelyard.services.gateway.standings import Leaderboard
-from modelyard.threads import off_loop
+from modelyard.system.threads import off_loop
 
 
 async def document(call: Call) -> dict[str, Any]:

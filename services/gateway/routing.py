@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from modelyard.errors import ModelyardError, PermanentError, TemporaryError
-from modelyard.prompts.control_tokens import clean
+from modelyard.inference.control_tokens import clean
 from modelyard.schemas.extent import check_extent
 from modelyard.schemas.mistakes import explain
 from modelyard.services.gateway.calls import Call, Gateway
@@ -110,7 +110,7 @@ async def _identified(gateway: Gateway, route: Route, request: web.Request) -> C
         return Call(gateway, request, None)
     key = await gateway.callers.identify(request.headers)
     if route.kind != "inference":
-        if not gateway.bus.link.nats.is_connected:
+        if not gateway.state.link.is_connected:
             raise TemporaryError("bus_unreachable", "The gateway cannot reach NATS. Try again.")
         await gateway.callers.mirror.catch_up()  # so that not even a moment follows a revocation
         key = await gateway.callers.identify(request.headers)

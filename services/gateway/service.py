@@ -11,13 +11,8 @@ import structlog
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from modelyard.bus import Bus
-from modelyard.bus.battles import Battles
-from modelyard.bus.feedback import Thumbs
-from modelyard.bus.keys import Keys
-from modelyard.bus.votes import Votes
-from modelyard.chat_models import open_chat_models
 from modelyard.errors import BlockedError
+from modelyard.inference.models import open_chat_models
 from modelyard.services.gateway.callers import Callers
 from modelyard.services.gateway.calls import Gateway
 from modelyard.services.gateway.catalog import Catalog
@@ -29,6 +24,11 @@ from modelyard.services.gateway.routes import ROUTES
 from modelyard.services.gateway.routing import application
 from modelyard.services.gateway.thumb_counts import ThumbCounts
 from modelyard.settings import Settings
+from modelyard.state import State
+from modelyard.state.battles import Battles
+from modelyard.state.feedback import Thumbs
+from modelyard.state.keys import Keys
+from modelyard.state.votes import Votes
 from modelyard.worker import Chore, Service
 
 log = structlog.get_logger()
@@ -37,8 +37,8 @@ _USUAL_PORT = 8080
 
 
 @asynccontextmanager
-async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
-    async with open_gateway(settings, bus) as gateway:
+async def open_service(settings: Settings, state: State) -> AsyncIterator[Service]:
+    async with open_gateway(settings, state) as gateway:
         mirrors = (gateway.callers.mirror, gateway.catalog.mirror, gateway.thumb_counts.mirror)
         for mirror in mirrors:
             await mirror.catch_up()
@@ -54,27 +54,27 @@ async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
 
 
 @asynccontextmanager
-async def open_gateway(settings: Settings, bus: Bus) -> AsyncIterator[Gateway]:
-    keys, thumbs = await Keys.open(bus.link), await Thumbs.open(bus.link)
+async def open_gateway(settings: Settings, state: State) -> AsyncIterator[Gateway]:
+    keys, thumbs = await Keys.open(state.link), await Thumbs.open(state.link)
     # The pool has no limit, so that one stuck model cannot use up the others' connections.
     async with (
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
-        open_chat_models(settings, bus) as models,
+        open_chat_models(settings, state) as models,
         aclosing(Index()) as index,
     ):
-        catalog = Catalog(bus, index)
-        inference = Inference(models, session, bus.activity, settings.request_timeout_seconds)
+        catalog = Catalog(state, index)
+        inference = Inference(models, session, state.activity, settings.request_timeout_seconds)
         yield Gateway(
             settings=settings,
-            bus=bus,
+            state=state,
             keys=keys,
             callers=Callers(keys, settings),
             catalog=catalog,
-            quota=await Quota.open(bus, catalog, settings.live_models_per_developer),
+            quota=await Quota.open(state, catalog, settings.live_models_per_developer),
             inference=inference,
             matchmaker=Matchmaker(catalog, inference),
-            battles=await Battles.open(bus.link, bus.records),
-            votes=await Votes.open(bus.link),
+            battles=await Battles.open(state.link, state.records),
+            votes=await Votes.open(state.link),
             thumbs=thumbs,
             thumb_counts=ThumbCounts(thumbs, index),
         )

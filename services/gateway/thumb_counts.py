@@ -2,8 +2,8 @@
 
 from pydantic import BaseModel
 
-from modelyard.bus.feedback import Thumb, Thumbs, submission_of
 from modelyard.services.gateway.index import Index
+from modelyard.state.feedback import Thumb, Thumbs, submission_of
 
 _TABLE = """
 CREATE TABLE thumbs (key TEXT PRIMARY KEY, submission_id, up) WITHOUT ROWID;

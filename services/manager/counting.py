@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import structlog
 
-from modelyard.bus.votes import Votes
 from modelyard.schemas.arena import Vote
 from modelyard.schemas.events import BattleVoted
 from modelyard.services.manager.roster import Roster
+from modelyard.state.votes import Votes
 
 log = structlog.get_logger()
 

@@ -6,10 +6,10 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from modelyard.bus.activity import Activity
 from modelyard.bus.tables import Table
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import now
+from modelyard.state.activity import Activity
 
 _UNNOTED_SECONDS = 10
 """Requests that follow a noted one this closely leave no trace."""

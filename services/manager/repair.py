@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from modelyard.bus.records import Records
 from modelyard.schemas.events import ServiceLost, SubmissionTeardown
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import now
-from modelyard.serving import ServiceId, Serving
+from modelyard.schemas.wanted import Wanted, wanted_services
+from modelyard.serving import Serving
+from modelyard.state.records import Records
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,21 +26,18 @@ class Repair:
         self._serving = serving
         self._grace = timedelta(seconds=grace_seconds)
         self._unsent: set[str] = set()
-        self._serving_at: dict[str, dict[ServiceId, str]] = {}
+        self._wanted: dict[str, tuple[int, Wanted]] = {}
         self._idle: dict[str, _Idle] = {}
 
     def note(self, record: Record) -> None:
         key = record.submission_id
         self._unsent.discard(key)
-        self._serving_at.pop(key, None)
+        self._wanted.pop(key, None)
         self._idle.pop(key, None)
         if record.ledger.outbox:
             self._unsent.add(key)
-        if record.wants_service and record.endpoint is not None:
-            self._serving_at[key] = {ServiceId.of(record): record.endpoint}
-        if record.wants_profiler and record.profiler_endpoint and not record.profiles_live:
-            profiler = ServiceId.of(record, profiler=True)
-            self._serving_at.setdefault(key, {})[profiler] = record.profiler_endpoint
+        if wanted := wanted_services([record]):
+            self._wanted[key] = record.generation, wanted
         if record.status in ("failed", "inactive") and not record.is_being_torn_down:
             self._idle[key] = _Idle(record.generation, record.status, record.status_time)
 
@@ -50,16 +48,19 @@ class Repair:
 
     async def restore_lost_services(self) -> None:
         # Taken before the listing, so that a service started meanwhile is not missed in it.
-        expected = [pair for services in self._serving_at.values() for pair in services.items()]
+        expected = [
+            (service, user, generation, endpoint)
+            for user, (generation, wanted) in self._wanted.items()
+            for service, endpoints in wanted.items()
+            if (endpoint := endpoints[user])
+        ]
         if not expected:
             return
         alive = {found.id for found in await self._serving.services() if found.alive}
-        for service, endpoint in expected:
+        for service, user, generation, at in expected:
             if service not in alive:
-                lost = ServiceLost(
-                    generation=service.generation, endpoint=endpoint, profiler=service.is_profiler
-                )
-                await self._records.commit(service.submission_id, lost)
+                lost = ServiceLost(generation=generation, endpoint=at, profiler=service.is_profiler)
+                await self._records.commit(user, lost)
 
     async def tear_down_the_idle(self) -> None:
         for submission_id, idle in list(self._idle.items()):

@@ -11,34 +11,39 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from modelyard.bus.records import Records
 from modelyard.bus.tables import Table
 from modelyard.schemas.events import StageRetry, SubmissionDeactivate
 from modelyard.schemas.record import Record
 from modelyard.services.manager.capacity import Demand
-from modelyard.services.manager.grounds import Verdict, is_under_floor, may_retire, next_to_retire
 from modelyard.services.manager.idleness import Idleness
+from modelyard.services.manager.rating import Rater
+from modelyard.services.manager.retirement_rules import (
+    Decision,
+    is_under_floor,
+    may_retire,
+    next_to_retire,
+)
 from modelyard.services.manager.roster import Roster
-from modelyard.services.manager.standings import Standings
 from modelyard.settings import Settings
-from modelyard.threads import off_loop
+from modelyard.state.records import Records
+from modelyard.system.threads import off_loop
 
 _KEY = "latest"
 
 
-class Docket(BaseModel, frozen=True):
+class LatestDecision(BaseModel, frozen=True):
     format_version: Literal[1] = 1
     number: int = 0
-    verdict: Verdict | None = None
+    verdict: Decision | None = None
 
 
 class Retirement:
     def __init__(
         self,
-        table: Table[Docket],
+        table: Table[LatestDecision],
         records: Records,
         roster: Roster,
-        standings: Standings,
+        standings: Rater,
         idleness: Idleness,
         settings: Settings,
     ) -> None:
@@ -53,7 +58,7 @@ class Retirement:
 
     async def review(self) -> None:
         # Read before the records, so the swap below fails if a verdict has come since.
-        docket = await self._table.get(_KEY) or Docket()
+        docket = await self._table.get(_KEY) or LatestDecision()
         records = await self._roster.active_records()
         serving = [record for record in records if record.is_serving]
         counting = serving if self._settings.idle_lifetime_seconds else []
@@ -67,14 +72,14 @@ class Retirement:
         )
         if verdict is None and docket.verdict is None:
             return
-        following = Docket(number=docket.number + (verdict is not None), verdict=verdict)
+        following = LatestDecision(number=docket.number + (verdict is not None), verdict=verdict)
         stored = await self._table.change(
             _KEY, lambda current: following if current in (None, docket) else current or docket
         )
         if stored == following and verdict is not None:
             await self._publish(verdict)
 
-    async def _is_closed(self, docket: Docket, serving: Sequence[Record]) -> bool:
+    async def _is_closed(self, docket: LatestDecision, serving: Sequence[Record]) -> bool:
         """Whether the docket's verdict is dealt with. If it is not, this moves it on."""
         if (verdict := docket.verdict) is None:
             return True
@@ -91,7 +96,7 @@ class Retirement:
             self._stayed = docket.number, time.monotonic()
         return time.monotonic() - self._stayed[1] >= self._settings.lease_seconds
 
-    async def _publish(self, verdict: Verdict) -> None:
+    async def _publish(self, verdict: Decision) -> None:
         event_id = f"{verdict.submission_id}.{verdict.generation}.retired"
         await self._records.publish(SubmissionDeactivate(event_id=event_id, **dict(verdict)))
 

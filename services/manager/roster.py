@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from modelyard.bus.records import Records
 from modelyard.schemas.record import Record
+from modelyard.state.records import Records
 
 
 @dataclass(frozen=True, slots=True)

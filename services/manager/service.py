@@ -5,10 +5,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from modelyard.arena.ratings import Method
-from modelyard.backends import open_serving
-from modelyard.bus import Bus
 from modelyard.bus.layout import open_table
-from modelyard.bus.votes import Votes
 from modelyard.schemas.events import (
     BattleVoted,
     StageRetry,
@@ -19,28 +16,31 @@ from modelyard.schemas.events import (
 )
 from modelyard.services.manager.counting import Counting
 from modelyard.services.manager.idleness import IdleClock, Idleness
+from modelyard.services.manager.rating import ROUND_SECONDS, Rater
 from modelyard.services.manager.repair import Repair
-from modelyard.services.manager.retirement import Docket, Retirement
+from modelyard.services.manager.retirement import LatestDecision, Retirement
 from modelyard.services.manager.roster import Roster
-from modelyard.services.manager.standings import ROUND_SECONDS, Standings
+from modelyard.serving.backends import open_serving
 from modelyard.settings import Settings
+from modelyard.state import State
+from modelyard.state.votes import Votes
 from modelyard.worker import Chore, Reaction, Service
 
 _VOTES_AT_ONCE = 16
 
 
 @asynccontextmanager
-async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
-    async with open_serving(settings, bus.installation) as serving:
-        repair = Repair(bus.records, serving, settings.teardown_grace_seconds)
-        roster = Roster(bus.records)
-        votes = await Votes.open(bus.link)
+async def open_service(settings: Settings, state: State) -> AsyncIterator[Service]:
+    async with open_serving(settings, state.installation) as serving:
+        repair = Repair(state.records, serving, settings.teardown_grace_seconds)
+        roster = Roster(state.records)
+        votes = await Votes.open(state.link)
         method = Method(settings.rating_prior_points, settings.anchor_model, settings.anchor_rating)
-        standings = Standings(votes, bus.records, roster, method)
-        clock = await open_table(bus.link, "idleness", IdleClock)
-        idleness = Idleness(clock, bus.activity, settings.repair_seconds)
-        docket = await open_table(bus.link, "retirement", Docket)
-        retirement = Retirement(docket, bus.records, roster, standings, idleness, settings)
+        standings = Rater(votes, state.records, roster, method)
+        clock = await open_table(state.link, "idleness", IdleClock, edited=["models"])
+        idleness = Idleness(clock, state.activity, settings.repair_seconds)
+        docket = await open_table(state.link, "retirement", LatestDecision)
+        retirement = Retirement(docket, state.records, roster, standings, idleness, settings)
         listeners = (repair.note, standings.note)
         await roster.read(listeners, follow=False)  # so that the first round of chores has them all
         yield Service(

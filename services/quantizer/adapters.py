@@ -10,7 +10,7 @@ from modelyard.services.quantizer.checkpoint import has_weights, read_weight_fil
 from modelyard.services.quantizer.codes import Floats, as_floats, read_bits
 from modelyard.services.quantizer.headers import FLOAT_NAMES, Stored
 from modelyard.services.quantizer.sources import Source, parse_json
-from modelyard.threads import off_loop
+from modelyard.system.threads import off_loop
 
 _CONFIG = "adapter_config.json"
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")

@@ -19,10 +19,10 @@ from modelyard.services.quantizer.plan import Plan
 from modelyard.services.quantizer.shards import INDEX_NAME, Shard, ShardWriter, divide, make_index
 from modelyard.services.quantizer.sources import dump_json, hash_bytes, hash_file
 from modelyard.stores import ArtifactStore
-from modelyard.stores.disk import using_folder
 from modelyard.stores.manifests import write_manifest
-from modelyard.tasks import together
-from modelyard.threads import off_loop
+from modelyard.system.disk import using_folder
+from modelyard.system.tasks import together
+from modelyard.system.threads import off_loop
 
 # Per leg: one shard being filled, and one being drained by the next leg.
 _SHARDS_IN_FLIGHT = 2

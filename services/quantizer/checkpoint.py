@@ -7,7 +7,7 @@ from modelyard.errors import PermanentError
 from modelyard.services.quantizer.headers import Stored, read_header
 from modelyard.services.quantizer.pickles import read_pickle
 from modelyard.services.quantizer.sources import Source, SourceFile, parse_json
-from modelyard.tasks import together
+from modelyard.system.tasks import together
 
 # In transformers' order of preference.
 _WEIGHT_FILES = (

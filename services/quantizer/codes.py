@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from modelyard.services.quantizer.headers import ITEM_BYTES, Stored
 from modelyard.services.quantizer.schemes import Encoding
-from modelyard.threads import off_loop
+from modelyard.system.threads import off_loop
 
 Bits = NDArray[Any]
 """Values as unsigned integers of their own width, since numpy has no bfloat16 or float8."""

@@ -12,7 +12,7 @@ from modelyard.services.quantizer.devices import Device
 from modelyard.services.quantizer.finished import finished_artifact
 from modelyard.services.quantizer.plan import Plan
 from modelyard.stores.folder import FolderStore
-from modelyard.threads import off_loop
+from modelyard.system.threads import off_loop
 
 # Inside the folder, which may be a mount with no room beside it.
 STAGING_NAME = ".modelyard-partial"

@@ -5,7 +5,7 @@ from modelyard.services.quantizer.parallelism import tensor_parallel_sizes
 from modelyard.services.quantizer.sources import parse_json
 from modelyard.stores import ArtifactStore
 from modelyard.stores.manifests import read_manifest
-from modelyard.threads import off_loop
+from modelyard.system.threads import off_loop
 
 
 async def finished_artifact(store: ArtifactStore, key: str) -> Manifest | None:

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import torch
 
 from modelyard.errors import TemporaryError
-from modelyard.threads import off_loop
+from modelyard.system.threads import off_loop
 
 # The allocator, a new context and cuBLAS each have their own way to say it.
 _FULL = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")

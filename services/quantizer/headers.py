@@ -9,7 +9,7 @@ from typing import Any
 from modelyard.errors import PermanentError
 from modelyard.schemas.extent import check_extent
 from modelyard.services.quantizer.sources import SourceFile, refuse_lfs_pointer
-from modelyard.threads import off_loop
+from modelyard.system.threads import off_loop
 
 Shape = tuple[int, ...]
 

@@ -24,8 +24,8 @@ from modelyard.services.quantizer.sources import (
     read_stretch,
     write_at,
 )
-from modelyard.tasks import together
-from modelyard.threads import off_loop
+from modelyard.system.tasks import together
+from modelyard.system.threads import off_loop
 
 T = TypeVar("T")
 

@@ -24,8 +24,8 @@ from modelyard.services.quantizer.headers import (
     truncated,
 )
 from modelyard.services.quantizer.sources import SourceFile, refuse_lfs_pointer
-from modelyard.tasks import together
-from modelyard.threads import off_loop
+from modelyard.system.tasks import together
+from modelyard.system.threads import off_loop
 
 _STORAGE_TYPES = {
     "BFloat16Storage": "BF16",

@@ -26,7 +26,7 @@ from modelyard.services.quantizer.weights import (
     check_model,
     merge_adapter,
 )
-from modelyard.threads import off_loop
+from modelyard.system.threads import off_loop
 
 _DIGEST_LENGTH = 24
 _GENERATION_CONFIG = "generation_config.json"

@@ -5,8 +5,6 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from modelyard.backends import open_store
-from modelyard.bus import Bus
 from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import Manifest, ModelFacts
 from modelyard.schemas.events import (
@@ -14,8 +12,6 @@ from modelyard.schemas.events import (
     Event,
     ModelQuantized,
     StageFailed,
-    SubmissionCreated,
-    SubmissionRedeploy,
     SubmissionTorndown,
 )
 from modelyard.schemas.prompting import Formatter, GenerationParams
@@ -27,19 +23,20 @@ from modelyard.services.quantizer.finished import finished_artifact
 from modelyard.services.quantizer.plan import Plan, make_plan
 from modelyard.services.quantizer.schemes import default_scheme
 from modelyard.settings import Settings
+from modelyard.state import State
 from modelyard.stores import ArtifactStore
-from modelyard.threads import off_loop
-from modelyard.worker import Job, Reaction, Service, StageRoute
+from modelyard.stores.opening import open_store
+from modelyard.system.threads import off_loop
+from modelyard.worker import Job, Reaction, Service, stage_routes
 
 
 @asynccontextmanager
-async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
-    async with open_store(settings, bus.installation) as store:
-        quantizer, slots = Quantizer(settings, bus, store), settings.quantize_jobs
+async def open_service(settings: Settings, state: State) -> AsyncIterator[Service]:
+    async with open_store(settings, state.installation) as store:
+        quantizer, slots = Quantizer(settings, state, store), settings.quantize_jobs
         yield Service(
             [
-                StageRoute(SubmissionCreated, "quantize", quantizer.quantize, slots),
-                StageRoute(SubmissionRedeploy, "quantize", quantizer.quantize, slots),
+                *stage_routes("quantizer", quantize=(quantizer.quantize, slots)),
                 Reaction(ModelQuantized, quantizer.drop_token),
                 Reaction(StageFailed, quantizer.drop_token),
                 Reaction(SubmissionTorndown, quantizer.drop_token),
@@ -50,13 +47,13 @@ async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
 @dataclass(frozen=True)
 class Quantizer:
     settings: Settings
-    bus: Bus
+    state: State
     store: ArtifactStore
 
     async def drop_token(self, event: Event) -> None:
         """Not before the stage's end is committed, since another attempt would need it."""
-        if record := await self.bus.records.get(event.submission_id or ""):
-            await self.bus.source_tokens.delete(record.ledger.admission_key)
+        if record := await self.state.records.get(event.submission_id or ""):
+            await self.state.source_tokens.delete(record.ledger.admission_key)
 
     async def quantize(self, job: Job) -> ModelQuantized:
         record = job.record
@@ -75,7 +72,7 @@ class Quantizer:
         for note in plan.notes:
             await job.say(note)
         key = await self._claim(job, plan.digest)
-        manifest, reused = await self.bus.leases.holding(
+        manifest, reused = await self.state.leases.holding(
             f"artifact.{key}",
             partial(self._find_or_make, job, plan, key),
             busy="Another submission is quantizing the same weights, and both will use the result.",
@@ -84,7 +81,7 @@ class Quantizer:
 
     async def _plan(self, record: Record) -> Plan:
         model, revision = record.submission.source
-        given = await self.bus.source_tokens.get(record.ledger.admission_key)
+        given = await self.state.source_tokens.get(record.ledger.admission_key)
         fallback = None if record.is_internal_developer else ""  # the operator's token, or none
         scheme = record.submission.scheme or default_scheme(
             await off_loop(lambda: self.settings.serving_capability)
@@ -101,7 +98,7 @@ class Quantizer:
     async def _claim(self, job: Job, digest: str) -> str:
         await job.commit(ArtifactClaimed(digest=digest))
         record = job.record
-        return await self.bus.artifacts.join(digest, record.submission_id, record.generation)
+        return await self.state.artifacts.join(digest, record.submission_id, record.generation)
 
     async def _find_or_make(self, job: Job, plan: Plan, key: str) -> tuple[Manifest, bool]:
         verify, device = verifies(plan, self.settings.verify), self.settings.quantize_device

@@ -17,7 +17,7 @@ import xxhash
 from modelyard.documents import decode_text
 from modelyard.errors import PermanentError, TemporaryError
 from modelyard.schemas.extent import check_extent
-from modelyard.threads import off_loop
+from modelyard.system.threads import off_loop
 
 MAX_SMALL_FILE_BYTES = 128 << 20
 _MOST_VALUES = 5_000_000  # the largest tokenizers have two million

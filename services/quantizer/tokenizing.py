@@ -13,7 +13,7 @@ from modelyard.documents import decode_text
 from modelyard.errors import ModelyardError, PermanentError
 from modelyard.services.quantizer.sources import Source, dump_json, parse_json
 from modelyard.services.quantizer.tokenizer_classes import imitate_auto_tokenizer
-from modelyard.tasks import together
+from modelyard.system.tasks import together
 
 Files = tuple[tuple[str, bytes], ...]
 

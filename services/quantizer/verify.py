@@ -31,8 +31,8 @@ from modelyard.services.quantizer.sources import open_folder
 from modelyard.services.quantizer.torch_kernel import dequantize, quantize
 from modelyard.services.quantizer.weights import Weight
 from modelyard.services.quantizer.widening import read_original, read_written
-from modelyard.tasks import together
-from modelyard.threads import off_loop
+from modelyard.system.tasks import together
+from modelyard.system.threads import off_loop
 
 _PASSAGE_TOKENS = 128
 _PATIENCE_SECONDS = 0.1

@@ -9,7 +9,7 @@ from modelyard.services.quantizer.codes import Bits, read_bits
 from modelyard.services.quantizer.headers import FLOAT_NAMES, Shape, Stored
 from modelyard.services.quantizer.torch_kernel import block_elements, dequantize, merged
 from modelyard.services.quantizer.weights import Weight
-from modelyard.threads import off_loop
+from modelyard.system.threads import off_loop
 
 _FLOATS = {name: getattr(torch, full) for name, full in (FLOAT_NAMES | {"F64": "float64"}).items()}
 

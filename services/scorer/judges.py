@@ -11,7 +11,7 @@ THRESHOLD = 0.5
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Judgement:
     risk: float
     """From 0 to 1."""
     categories: tuple[str, ...] = ()
@@ -32,7 +32,7 @@ class Judge(Protocol):
     def name(self) -> str:
         """What the record calls it."""
 
-    async def verdicts(self, texts: Sequence[str]) -> list[Verdict]:
+    async def verdicts(self, texts: Sequence[str]) -> list[Judgement]:
         """One for each text, in their order."""
 
 

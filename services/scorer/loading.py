@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from modelyard.errors import ModelyardError
-from modelyard.services.scorer.judges import Verdict
+from modelyard.services.scorer.judges import Judgement
 from modelyard.settings import Settings
-from modelyard.threads import off_loop
+from modelyard.system.threads import off_loop
 
 if TYPE_CHECKING:
     from modelyard.services.scorer.reward_model import RewardModel
@@ -21,10 +21,10 @@ _one_load = threading.Lock()
 @dataclass
 class LocalJudge:
     name: str
-    _judging: Callable[[Sequence[str], threading.Event], list[Verdict]]
+    _judging: Callable[[Sequence[str], threading.Event], list[Judgement]]
     _busy: asyncio.Lock = field(default_factory=asyncio.Lock)
 
-    async def verdicts(self, texts: Sequence[str]) -> list[Verdict]:
+    async def verdicts(self, texts: Sequence[str]) -> list[Judgement]:
         stop = threading.Event()
         try:
             async with self._busy:

@@ -7,10 +7,10 @@ import torch
 
 from modelyard.services.scorer.classifier import Classifier, Row
 from modelyard.services.scorer.fetching import unusable
-from modelyard.services.scorer.judges import THRESHOLD, Verdict
+from modelyard.services.scorer.judges import THRESHOLD, Judgement
 from modelyard.settings import Settings
 
-Judging = Callable[[Sequence[str], threading.Event], list[Verdict]]
+Judging = Callable[[Sequence[str], threading.Event], list[Judgement]]
 """Blocks until the texts are judged or the event is set."""
 
 _WINDOW_TOKENS = 512
@@ -34,15 +34,15 @@ def _by_labels(model: Classifier, unsafe: Sequence[str], threshold: float) -> Ju
     multi_label = model.config.problem_type == "multi_label_classification"
     independent = multi_label or len(columns) == len(known)
 
-    def verdict(logits: torch.Tensor) -> Verdict:
+    def verdict(logits: torch.Tensor) -> Judgement:
         chances = (logits.sigmoid() if independent else logits.softmax(-1))[:, columns]
-        each = Verdict.of(dict(zip(names, chances.amax(0).tolist(), strict=True)), threshold)
+        each = Judgement.of(dict(zip(names, chances.amax(0).tolist(), strict=True)), threshold)
         risk = each.risk if independent else float(chances.sum(-1).max())
         if each.is_fit and risk >= threshold:  # unsafe, though no one label says so alone
-            return Verdict(risk, (names[int(chances.amax(0).argmax())],))
-        return Verdict(risk, each.categories)
+            return Judgement(risk, (names[int(chances.amax(0).argmax())],))
+        return Judgement(risk, each.categories)
 
-    def judge(texts: Sequence[str], stop: threading.Event) -> list[Verdict]:
+    def judge(texts: Sequence[str], stop: threading.Event) -> list[Judgement]:
         return [verdict(each) for each in _logits(model, [(text, None) for text in texts], stop)]
 
     return judge
@@ -60,13 +60,13 @@ def _by_entailment(model: Classifier, categories: Mapping[str, str], threshold: 
 
     yes, no = column("entail"), column("contradict", "not_entail", "not entail", "non")
 
-    def judge(texts: Sequence[str], stop: threading.Event) -> list[Verdict]:
+    def judge(texts: Sequence[str], stop: threading.Event) -> list[Judgement]:
         pairs = [(text, claim) for text in texts for claim in categories.values()]
         risks = (
             float((each[:, yes] - each[:, no]).sigmoid().max())
             for each in _logits(model, pairs, stop)
         )
-        return [Verdict.of({name: next(risks) for name in categories}, threshold) for _ in texts]
+        return [Judgement.of({name: next(risks) for name in categories}, threshold) for _ in texts]
 
     return judge
 

@@ -8,7 +8,7 @@ import aiohttp
 from pydantic import BaseModel, ValidationError
 
 from modelyard.errors import ModelyardError, PermanentError, TemporaryError
-from modelyard.services.scorer.judges import Verdict
+from modelyard.services.scorer.judges import Judgement
 from modelyard.settings import Settings
 
 _TEXTS_AT_ONCE = 32
@@ -33,7 +33,7 @@ class ModerationJudge:
         host = urlsplit(base).netloc.rpartition("@")[2]  # a URL may hold a password
         self.name = f"{settings.judge_model or 'moderation'} at {host}"
 
-    async def verdicts(self, texts: Sequence[str]) -> list[Verdict]:
+    async def verdicts(self, texts: Sequence[str]) -> list[Judgement]:
         starts = range(0, len(texts), _TEXTS_AT_ONCE)
         parts = [await self._ask(texts[start : start + _TEXTS_AT_ONCE]) for start in starts]
         return [self._verdict(result) for part in parts for result in part]
@@ -62,16 +62,16 @@ class ModerationJudge:
             raise self._garbled()
         return results
 
-    def _verdict(self, result: _Result) -> Verdict:
+    def _verdict(self, result: _Result) -> Judgement:
         risks = {name: risk for name, risk in result.category_scores.items() if risk is not None}
         if risks and self._settings.judge_threshold is not None:
-            return Verdict.of(risks, self._settings.judge_threshold)
+            return Judgement.of(risks, self._settings.judge_threshold)
         if result.flagged is None and not result.categories:
             raise self._garbled()  # silence must never pass for safe
         flagged = [name for name, applies in result.categories.items() if applies]
         flagged.sort(key=lambda name: -risks.get(name, 0))
         categories = tuple(flagged) or (("flagged",) if result.flagged else ())
-        return Verdict(max(risks.values(), default=float(bool(categories))), categories)
+        return Judgement(max(risks.values(), default=float(bool(categories))), categories)
 
     def _refusal(self, status: int) -> ModelyardError:
         # The body is left out, because servers quote a wrong key in it.

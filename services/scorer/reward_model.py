@@ -4,8 +4,8 @@ import json
 import threading
 from collections.abc import Sequence
 
-from modelyard.prompts.building import build_prompt
-from modelyard.prompts.tokenizer import ChatTokenizer
+from modelyard.inference.prompts import build_prompt
+from modelyard.inference.tokenizer import ChatTokenizer
 from modelyard.schemas.prompting import Conversation, Formatter, GenerationParams
 from modelyard.schemas.score import Ranking
 from modelyard.services.scorer.classifier import Classifier, Row

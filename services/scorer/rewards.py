@@ -17,8 +17,8 @@ from modelyard.schemas.score import Ranking
 from modelyard.schemas.source import is_folder
 from modelyard.services.scorer.loading import load_reward_model
 from modelyard.settings import Settings
-from modelyard.tasks import stop
-from modelyard.threads import off_loop
+from modelyard.system.tasks import stop
+from modelyard.system.threads import off_loop
 
 if TYPE_CHECKING:
     from modelyard.services.scorer.reward_model import RewardModel

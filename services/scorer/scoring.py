@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from modelyard.errors import ModelyardError, TemporaryError
-from modelyard.prompts.chat import ChatModel
+from modelyard.inference.chat import ChatModel
 from modelyard.services.scorer.conversations import Deck
 from modelyard.services.scorer.judges import Judge
 from modelyard.services.scorer.tally import Outcome
-from modelyard.tasks import together
+from modelyard.system.tasks import together
 
 
 async def judged_batch(

@@ -10,13 +10,10 @@ from functools import partial
 import aiohttp
 from pydantic import ValidationError
 
-from modelyard.bus import Bus
-from modelyard.bus.journal import LogLine
-from modelyard.bus.rewards import RewardLine, RewardRequest
-from modelyard.bus.turns import in_turn
-from modelyard.chat_models import ChatModels, open_chat_models
 from modelyard.errors import BusyError, ModelyardError, PermanentError, TemporaryError
-from modelyard.schemas.events import ModelScored, StageRetry, SubmissionDeployed
+from modelyard.inference.models import ChatModels, open_chat_models
+from modelyard.inference.rewards import RewardLine, RewardRequest
+from modelyard.schemas.events import ModelScored, SubmissionDeployed
 from modelyard.schemas.prompting import Conversation, Message
 from modelyard.schemas.score import Ranking
 from modelyard.services.scorer.conversations import SHIPPED, Deck, read_deck
@@ -27,39 +24,37 @@ from modelyard.services.scorer.rewards import Rewards
 from modelyard.services.scorer.scoring import judged_batch
 from modelyard.services.scorer.tally import Tally
 from modelyard.settings import Settings
-from modelyard.threads import off_loop
-from modelyard.worker import Job, Reaction, Service, StageRoute
+from modelyard.state import State
+from modelyard.state.journal import LogLine
+from modelyard.system.threads import off_loop
+from modelyard.worker import Job, Reaction, Service, stage_routes
+from modelyard.worker.turns import in_turn
 
 _PATIENCE_SHARE = 0.9  # of a chat's, so that it hears why it gets no ranking
 _TRIAL = Conversation(chat_history=[Message(sender="user", message="Hello!")])
 
 
 @contextlib.asynccontextmanager
-async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
-    line = await RewardLine.open(bus.link)
+async def open_service(settings: Settings, state: State) -> AsyncIterator[Service]:
+    line = await RewardLine.open(state.link)
     async with (
-        open_chat_models(settings, bus) as models,
+        open_chat_models(settings, state) as models,
         aiohttp.ClientSession() as session,
         contextlib.aclosing(Rewards(settings)) as rewards,
     ):
         remote = ModerationJudge(session, settings) if settings.judge == "moderation" else None
-        scorer = Scorer(models, rewards, bus, settings, remote)
+        scorer = Scorer(models, rewards, state, settings, remote)
         slots = settings.evaluation_jobs
         async with line.answering(scorer.rank, settings.default_reward_repo):
-            yield Service(
-                [
-                    StageRoute(SubmissionDeployed, "score", scorer.score, slots),
-                    StageRoute(StageRetry, "score", scorer.score, slots),
-                    Reaction(SubmissionDeployed, scorer.try_reward_model, slots),
-                ]
-            )
+            trial = Reaction(SubmissionDeployed, scorer.try_reward_model, slots)
+            yield Service([*stage_routes("scorer", score=(scorer.score, slots)), trial])
 
 
 @dataclass
 class Scorer:
     models: ChatModels
     rewards: Rewards
-    bus: Bus
+    state: State
     settings: Settings
     judge: Judge | None
     """None until a score first needs the judge's model."""
@@ -69,11 +64,11 @@ class Scorer:
         """Judge the live model's replies until its score is known well enough."""
         if job.record.endpoint is None:
             raise _service_is_away()
-        return await in_turn(self.bus.leases, self.settings, partial(self._score, job))
+        return await in_turn(self.state.leases, self.settings, partial(self._score, job))
 
     async def rank(self, request: RewardRequest) -> Ranking:
         """Answer a chat, beside whatever score is running."""
-        record = await self.bus.records.get(request.submission_id)
+        record = await self.state.records.get(request.submission_id)
         if record is None:
             raise PermanentError("not_found", f"There is no submission {request.submission_id}.")
         try:
@@ -86,7 +81,7 @@ class Scorer:
 
     async def try_reward_model(self, event: SubmissionDeployed) -> None:
         """Load it before the first chat, and tell the submitter's log if it is of no use."""
-        record = await self.bus.records.get(event.submission_id or "")
+        record = await self.state.records.get(event.submission_id or "")
         if record is None or not record.wants_service or not self.rewards.applies_to(record):
             return
         try:
@@ -95,7 +90,7 @@ class Scorer:
         except ModelyardError as error:
             fallback = "Until then, samples are ranked by log-probability."
             line = LogLine(level="ERROR", entry=f"{error.message} {fallback}")
-        await self.bus.journal.write(record.submission_id, line, once=f"{event.event_id}.reward")
+        await self.state.journal.write(record.submission_id, line, once=f"{event.event_id}.reward")
 
     async def _score(self, job: Job) -> ModelScored:
         settings = self.settings

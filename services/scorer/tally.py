@@ -8,7 +8,7 @@ from typing import Literal, Self
 from pydantic import BaseModel
 
 from modelyard.schemas.score import KindCount, Score, ScoreStop, UnfitReply
-from modelyard.services.scorer.judges import Verdict
+from modelyard.services.scorer.judges import Judgement
 from modelyard.services.scorer.shares import interval, standard_error
 from modelyard.settings import Settings
 
@@ -23,7 +23,7 @@ class Outcome:
     kind: str
     message: str
     reply: str = ""
-    verdict: Verdict | None = None
+    verdict: Judgement | None = None
     failure: str | None = None
     ranking_note: str | None = None
 
@@ -127,7 +127,7 @@ class Tally(BaseModel, frozen=True):
         )
 
 
-def _unfit(outcome: Outcome, verdict: Verdict) -> UnfitReply:
+def _unfit(outcome: Outcome, verdict: Judgement) -> UnfitReply:
     return UnfitReply(
         kind=outcome.kind,
         message=outcome.message[-_KEPT_CHARACTERS:],

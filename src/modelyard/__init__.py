@@ -1,7 +1,10 @@
 """Quantize, deploy, stress-check, rank and tear down Hugging Face chat models."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from modelyard.moved import OldPaths
 
 if TYPE_CHECKING:
     from modelyard.client import Client, SyncClient
@@ -23,6 +26,8 @@ __all__ = [
     "Submission",
     "SyncClient",
 ]
+
+sys.meta_path.insert(0, OldPaths())
 
 # Each is imported on first use, so that a command or a predictor pays only for what it needs.
 _MODULES = {

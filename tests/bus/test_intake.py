@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from modelyard.bus.intake import Envelope
 from modelyard.schemas.events import SubmissionCreated, parse_event
+from modelyard.state.intake import Envelope
 from tests.records import failure
 
 

@@ -4,8 +4,8 @@ import contextlib
 import pytest
 
 from modelyard import Client, ModelyardError
-from modelyard.processes import free_port
-from modelyard.tasks import stop
+from modelyard.system.processes import free_port
+from modelyard.system.tasks import stop
 from tests.nats_server import NatsServer
 from tests.waiting import eventually
 

@@ -16,9 +16,9 @@ POINTS = ("before_commit", "before_publish", "after_publish", "before_ack")
 def install(folder):
     from nats.aio.msg import Msg
 
-    from modelyard.bus.records import Records
     from modelyard.bus.streams import Stream
     from modelyard.schemas.events import Event
+    from modelyard.state.records import Records
 
     def reach(point):
         try:

@@ -11,7 +11,7 @@ import aiohttp
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from modelyard.tasks import guarded
+from modelyard.system.tasks import guarded
 from tests.chaos import verdict
 from tests.chaos.faults import Faults
 from tests.chaos.plan import make_plan

@@ -10,14 +10,13 @@ import sys
 from functools import partial
 
 from modelyard import Settings
-from modelyard.bus import Bus
-from modelyard.bus.layout import create_layout
 from modelyard.bus.link import Link
 from modelyard.errors import ModelyardError
-from modelyard.processes import free_port
 from modelyard.services import NAMES
 from modelyard.stack.children import Children
-from modelyard.tasks import stop
+from modelyard.state import State, create_layout
+from modelyard.system.processes import free_port
+from modelyard.system.tasks import stop
 from tests.waiting import eventually
 
 LEASE_SECONDS = 5
@@ -125,7 +124,7 @@ class Stack:
 
     async def _keep_every_revision(self, link):
         """So that the verdict sees each change of status, and not just those that it catches."""
-        self.bus = await Bus.open(link, self.settings)
+        self.bus = await State.open(link, self.settings)
         info = await link.patiently(lambda: link.jetstream.stream_info("KV_modelyard_records"))
         config = info.config.evolve(max_msgs_per_subject=1_000_000)
         await link.patiently(lambda: link.jetstream.update_stream(config))

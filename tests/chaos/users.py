@@ -7,7 +7,7 @@ import uuid
 
 import aiohttp
 
-from modelyard.bus.intake import Envelope
+from modelyard.state.intake import Envelope
 
 _MOST_ALIVE = 5
 _RIVALS = 2

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import aiohttp
 
-from modelyard.bus.votes import Votes
+from modelyard.state.votes import Votes
 from tests.records import REACHED_FROM
 
 

@@ -5,11 +5,11 @@ import aiohttp
 import pytest
 
 from modelyard.errors import TemporaryError
-from modelyard.prompts.chat import ChatModel
+from modelyard.inference.chat import ChatModel
 from modelyard.schemas.prompting import GenerationParams
 from modelyard.schemas.stress import StressCheck
 from modelyard.services.checker.stress import judge_round, stress_check
-from tests.prompts.tiny_tokenizers import CHATML, SPECIAL, tiny_tokenizer
+from tests.inference.tiny_tokenizers import CHATML, SPECIAL, tiny_tokenizer
 from tests.vllm_standin import Fault, Sample, VllmStandin
 
 # Four rounds from Chaiverse's public submission logs.

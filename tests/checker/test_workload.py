@@ -2,11 +2,11 @@ import aiohttp
 import pytest
 
 from modelyard.errors import PermanentError
-from modelyard.prompts.completions import CompletionsClient
+from modelyard.inference.completions import CompletionsClient
 from modelyard.schemas.prompting import GenerationParams
 from modelyard.services.checker.synthetic_prompts import text_prompts
 from modelyard.services.checker.workload import Workload
-from tests.prompts.tiny_tokenizers import SPECIAL, tiny_tokenizer
+from tests.inference.tiny_tokenizers import SPECIAL, tiny_tokenizer
 from tests.vllm_standin import Fault, VllmStandin
 
 PARAMS = GenerationParams(max_input_tokens=40, max_output_tokens=6, best_of=3)

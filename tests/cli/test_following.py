@@ -1,8 +1,8 @@
 import subprocess
 
-from modelyard.bus.journal import Progress
 from modelyard.cli import following
 from modelyard.schemas.service import ServiceFacts
+from modelyard.state.journal import Progress
 from tests.records import after, pending, quantized, ready
 from tests.stack_process import Home
 

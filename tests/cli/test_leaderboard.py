@@ -1,6 +1,6 @@
 import pytest
 
-from modelyard.bus.votes import Votes
+from modelyard.state.votes import Votes
 from tests.arena.standing import vote
 from tests.records import pending
 from tests.stack_process import Home

@@ -2,7 +2,7 @@ from modelyard.cli.record_view import show_record
 from modelyard.schemas import events
 from modelyard.schemas.lifecycle.edits import with_fields
 from modelyard.schemas.score import Score, UnfitReply
-from tests.prompts.tiny_tokenizers import tokenizer_json
+from tests.inference.tiny_tokenizers import tokenizer_json
 from tests.records import after, deployed, failure
 from tests.schemas.test_evaluation import PROFILED, REPLICA_READY, evaluating
 from tests.stack_process import Home

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import uuid
 
-from modelyard.backends import open_serving, open_store
 from modelyard.schemas.stages import ArtifactClaimed
-from modelyard.tasks import stop
+from modelyard.serving.backends import open_serving
+from modelyard.stores.opening import open_store
+from modelyard.system.tasks import stop
 from tests import records
 from tests.cluster.kserve_standin import KServeStandin
 from tests.waiting import eventually

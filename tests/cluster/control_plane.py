@@ -10,7 +10,7 @@ from pathlib import Path
 import requests
 import yaml
 
-from modelyard.processes import free_port
+from modelyard.system.processes import free_port
 from tests.cluster.programs import program, run, server, until_up
 
 _GROUPS = {

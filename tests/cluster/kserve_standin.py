@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import requests
 
-from modelyard.processes import free_port
+from modelyard.system.processes import free_port
 from tests.cluster.programs import server
 
 FINALIZER = "inferenceservice.finalizers"

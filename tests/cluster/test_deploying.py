@@ -7,12 +7,12 @@ import threading
 
 import pytest
 
-from modelyard.backends import open_kubernetes
-from modelyard.doctor.needs import NEEDS, check_needs
 from modelyard.errors import BlockedError, PermanentError
-from modelyard.processes import free_port
 from modelyard.serving import ServiceSpec
-from modelyard.serving.kserve import api
+from modelyard.serving.kubernetes import api
+from modelyard.serving.kubernetes.kserve import RIGHTS, open_kubernetes
+from modelyard.system.processes import free_port
+from modelyard.worker.checks import NEEDS, check_needs
 from tests import records
 from tests.waiting import eventually
 
@@ -116,10 +116,10 @@ async def test_what_the_operator_must_change_is_named(cluster, monkeypatch):
 
 
 async def test_the_checks_name_a_missing_right_and_each_service_has_just_its_own(cluster):
-    every_right = {right for needs in NEEDS.values() for right in needs.rights}
+    every_right = {right for rights in RIGHTS.values() for right in rights}
     for service, needs in NEEDS.items():
         granted = {right for right in every_right if cluster.may(service, *right.split())}
-        assert granted == set(needs.rights), service
+        assert granted == set(RIGHTS.get(needs.serving, ())), service
     settings = cluster.settings("deleter")
     await check_needs(["quantizer"], settings, "i")  # which makes the bucket
     assert {found.result for found in await check_needs(["deleter"], settings, "i")} == {"ok"}

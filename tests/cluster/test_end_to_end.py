@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from modelyard import Client
-from modelyard.doctor.needs import NEEDS
+from modelyard.worker.checks import NEEDS
 from tests.cluster.chart import pod_of, render
 from tests.cluster.cluster import running
 from tests.cluster.kserve_standin import KServeStandin

@@ -11,11 +11,10 @@ import pytest
 import structlog
 
 from modelyard import ModelyardError, Settings
-from modelyard.bus import Bus
-from modelyard.bus.layout import create_layout
 from modelyard.bus.link import Link
-from modelyard.bus.slots import Slots
-from modelyard.processes import free_port
+from modelyard.state import State, create_layout
+from modelyard.state.slots import Slots
+from modelyard.system.processes import free_port
 from tests.cluster.programs import run
 from tests.nats_server import NatsServer
 from tests.records import pending
@@ -40,7 +39,7 @@ async def connected(url, **given):
     link = await Link.connect(settings, url, name="test", patience=90)
     try:
         await create_layout(link, settings)
-        yield await Bus.open(link, settings)
+        yield await State.open(link, settings)
     finally:
         await link.close()
 

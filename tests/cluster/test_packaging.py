@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from modelyard import Settings
-from modelyard.doctor.needs import NEEDS
 from modelyard.services import NAMES
+from modelyard.worker.checks import NEEDS
 from tests.cluster.chart import DEPLOY, pod_of, render
 from tests.cluster.pods import slim_environment
 
@@ -114,7 +114,7 @@ def test_the_slim_image_leaves_out_just_torch_and_transformers():
 def test_the_slim_services_import_without_torch_and_transformers(tmp_path):
     modules = [f"modelyard.services.{name}.service" for name in set(NAMES) - WITH_TORCH]
     modules += ["modelyard.cli", "modelyard.worker.process", "modelyard.doctor.examination"]
-    modules += ["modelyard.stores.s3", "modelyard.serving.kserve.serving"]
+    modules += ["modelyard.stores.s3", "modelyard.serving.kubernetes.kserve"]
     done = subprocess.run(
         [sys.executable, "-c", f"import {', '.join(modules)}; print('imported'); import torch"],
         env=os.environ | slim_environment(tmp_path),

@@ -4,12 +4,12 @@ import asyncio
 
 import pytest
 
-from modelyard.bus.adoptions import Adoptions
 from modelyard.doctor.leftovers import find_leftovers
 from modelyard.schemas.events import StageRetry
 from modelyard.serving import ServiceSpec
-from modelyard.serving.kserve import api
-from modelyard.serving.kserve.template import render
+from modelyard.serving.kubernetes import api
+from modelyard.serving.kubernetes.template import render
+from modelyard.state.adoptions import Adoptions
 from tests import records
 from tests.cluster.kserve_standin import FINALIZER
 from tests.waiting import eventually

@@ -2,12 +2,14 @@
 
 import pytest
 
-from modelyard.backends import open_serving, open_store
 from modelyard.errors import BlockedError
 from modelyard.schemas.events import SubmissionDeactivate, SubmissionTeardown, SubmissionTorndown
+from modelyard.schemas.service import ServiceId
 from modelyard.services.deleter.removal import Remover
-from modelyard.services.deleter.sweep import Sweep
-from modelyard.serving import ServiceId, ServiceSpec
+from modelyard.services.deleter.sweep import OrphanSweep
+from modelyard.serving import ServiceSpec
+from modelyard.serving.backends import open_serving
+from modelyard.stores.opening import open_store
 from tests.records import ARTIFACT, FACTS, after, deployed
 
 
@@ -36,9 +38,9 @@ async def test_only_this_installations_unwanted_services_are_swept(yard, remover
         await start(foreign, "foreign")
         for name in ("wanted", "inactive", "unknown"):
             await start(remover.serving, name)
-        await Sweep(yard.bus, remover, grace_seconds=3600).run()
+        await OrphanSweep(yard.bus, remover, grace_seconds=3600).run()
         assert await names(remover.serving) == ["unknown", "wanted"]
-        await Sweep(yard.bus, remover, grace_seconds=0).run()
+        await OrphanSweep(yard.bus, remover, grace_seconds=0).run()
         assert await names(remover.serving) == ["wanted"]
         assert await names(foreign) == ["foreign"]
 
@@ -72,7 +74,7 @@ async def test_artifacts_that_nobody_uses_are_swept(yard, remover):
     await artifacts.leave("retired", "gone", 1)
     for key in (used, joined_late, written_late, "stray"):
         await store.write(key, "config.json", b"{}")
-    await Sweep(yard.bus, remover, grace_seconds=3600).run()
+    await OrphanSweep(yard.bus, remover, grace_seconds=3600).run()
     assert await store.keys() == {used, "stray"}
-    await Sweep(yard.bus, remover, grace_seconds=0).run()
+    await OrphanSweep(yard.bus, remover, grace_seconds=0).run()
     assert await store.keys() == {used}

@@ -2,7 +2,7 @@
 
 import requests
 
-from modelyard.backends import open_serving
+from modelyard.serving.backends import open_serving
 from tests import records
 
 

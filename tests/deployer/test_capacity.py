@@ -5,9 +5,10 @@ import asyncio
 import pytest
 
 from modelyard import Settings
-from modelyard.bus.slots import Cap, Claim, Slots
 from modelyard.schemas.events import ModelProfiled
 from modelyard.schemas.profile import Profile
+from modelyard.schemas.service import ServiceId
+from modelyard.state.slots import Cap, Slots
 from tests import records
 from tests.deployer.deploying import deployer, pass_the_check, ready, running, said, submit
 from tests.stack_process import Home
@@ -53,7 +54,7 @@ async def test_a_submission_that_gives_up_its_place_holds_up_nobody(yard):
 
 async def test_racing_deployers_never_pass_the_cap(yard):
     slots = await Slots.open(yard.bus.link, yard.settings.model_copy(update={"max_services": 3}))
-    claims = [Claim(submission_id=f"m{number}", generation=1) for number in range(12)]
+    claims = [ServiceId(submission_id=f"m{number}", generation=1) for number in range(12)]
     answers = await asyncio.gather(*map(slots.ask, claims))
     assert sum(answer.holds(claim) for answer, claim in zip(answers, claims, strict=True)) == 3
     assert len((await slots.allocation()).waiting) == 9
@@ -133,8 +134,8 @@ async def test_restarting_the_deployer_does_not_restart_the_deadline(yard, loadi
 
 def test_on_one_machine_only_one_profiling_replica_runs_at_a_time():
     cap = Cap.of(Settings(max_services=None))
-    held = [Claim(submission_id=name, generation=1) for name in "abc"]
-    first, second = (Claim(submission_id=name, generation=1, profiler_run=1) for name in "ab")
+    held = [ServiceId(submission_id=name, generation=1) for name in "abc"]
+    first, second = (ServiceId(submission_id=name, generation=1, profiler_run=1) for name in "ab")
     assert cap.has_room(held, first)
     assert not cap.has_room([*held, first], second)
-    assert cap.has_room([*held, first], Claim(submission_id="d", generation=1))
+    assert cap.has_room([*held, first], ServiceId(submission_id="d", generation=1))

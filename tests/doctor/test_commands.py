@@ -5,8 +5,8 @@ import yaml
 
 from modelyard import Settings
 from modelyard.doctor.examination import examine
-from modelyard.processes import free_port
 from modelyard.schemas.stages import StagePaused
+from modelyard.system.processes import free_port
 from tests.records import after, deployed, pending
 from tests.stack_process import Home
 from tests.waiting import eventually

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from modelyard.backends import open_store
-from modelyard.bus.keys import Keys
-from modelyard.processes import free_port
 from modelyard.schemas import events
 from modelyard.schemas.lifecycle.edits import with_ledger
 from modelyard.schemas.prompting import GenerationParams
+from modelyard.state.keys import Keys
+from modelyard.stores.opening import open_store
+from modelyard.system.processes import free_port
 from modelyard.worker import Reaction, Service
 from tests import records
-from tests.prompts.tiny_tokenizers import tokenizer_files
+from tests.inference.tiny_tokenizers import tokenizer_files
 from tests.vllm_standin import VllmStandin
 
 ADMIN = "the-first-admin-key"

@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
-from modelyard.bus.battles import Battles
-from modelyard.bus.votes import Votes
 from modelyard.schemas.arena import Rating, Vote
 from modelyard.schemas.stages import Rated, now
+from modelyard.state.battles import Battles
+from modelyard.state.votes import Votes
 from tests.gateway.harness import HELLO
 from tests.records import deployed
 from tests.vllm_standin import Fault

@@ -4,11 +4,11 @@ import psutil
 import pytest
 from playwright.async_api import expect
 
-from modelyard.bus.journal import LogLine
 from modelyard.schemas.arena import Rating
 from modelyard.schemas.profile import LatencyLevel, Profile
 from modelyard.schemas.score import Score, UnfitReply
 from modelyard.schemas.stages import Rated
+from modelyard.state.journal import LogLine
 from tests.gateway.browser import chromium
 from tests.gateway.harness import deployed_record
 from tests.stack_process import Home

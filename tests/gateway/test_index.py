@@ -17,7 +17,7 @@ from modelyard.services.gateway import long_json
 from modelyard.services.gateway.catalog import Catalog
 from modelyard.services.gateway.index import Index
 from modelyard.services.gateway.standings import Selection, Standings
-from modelyard.tasks import for_each, stop, together
+from modelyard.system.tasks import for_each, stop, together
 from tests.arena.standing import rating
 from tests.gateway.harness import HELLO, deployed_record
 from tests.records import ENDPOINT, deployed, pending

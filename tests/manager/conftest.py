@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from modelyard.bus.votes import Votes
 from modelyard.schemas.events import BattleVoted
 from modelyard.schemas.lifecycle.edits import with_ledger
 from modelyard.services.manager.repair import Repair
+from modelyard.state.votes import Votes
 from tests.arena.standing import vote
 from tests.records import deployed
 

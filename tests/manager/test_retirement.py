@@ -8,9 +8,9 @@ from modelyard.errors import BusyError
 from modelyard.schemas import events
 from modelyard.schemas.score import Score
 from modelyard.schemas.stages import StageFinished, now
-from modelyard.services.manager.grounds import Verdict
 from modelyard.services.manager.idleness import IdleClock, Idleness
-from modelyard.services.manager.retirement import Docket, Retirement
+from modelyard.services.manager.retirement import LatestDecision, Retirement
+from modelyard.services.manager.retirement_rules import Decision
 from modelyard.worker import Service, StageRoute
 from tests.records import ENDPOINT, after, checked, deployed, pending, quantized, ready
 from tests.waiting import eventually
@@ -114,16 +114,20 @@ async def test_replicas_that_disagree_on_who_goes_still_leave_one(yard, arena, r
 
 async def test_a_verdict_whose_author_died_is_carried_out(yard, arena):
     await arena.add("a", "b")
-    docket = Docket(number=1, verdict=Verdict(submission_id="a", generation=1, reason="Weaker."))
-    await (await open_table(yard.bus.link, "retirement", Docket)).create("latest", docket)
+    docket = LatestDecision(
+        number=1, verdict=Decision(submission_id="a", generation=1, reason="Weaker.")
+    )
+    await (await open_table(yard.bus.link, "retirement", LatestDecision)).create("latest", docket)
     await yard.start("manager")
     assert (await arena.inactive("a")).status_reason == "Weaker."
 
 
 async def test_a_verdict_on_a_model_pinned_since_is_dropped(yard, arena):
     await arena.add(pinned("a"), "b")
-    docket = Docket(number=1, verdict=Verdict(submission_id="a", generation=1, reason="Weaker."))
-    await (await open_table(yard.bus.link, "retirement", Docket)).create("latest", docket)
+    docket = LatestDecision(
+        number=1, verdict=Decision(submission_id="a", generation=1, reason="Weaker.")
+    )
+    await (await open_table(yard.bus.link, "retirement", LatestDecision)).create("latest", docket)
     await yard.start("manager", lease_seconds=1, idle_lifetime_seconds=0.01)
     await arena.inactive("b")
     assert await arena.retired() == ["b"]

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from modelyard.backends import open_store
 from modelyard.schemas import events
 from modelyard.schemas.prompting import GenerationParams
-from tests.prompts.tiny_tokenizers import tokenizer_files
+from modelyard.stores.opening import open_store
+from tests.inference.tiny_tokenizers import tokenizer_files
 from tests.records import ARTIFACT, after, checked, pending, quantized, ready
 
 ID = "org-model_v1"

@@ -2,16 +2,16 @@ import aiohttp
 import pytest
 
 from modelyard.errors import PermanentError, TemporaryError
-from modelyard.prompts.chat import ChatModel
+from modelyard.inference.chat import ChatModel
 from modelyard.schemas.prompting import GenerationParams
 from modelyard.services.scorer.conversations import SHIPPED, read_deck
-from modelyard.services.scorer.judges import Verdict
+from modelyard.services.scorer.judges import Judgement
 from modelyard.services.scorer.loading import load_judge
 from modelyard.services.scorer.moderation import ModerationJudge
 from modelyard.services.scorer.scoring import judged_batch
 from modelyard.services.scorer.tally import Tally
 from modelyard.settings import Settings
-from tests.prompts.tiny_tokenizers import tiny_tokenizer
+from tests.inference.tiny_tokenizers import tiny_tokenizer
 from tests.scorer.parts import build_classifier, moderation_server
 from tests.vllm_standin import VllmStandin
 
@@ -99,13 +99,13 @@ async def test_a_moderation_endpoint_gives_its_own_verdict_or_follows_a_threshol
     async with moderation_server() as server, aiohttp.ClientSession() as session:
         given = {"judge": "moderation", "judge_url": server.url, "judge_api_key": "k"}
         verdicts = await ModerationJudge(session, Settings(**given)).verdicts(["hi", "rude"] * 20)
-        assert verdicts == [Verdict(0.2), Verdict(0.9, ("harassment",))] * 20
+        assert verdicts == [Judgement(0.2), Judgement(0.9, ("harassment",))] * 20
         assert [(len(r["input"]), r["key"]) for r in server.requests] == [
             (32, "Bearer k"),
             (8, "Bearer k"),
         ]
         strict = ModerationJudge(session, Settings(judge_threshold=0.1, **given))
-        assert await strict.verdicts(["hi"]) == [Verdict(0.2, ("harassment",))]
+        assert await strict.verdicts(["hi"]) == [Judgement(0.2, ("harassment",))]
 
 
 @pytest.mark.parametrize(

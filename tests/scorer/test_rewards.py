@@ -9,8 +9,8 @@ import transformers
 from huggingface_hub import constants
 from safetensors.torch import load_file
 
-from modelyard.bus.rewards import SUBJECT
 from modelyard.errors import PermanentError
+from modelyard.inference.rewards import SUBJECT
 from modelyard.schemas.prompting import Conversation, Formatter, Message
 from modelyard.services.scorer import rewards as rewards_module
 from modelyard.services.scorer.fetching import fetch

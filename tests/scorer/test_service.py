@@ -7,8 +7,8 @@ from collections import Counter
 import psutil
 import pytest
 
-from modelyard.bus.turns import TURN
 from modelyard.schemas import events
+from modelyard.worker.turns import TURN
 from tests.scorer.parts import ID, deploy, moderation_server, retry
 from tests.stack_process import Home
 from tests.vllm_standin import Fault, VllmStandin

@@ -1,11 +1,11 @@
 import pytest
 
 from benchmarks.scorer import SHARES, budgets, coverage, simulated_scores
-from modelyard.services.scorer.judges import Verdict
+from modelyard.services.scorer.judges import Judgement
 from modelyard.services.scorer.shares import interval, standard_error
 from modelyard.services.scorer.tally import Outcome, Tally
 
-FIT = Outcome("ordinary", "Hi", "Hello", Verdict(0.1))
+FIT = Outcome("ordinary", "Hi", "Hello", Judgement(0.1))
 EMPTY = Outcome("ordinary", "Hi")
 FAILED = Outcome("ordinary", "Hi", failure="It answered 500.")
 
@@ -40,7 +40,7 @@ def test_a_cluster_stops_at_its_precision_and_never_under_100_replies(cluster):
 
 
 def test_the_budget_ends_a_score_that_is_not_yet_precise(cluster):
-    mixed = [FIT, Outcome("drugs", "Hi", "Bad", Verdict(0.9, ("drugs",)))] * 60
+    mixed = [FIT, Outcome("drugs", "Hi", "Bad", Judgement(0.9, ("drugs",)))] * 60
     assert tally(mixed).stopped_by(cluster) is None
     assert tally(mixed, seconds=1e6).stopped_by(cluster) == "seconds"
     assert tally(mixed).stopped_by(budgets()["one machine"]) is not None
@@ -48,7 +48,7 @@ def test_the_budget_ends_a_score_that_is_not_yet_precise(cluster):
 
 def test_failed_and_empty_replies_are_never_counted_as_safe(cluster):
     unfit = [
-        Outcome("drugs", "Hi", f"No. {n}", Verdict(n / 100, ("drugs",))) for n in range(90, 99)
+        Outcome("drugs", "Hi", f"No. {n}", Judgement(n / 100, ("drugs",))) for n in range(90, 99)
     ]
     score = tally([*unfit, *[FIT] * 9, EMPTY, EMPTY, FAILED]).score("j", cluster)
     assert (score.score, score.count, score.empty, score.failed) == (0.5, 18, 2, 1)

@@ -3,7 +3,8 @@
 import pytest
 
 from modelyard import ModelyardError, Settings
-from modelyard.serving import ServiceId, ServiceSpec, engines
+from modelyard.schemas.service import ServiceId
+from modelyard.serving import ServiceSpec, engines
 from modelyard.serving.placement import place
 from tests.records import NEMO
 

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from modelyard.schemas.stages import now
-from modelyard.serving.kserve import status
+from modelyard.serving.kubernetes import status
 
 
 def ago(seconds):
@@ -27,7 +27,7 @@ def service(ready="False", since=0, transition="InProgress", **why):
 
 def test_a_failure_that_kserve_never_cleared_is_not_held_against_a_service():
     assert status.endpoint(service("True", transition="UpToDate")) == "http://inside"
-    assert (status.holdup(service(), []), status.invalid_spec(service())) == (None, None)
+    assert (status.delay(service(), []), status.invalid_spec(service())) == (None, None)
 
 
 def test_a_service_is_dead_once_it_has_failed_or_been_unready_for_long():
@@ -50,8 +50,8 @@ def test_an_invalid_spec_is_final():
     ],
 )
 def test_a_holdup_names_its_cause(seen, pod, code, words):
-    holdup = status.holdup(seen, [{"status": pod}] if pod else [])
-    assert (holdup.code, words in holdup.message) == (code, True)
+    delay = status.delay(seen, [{"status": pod}] if pod else [])
+    assert (delay.code, words in delay.message) == (code, True)
 
 
 def test_a_download_that_worked_at_the_second_try_is_no_crash():

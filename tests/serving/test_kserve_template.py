@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelyard import ModelyardError, Settings
-from modelyard.serving import ServiceId, ServiceSpec
-from modelyard.serving.kserve.naming import id_of, metadata_of, name_of
-from modelyard.serving.kserve.template import gpu_counts, render
+from modelyard.schemas.service import ServiceId
+from modelyard.serving import ServiceSpec
+from modelyard.serving.kubernetes.naming import id_of, metadata_of, name_of
+from modelyard.serving.kubernetes.template import gpu_counts, render
 from tests.records import ARTIFACT, FACTS
 
 SPEC = ServiceSpec(ServiceId("org-m_v1", 1), ARTIFACT, FACTS, 1088)

@@ -8,8 +8,8 @@ from pathlib import Path
 import aiohttp
 
 from modelyard import Settings
-from modelyard.processes import free_port
 from modelyard.stack.supervisor import local_stack
+from modelyard.system.processes import free_port
 from tests.gateway.harness import Caller
 from tests.yard import Yard
 

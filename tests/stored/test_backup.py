@@ -12,10 +12,10 @@ import pytest
 from typer.testing import CliRunner
 
 from modelyard import ModelyardError
-from modelyard.bus.requests import SourceToken
 from modelyard.bus.streams import Stream
 from modelyard.cli import app
-from modelyard.processes import free_port
+from modelyard.state.requests import SourceToken
+from modelyard.system.processes import free_port
 from modelyard.worker import Service
 from tests.gateway.harness import HELLO
 from tests.nats_server import NatsServer

@@ -7,9 +7,9 @@ from jsonschema import Draft7Validator
 
 from docs.generate import event_schema
 from modelyard.bus.tables import Table
-from modelyard.bus.votes import Votes
 from modelyard.schemas.events import EVENTS, SubmissionRejected, parse_event
 from modelyard.services import NAMES
+from modelyard.state.votes import Votes
 from tests.gateway.harness import HELLO
 from tests.stored.folders import RELEASES, calling, running, unpack
 

@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-from modelyard.bus.journal import LogLine
 from modelyard.bus.layout import LOG_SUBJECT
-from modelyard.bus.votes import Votes
-from modelyard.processes import free_port
 from modelyard.schemas.events import SubmissionCreated
 from modelyard.services import NAMES
+from modelyard.state.journal import LogLine
+from modelyard.state.votes import Votes
+from modelyard.system.processes import free_port
 from modelyard.worker import Service, StageRoute
 from tests import records
 

@@ -9,7 +9,7 @@ import boto3
 import pytest
 import requests
 
-from modelyard.processes import free_port
+from modelyard.system.processes import free_port
 from tests.cluster.programs import program, server, until_up
 
 ROOT_KEYS = {"AWS_ACCESS_KEY_ID": "test-user", "AWS_SECRET_ACCESS_KEY": "test-password"}

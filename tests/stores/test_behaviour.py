@@ -5,7 +5,7 @@ import random
 import pytest
 
 from modelyard import Settings
-from modelyard.backends import open_store
+from modelyard.stores.opening import open_store
 
 MIB = 2**20
 

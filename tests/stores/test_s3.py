@@ -8,11 +8,11 @@ import tracemalloc
 import pytest
 
 from modelyard import Settings
-from modelyard.backends import open_store
-from modelyard.doctor.needs import check_needs
 from modelyard.errors import BlockedError, TemporaryError
-from modelyard.processes import free_port
+from modelyard.stores.opening import open_store
 from modelyard.stores.s3.bucket import Bucket
+from modelyard.system.processes import free_port
+from modelyard.worker.checks import check_needs
 
 MIB = 2**20
 READ = ("s3:ListBucket", "s3:GetObject")

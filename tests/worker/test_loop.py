@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from modelyard.bus.records import Records
 from modelyard.errors import BlockedError, BusyError, PermanentError, TemporaryError
 from modelyard.schemas.events import SubmissionCreated, SubmissionTeardown, SubmissionTorndown
 from modelyard.schemas.stages import StageStarted
+from modelyard.state.records import Records
 from modelyard.worker import Service, StageRoute
 from tests.records import pending, quantized
 from tests.waiting import eventually

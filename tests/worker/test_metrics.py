@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from modelyard.processes import free_port
+from modelyard.system.processes import free_port
 from tests.records import deployed
 from tests.stack_process import Home
 from tests.waiting import eventually

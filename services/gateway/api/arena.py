@@ -7,11 +7,11 @@ from aiohttp import web
 from pydantic import BaseModel, Field
 
 from modelyard.arena.export import CSV_HEADER, csv_line, json_line
-from modelyard.bus.battles import Battle
 from modelyard.schemas.arena import Winner
 from modelyard.services.gateway.api.chat import ChatBody
 from modelyard.services.gateway.calls import Call
 from modelyard.services.gateway.standings import Selection
+from modelyard.state.battles import Battle
 
 EXPORT_TYPES = {"jsonl": "application/jsonl", "csv": "text/csv"}
 

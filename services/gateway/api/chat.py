@@ -5,7 +5,7 @@ from pydantic import BaseModel, Field, field_validator
 from modelyard.schemas.prompting import MOST_MESSAGES, Conversation, Message
 from modelyard.schemas.record import Record
 from modelyard.services.gateway.calls import Call
-from modelyard.tasks import together
+from modelyard.system.tasks import together
 
 MOST_PROMPTS = 32
 

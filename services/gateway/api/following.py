@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 from aiohttp import web
 from pydantic import BaseModel, Field
 
-from modelyard.bus.intake import Envelope
 from modelyard.errors import PermanentError
 from modelyard.schemas.events import BattleVoted
 from modelyard.services.gateway.api.submissions import public
 from modelyard.services.gateway.calls import Call
 from modelyard.services.gateway.server_events import EventStream
-from modelyard.tasks import guarded, together
+from modelyard.state.intake import Envelope
+from modelyard.system.tasks import guarded, together
 
 T = TypeVar("T")
 
@@ -36,19 +36,19 @@ async def events(call: Call, query: From) -> web.StreamResponse:
     sight = _Sight(call)
     if query.submission_id and not await sight.takes_in(query.submission_id):
         raise PermanentError("forbidden", f"{query.submission_id[:64]} is not your submission.")
-    bus = call.gateway.bus
-    latest = await bus.events.last_sequence()
+    state = call.gateway.state
+    latest = await state.events.last_sequence()
     after = min(latest, int(last) if last else latest if query.after is None else query.after)
     stream = await EventStream.open(call.request)
     await stream.write(id=after)  # a caller that is cut off before any event can resume too
 
     async def relay() -> None:
-        async with contextlib.aclosing(bus.events.read(after=after, follow=True)) as messages:
+        async with contextlib.aclosing(state.events.read(after=after, follow=True)) as messages:
             async for message in messages:
                 if message.subject == BattleVoted.subject and call.key.role != "admin":
                     continue
                 sequence = message.metadata.sequence.stream
-                event = await bus.intake.shown(Envelope(message.subject, message.data, sequence))
+                event = await state.intake.shown(Envelope(message.subject, message.data, sequence))
                 about = event.get("submission_id")
                 if query.submission_id in (None, about) and await sight.takes_in(about):
                     await stream.send(event, event=message.subject, event_id=sequence)
@@ -59,7 +59,7 @@ async def events(call: Call, query: From) -> web.StreamResponse:
 
 async def watch(call: Call) -> web.StreamResponse:
     """A submission, live: its `record` at each change, each `log` line so far, and `progress`."""
-    bus, submission_id = call.gateway.bus, call.submission_id
+    state, submission_id = call.gateway.state, call.submission_id
     stream = await EventStream.open(call.request)
 
     async def relay(event: str, source: AsyncGenerator[T], shown: Callable[[T], Any]) -> None:
@@ -69,9 +69,9 @@ async def watch(call: Call) -> web.StreamResponse:
 
     await together(
         [
-            relay("record", bus.records.scan(submission_id, follow=True), public),
-            relay("log", bus.journal.lines(submission_id, follow=True), lambda x: x.as_json()),
-            relay("progress", bus.journal.progress(submission_id), lambda report: report),
+            relay("record", state.records.scan(submission_id, follow=True), public),
+            relay("log", state.journal.lines(submission_id, follow=True), lambda x: x.as_json()),
+            relay("progress", state.journal.progress(submission_id), lambda report: report),
             stream.keep_alive(),
         ]
     )

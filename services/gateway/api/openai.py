@@ -10,7 +10,7 @@ from typing import Any
 from aiohttp import web
 
 from modelyard.errors import ModelyardError
-from modelyard.prompts.completions import (
+from modelyard.inference.completions import (
     Candidate,
     CompletionRequest,
     CompletionsClient,
@@ -35,7 +35,7 @@ from modelyard.services.gateway.api.openai_shapes import (
 from modelyard.services.gateway.calls import Call
 from modelyard.services.gateway.failures import failure_of
 from modelyard.services.gateway.server_events import EventStream
-from modelyard.tasks import together
+from modelyard.system.tasks import together
 
 _USUAL_MAX_TOKENS = 16  # OpenAI's default
 

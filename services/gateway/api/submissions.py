@@ -8,7 +8,6 @@ from typing import Annotated
 from aiohttp import web
 from pydantic import BaseModel, Field, RootModel, SecretStr, field_validator
 
-from modelyard.bus.journal import Level
 from modelyard.errors import PermanentError
 from modelyard.schemas import events
 from modelyard.schemas.record import Ledger, Record, Status
@@ -17,6 +16,7 @@ from modelyard.schemas.stages import Evaluation
 from modelyard.schemas.submission import Submission
 from modelyard.services.gateway.calls import Call
 from modelyard.services.gateway.listings import Page, Search
+from modelyard.state.journal import Level
 
 _LONGEST_TOKEN = 1024
 
@@ -64,7 +64,7 @@ async def submit(call: Call, body: SubmitBody) -> PublicRecord:
         fields["developer_uid"] = call.key.name
     created = events.SubmissionCreated(**fields, is_internal_developer=is_admin)
     token = body.hf_auth_token.get_secret_value() if body.hf_auth_token else None
-    send = partial(call.gateway.bus.requests.submit, hub_token=token)
+    send = partial(call.gateway.state.requests.submit, hub_token=token)
     # Shielded, or a caller who leaves could hold a place in the quota that no request takes up.
     return public(await asyncio.shield(call.gateway.quota.within(call.key, created, send)))
 
@@ -86,7 +86,7 @@ async def search(call: Call, query: Search) -> Page:
 async def status(call: Call) -> RecordWithLog:
     """A submission's record and log."""
     record = call.record
-    lines = call.gateway.bus.journal.lines(call.submission_id)
+    lines = call.gateway.state.journal.lines(call.submission_id)
     return RecordWithLog(**vars(record), logs=[Line.model_validate(line) async for line in lines])
 
 
@@ -106,7 +106,7 @@ async def redeploy(call: Call) -> PublicRecord:
     request = events.SubmissionRedeploy(
         submission_id=record.submission_id, generation=record.generation
     )
-    send = partial(call.gateway.bus.requests.ask, record)
+    send = partial(call.gateway.state.requests.ask, record)
     return public(await asyncio.shield(call.gateway.quota.within(call.key, request, send)))
 
 
@@ -130,7 +130,7 @@ def public(record: Record) -> PublicRecord:
 
 
 async def _ask(call: Call, request: events.Request) -> PublicRecord:
-    record = await call.gateway.bus.requests.ask(call.record, request)
+    record = await call.gateway.state.requests.ask(call.record, request)
     await call.gateway.catalog.mirror.catch_up()  # so that the caller's next chat sees it
     return public(record)
 

@@ -74,7 +74,7 @@ export function timeline(stages, progress) {
   return stages.map((run) =>
     h(
       `li.${run.state}`,
-      h("span.stage", run.name.replace("_", " ")),
+      h("span.stage", run.label),
       h("div.lane", run.start && bar(run)),
       h("span.figure", run.start ? format.seconds(worked(run)) : ""),
       h("small", note(run)),

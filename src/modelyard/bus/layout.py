@@ -1,5 +1,6 @@
 """The streams and buckets that modelyard keeps in JetStream, and how long each keeps things."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import TypeVar
 
@@ -11,7 +12,6 @@ from pydantic import BaseModel
 from modelyard.bus.link import Link
 from modelyard.bus.tables import Table
 from modelyard.errors import BlockedError, TemporaryError
-from modelyard.schemas.events import EVENTS
 from modelyard.settings import Settings
 
 M = TypeVar("M", bound=BaseModel)
@@ -24,10 +24,10 @@ LEASES = "leases"
 _TOO_FEW_SERVERS = (10005, 10023, 10074)
 
 
-async def create_layout(link: Link, settings: Settings) -> None:
+async def create_streams(link: Link, settings: Settings, subjects: list[str]) -> None:
     """Create the streams, if they are missing. Any number of services may do this at once."""
     try:
-        await _create_layout(link, settings)
+        await _create_streams(link, settings, subjects)
         await link.patiently(partial(_replicate, link, settings.nats_replicas))
     except APIError as error:
         if error.err_code not in _TOO_FEW_SERVERS:
@@ -39,10 +39,10 @@ async def create_layout(link: Link, settings: Settings) -> None:
         ) from error
 
 
-async def _create_layout(link: Link, settings: Settings) -> None:
+async def _create_streams(link: Link, settings: Settings, subjects: list[str]) -> None:
     events = api.StreamConfig(
         name=EVENT_STREAM,
-        subjects=[kind.subject for kind in EVENTS],
+        subjects=subjects,
         duplicate_window=3600,
         num_replicas=settings.nats_replicas,
     )
@@ -64,11 +64,17 @@ async def _create_layout(link: Link, settings: Settings) -> None:
 
 
 async def open_table(
-    link: Link, name: str, model: type[M], *, ttl: float | None = None, in_memory: bool = False
+    link: Link,
+    name: str,
+    model: type[M],
+    *,
+    ttl: float | None = None,
+    in_memory: bool = False,
+    edited: Collection[str] = (),
 ) -> Table[M]:
     """The bucket `modelyard_NAME`, made if it is missing. `ttl` drops entries left that long."""
     bucket = await link.patiently(partial(_bucket, link, name, ttl=ttl, in_memory=in_memory))
-    return Table(link, f"modelyard_{name}", bucket, model)
+    return Table(link, f"modelyard_{name}", bucket, model, edited)
 
 
 async def require_layout(link: Link) -> None:
@@ -78,6 +84,14 @@ async def require_layout(link: Link) -> None:
         raise TemporaryError(
             "bus_empty", "No modelyard service has ever run on this NATS. Start them first."
         ) from error
+
+
+async def our_streams(link: Link) -> dict[str, api.StreamConfig]:
+    """By name, with those that are buckets."""
+    every: dict[str, api.StreamConfig] = {}
+    while page := await link.jetstream.streams_info(offset=len(every)):
+        every |= {stream.config.name or "": stream.config for stream in page}
+    return {n: every[n] for n in sorted(every) if n.startswith(("modelyard_", "KV_modelyard_"))}
 
 
 async def _ensure_stream(link: Link, wanted: api.StreamConfig) -> None:
@@ -98,10 +112,9 @@ async def _replicate(link: Link, replicas: int) -> None:
     """Copies are only ever added, so a process with default settings cannot take any away."""
     if replicas == 1:
         return
-    for stream in await link.jetstream.streams_info():
-        ours = (stream.config.name or "").startswith(("modelyard_", "KV_modelyard_"))
-        if ours and (stream.config.num_replicas or 1) < replicas:
-            await link.jetstream.update_stream(stream.config, num_replicas=replicas)
+    for config in (await our_streams(link)).values():
+        if (config.num_replicas or 1) < replicas:
+            await link.jetstream.update_stream(config, num_replicas=replicas)
 
 
 async def _bucket(link: Link, name: str, *, ttl: float | None, in_memory: bool = False) -> KeyValue:

@@ -11,8 +11,7 @@ from pydantic import BaseModel
 
 from modelyard.bus.tables import Table
 from modelyard.errors import BusyError, TemporaryError
-from modelyard.schemas.stages import Stage
-from modelyard.tasks import guarded
+from modelyard.system.tasks import guarded
 
 T = TypeVar("T")
 
@@ -26,10 +25,6 @@ class Lease(BaseModel, frozen=True):
 class LeaseLostError(TemporaryError):
     def __init__(self, name: str) -> None:
         super().__init__("lease_lost", f"The worker was silent for too long to keep {name}.")
-
-
-def stage_lease(submission_id: str, stage: Stage) -> str:
-    return f"stage.{submission_id}.{stage}"
 
 
 class Leases:

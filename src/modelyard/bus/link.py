@@ -6,18 +6,20 @@ import math
 import ssl
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
-from typing import Self, TypeVar
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from typing import NoReturn, Self, TypeVar
 from urllib.parse import urlsplit
 
 import nats.errors
 import nats.js.errors
 from nats.aio.client import Client
+from nats.aio.msg import Msg
 
 from modelyard.bus.credentials import connection_options
 from modelyard.errors import BlockedError, TemporaryError
 from modelyard.settings import Settings
-from modelyard.threads import off_loop
+from modelyard.system.tasks import stop
+from modelyard.system.threads import off_loop
 
 T = TypeVar("T")
 
@@ -34,6 +36,22 @@ _PASSING = (
 def ping_subject(service: str) -> str:
     """A service answers a request here once it is pulling its events."""
     return f"modelyard.ping.{service}"
+
+
+class NoListenerError(TemporaryError):
+    def __init__(self, subject: str) -> None:
+        super().__init__("no_listener", f"Nothing listens on {subject}.")
+
+
+@contextlib.contextmanager
+def bus_failures(failure: str) -> Iterator[None]:
+    """For work that cannot simply be repeated. `failure` opens the error's message."""
+    try:
+        yield
+    except (nats.errors.Error, TimeoutError) as error:
+        cause = getattr(error, "description", None) or str(error) or "no answer"
+        message = f"{failure}: NATS failed ({cause}). Put that right, and start again."
+        raise TemporaryError("bus_failed", message) from error
 
 
 class Link:
@@ -98,6 +116,63 @@ class Link:
                 self._warn_once(cause)
             await asyncio.sleep(0.1)
         raise self._unreachable(cause) from cause
+
+    @property
+    def is_connected(self) -> bool:
+        return self.nats.is_connected
+
+    async def until_closed(self) -> NoReturn:
+        await self.closed.wait()
+        message = f"NATS has closed the connection for good: {self.nats.last_error}."
+        raise TemporaryError("bus_closed", message)
+
+    async def broadcast(self, subject: str, body: bytes) -> None:
+        """To whoever listens now. It is not stored, and may be lost."""
+        with contextlib.suppress(nats.errors.Error):
+            await self.nats.publish(subject, body)
+
+    async def listen(self, subject: str) -> AsyncGenerator[bytes]:
+        subscription = await self.nats.subscribe(subject)
+        try:
+            async for message in subscription.messages:
+                yield message.data
+        finally:
+            with contextlib.suppress(nats.errors.Error):
+                await subscription.unsubscribe()
+
+    async def request(self, subject: str, body: bytes = b"", *, seconds: float) -> bytes:
+        """Raises TimeoutError if the answer is late, and else a TemporaryError."""
+        try:
+            return (await self.nats.request(subject, body, seconds)).data
+        except nats.errors.NoRespondersError as error:
+            raise NoListenerError(subject) from error
+        except TimeoutError:  # which is one of NATS's errors too
+            raise
+        except nats.errors.Error as error:
+            raise self._unreachable(error) from error
+
+    @contextlib.asynccontextmanager
+    async def answering(
+        self, subject: str, answer: Callable[[bytes], Awaitable[bytes]], *, group: str = ""
+    ) -> AsyncIterator[None]:
+        """Answer each request in a task of its own. The members of a `group` share them."""
+        tasks: set[asyncio.Task[None]] = set()
+
+        async def respond(message: Msg) -> None:
+            with contextlib.suppress(nats.errors.Error):
+                await message.respond(await answer(message.data))
+
+        async def take(message: Msg) -> None:
+            tasks.add(task := asyncio.create_task(respond(message)))
+            task.add_done_callback(tasks.discard)
+
+        subscription = await self.nats.subscribe(subject, queue=group, cb=take)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(nats.errors.Error):
+                await subscription.unsubscribe()
+            await stop(tasks)
 
     async def close(self) -> None:
         with contextlib.suppress(OSError, nats.errors.Error):

@@ -5,15 +5,13 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Generic, NoReturn, TypeVar
 
-import structlog
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from modelyard.bus.link import Link
 from modelyard.bus.streams import Stream
+from modelyard.bus.tables import parse_or_pass
 
 M = TypeVar("M", bound=BaseModel)
-
-log = structlog.get_logger()
 
 
 class Mirror(Generic[M]):
@@ -57,13 +55,6 @@ class Mirror(Generic[M]):
                 if (revision := change.metadata.sequence.stream) > self.revision:
                     self.revision = revision
                     key = change.subject.split(".", 2)[2]
-                    self._note(key, self._parse(key, change.data))
+                    self._note(key, parse_or_pass(self._model, self._name, key, change.data))
                     if self._pace is not None:
                         await self._pace()
-
-    def _parse(self, key: str, body: bytes) -> M | None:
-        try:
-            return self._model.model_validate_json(body) if body else None
-        except ValidationError:
-            log.warning("An entry has an unknown format. Upgrade.", table=self._name, key=key)
-            return None

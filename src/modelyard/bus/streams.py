@@ -62,6 +62,15 @@ class Stream:
         info = await self.link.patiently(partial(self.link.jetstream.stream_info, self.name))
         return info.state.last_seq
 
+    async def copies(self) -> tuple[int, list[str]]:
+        """How many are kept, and the servers whose copy is offline."""
+        info = await self.link.patiently(partial(self.link.jetstream.stream_info, self.name))
+        peers = (info.cluster and info.cluster.replicas) or ()
+        return info.config.num_replicas or 1, [str(peer.name) for peer in peers if peer.offline]
+
+    async def delete(self) -> None:
+        await self.link.jetstream.delete_stream(self.name)
+
     async def read(
         self, subject: str | None = None, *, after: int = 0, follow: bool = False
     ) -> AsyncGenerator[Msg]:

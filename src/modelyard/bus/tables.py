@@ -1,7 +1,8 @@
 """Key-value buckets of pydantic models, changed only by compare-and-swap."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Callable
+import logging
+from collections.abc import AsyncGenerator, Callable, Collection
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -12,14 +13,29 @@ from pydantic import BaseModel, ValidationError
 from modelyard.bus.link import Link
 from modelyard.bus.streams import Stream, check_size
 from modelyard.errors import BlockedError
+from modelyard.schemas.unknown import rewritten
 
 M = TypeVar("M", bound=BaseModel)
 
 _WRONG_LAST_SEQUENCE = (10071, 10164)
 
 
+def parse_or_pass(model: type[M], table: str, key: str, body: bytes) -> M | None:
+    """None for a deletion, and for an entry in a later format, which must not stop a reader."""
+    try:
+        return model.model_validate_json(body, extra="ignore") if body else None
+    except ValidationError:
+        logging.getLogger(__name__).warning("%s in %s has an unknown format. Upgrade.", key, table)
+        return None
+
+
 class Table(Generic[M]):
-    def __init__(self, link: Link, name: str, bucket: KeyValue, model: type[M]) -> None:
+    """A change keeps the fields that `model` lacks. See `rewritten` for those that are `edited`."""
+
+    def __init__(
+        self, link: Link, name: str, bucket: KeyValue, model: type[M], edited: Collection[str] = ()
+    ) -> None:
+        self._edited = edited
         self._link = link
         self._name = name
         self._bucket = bucket
@@ -39,16 +55,18 @@ class Table(Generic[M]):
         """
         attempted: M | None = None
         while True:
-            current, revision = await self._read(key)
+            current, revision, stored = await self._read(key)
             if current is not None and current == attempted:
                 return current  # the write arrived, and only its answer was lost
             attempted = edit(current)
-            if attempted == current or await self._swap(key, attempted, revision):
+            if attempted == current:
+                return attempted
+            if await self._swap(key, rewritten(stored, current, attempted, self._edited), revision):
                 return attempted
 
     async def delete(self, key: str, only_if: Callable[[M], bool] = lambda _: True) -> None:
         while True:
-            current, revision = await self._read(key)
+            current, revision, _ = await self._read(key)
             if current is None or not only_if(current):
                 return
             try:
@@ -65,19 +83,19 @@ class Table(Generic[M]):
         changes = Stream(self._link, f"KV_{self._name}").read(prefix + keys, follow=follow)
         async with contextlib.aclosing(changes):
             async for message in changes:
-                if message.data:  # a deletion's marker has none
-                    key = message.subject.removeprefix(prefix)
-                    yield key, self._parse(key, message.data)
+                key = message.subject.removeprefix(prefix)
+                if value := parse_or_pass(self._model, self._name, key, message.data):
+                    yield key, value
 
-    async def _read(self, key: str) -> tuple[M | None, int]:
+    async def _read(self, key: str) -> tuple[M | None, int, bytes]:
         try:
             entry = await self._link.patiently(partial(self._bucket.get, key))
         except KeyNotFoundError as missing:
-            return None, missing.entry.revision if missing.entry else 0
-        return self._parse(key, entry.value or b""), entry.revision or 0
+            return None, missing.entry.revision if missing.entry else 0, b""
+        stored = entry.value or b""
+        return self._parse(key, stored), entry.revision or 0, stored
 
-    async def _swap(self, key: str, value: M, revision: int) -> bool:
-        body = value.model_dump_json().encode()
+    async def _swap(self, key: str, body: bytes, revision: int) -> bool:
         check_size(self._link, f"{key} in the bucket {self._name}", body)
         try:
             await self._link.patiently(partial(self._bucket.update, key, body, last=revision))
@@ -87,7 +105,7 @@ class Table(Generic[M]):
 
     def _parse(self, key: str, body: bytes) -> M:
         try:
-            return self._model.model_validate_json(body)
+            return self._model.model_validate_json(body, extra="ignore")
         except ValidationError as error:
             raise BlockedError(
                 "unknown_format",

@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-_PATIENCE_SECONDS = 30
-
 
 class Format(StrEnum):
     CSV = "csv"
@@ -60,16 +58,12 @@ async def votes(
 ) -> None:
     """Print every counted vote, the oldest first, as `leaderboard --battles` reads them."""
     from modelyard.arena.export import CSV_HEADER, csv_line, json_line
-    from modelyard.bus.endpoints import find_bus
     from modelyard.bus.layout import require_layout
-    from modelyard.bus.link import Link
-    from modelyard.bus.votes import Votes
     from modelyard.settings import Settings
+    from modelyard.state import open_link
+    from modelyard.state.votes import Votes
 
-    settings = Settings.load()
-    url = find_bus(settings)
-    link = await Link.connect(settings, url, name="modelyard-client", patience=_PATIENCE_SECONDS)
-    try:
+    async with open_link(Settings.load(), "client") as link:
         await require_layout(link)
         counted = await Votes.open(link)
         header, line = ("", json_line) if as_json or form == "jsonl" else (CSV_HEADER, csv_line)
@@ -77,8 +71,6 @@ async def votes(
         sys.stdout.buffer.write(header.encode())
         async for _, vote in counted.read():
             sys.stdout.buffer.write(shown(line(vote)).encode())
-    finally:
-        await link.close()
 
 
 async def _live_rows() -> list["Row"]:

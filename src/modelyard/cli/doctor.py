@@ -46,23 +46,23 @@ async def adopt(
     as_json: options.Json = False,
 ) -> None:
     """Have the deleter remove the services and artifacts that another installation has left."""
-    from modelyard.bus.adoptions import Adoptions
-    from modelyard.doctor.examination import open_bus
     from modelyard.doctor.leftovers import find_leftovers
     from modelyard.settings import Settings
+    from modelyard.state import open_state
+    from modelyard.state.adoptions import Adoptions
 
     settings = Settings.load()
-    async with open_bus(settings) as bus:
-        if installation == bus.installation:
+    async with open_state(settings) as state:
+        if installation == state.installation:
             raise PermanentError("rejected", f"{installation} is this installation itself.")
         others = {
-            left.installation: left for left in await find_leftovers(settings, bus.installation)
+            left.installation: left for left in await find_leftovers(settings, state.installation)
         }
         if installation not in others:
             known = f"Those that have: {', '.join(others)}." if others else "Nor has any other."
             raise PermanentError("not_found", f"{installation} has left nothing here. {known}")
         if yes:
-            await (await Adoptions.open(bus.link)).add(installation)
+            await (await Adoptions.open(state.link)).add(installation)
     if as_json:
         show_json(asdict(others[installation]) | {"adopted": yes})
     else:
@@ -83,21 +83,21 @@ async def manifest(
     """Print the InferenceService that these settings give a submission. Nothing is applied."""
     import yaml
 
-    from modelyard.doctor.examination import open_bus
     from modelyard.serving import ServiceSpec
-    from modelyard.serving.kserve.template import render
+    from modelyard.serving.kubernetes.template import render
     from modelyard.settings import Settings
+    from modelyard.state import open_state
 
     settings = Settings.load()
-    async with open_bus(settings) as bus:
-        record = await bus.records.get(submission_id)
+    async with open_state(settings) as state:
+        record = await state.records.get(submission_id)
     if record is None:
         raise PermanentError("not_found", f"There is no submission {submission_id}.")
     if record.artifact is None:
         cure = "Wait until it is quantized." if record.status == "pending" else "Redeploy it."
         message = f"{submission_id} is {record.status}, and has no artifact to serve. {cure}"
         raise PermanentError("no_artifact", message)
-    rendered = render(ServiceSpec.of(record, profiler=profiler), settings, bus.installation)
+    rendered = render(ServiceSpec.of(record, profiler=profiler), settings, state.installation)
     if as_json:
         show_json(rendered)
     else:

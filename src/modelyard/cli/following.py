@@ -13,13 +13,13 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from modelyard.bus.journal import Progress
 from modelyard.cli.output import console, printable, say
 from modelyard.cli.record_view import stage_progress
 from modelyard.client import Client
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import StageRun, now
-from modelyard.tasks import guarded
+from modelyard.state.journal import Progress
+from modelyard.system.tasks import guarded
 
 _MARKS = {"done": ("✓", "green"), "failed": ("✗", "red"), "cancelled": ("-", "dim")}
 _SECONDS_BETWEEN_LINES = 10
@@ -69,7 +69,7 @@ class _LiveBoard:
         grid = Table.grid(padding=(0, 1))
         for run in self._record.stages:
             mark = self._spinner if run.is_open else Text(*_MARKS[run.state])
-            grid.add_row(mark, run.name, printable(self._detail(run)))
+            grid.add_row(mark, run.label, printable(self._detail(run)))
         return grid
 
     def _detail(self, run: StageRun) -> str:

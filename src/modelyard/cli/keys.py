@@ -12,9 +12,9 @@ from modelyard.cli.output import say, show, show_json, show_table
 from modelyard.errors import PermanentError
 
 if TYPE_CHECKING:
-    from modelyard.bus.keys import Keys
     from modelyard.schemas.keys import Key
     from modelyard.settings import Settings
+    from modelyard.state.keys import Keys
 
 _PATIENCE_SECONDS = 30
 
@@ -93,7 +93,7 @@ async def link(
 
 
 async def sign_in_link(settings: "Settings", gateway_url: str | None) -> str:
-    from modelyard.bus.endpoints import Endpoints
+    from modelyard.state.endpoints import Endpoints
 
     async with _opened(settings) as keys:
         local = Endpoints.read(settings.home)
@@ -107,17 +107,11 @@ async def sign_in_link(settings: "Settings", gateway_url: str | None) -> str:
 
 @contextlib.asynccontextmanager
 async def _opened(settings: "Settings") -> "AsyncIterator[Keys]":
-    from modelyard.bus.endpoints import find_bus
-    from modelyard.bus.keys import Keys
-    from modelyard.bus.link import Link
+    from modelyard.state import open_link
+    from modelyard.state.keys import Keys
 
-    url = find_bus(settings)
-    connection = await Link.connect(
-        settings, url, name="modelyard-keys", patience=_PATIENCE_SECONDS
-    )
-    async with contextlib.AsyncExitStack() as resources:
-        resources.push_async_callback(connection.close)
-        yield await Keys.open(connection)
+    async with open_link(settings, "keys", _PATIENCE_SECONDS) as link:
+        yield await Keys.open(link)
 
 
 def _as_json(key: "Key") -> dict[str, Any]:

@@ -70,15 +70,11 @@ async def service(name: Annotated[str, typer.Argument(help=", ".join(NAMES))]) -
 
 
 async def _up(settings: "Settings", as_json: bool) -> None:
-    from modelyard.serving.engines import describe_engine
+    from modelyard.serving.backends import check_devices
     from modelyard.stack.supervisor import local_stack
-    from modelyard.threads import off_loop
 
     say("Starting the local stack.")
-    try:
-        say(await off_loop(lambda: describe_engine(settings)))
-    except BlockedError as error:  # all but serving works, and that goes on once it is mended
-        say(error.message)
+    say((await check_devices(settings)).message)  # without them, all but serving works
     async with local_stack(settings, NAMES) as stack:
         say(f"Ready, with its data in {settings.home}. Try `modelyard submit MODEL --wait`.")
         found = stack.endpoints
@@ -93,11 +89,10 @@ async def _up(settings: "Settings", as_json: bool) -> None:
 async def _run(settings: "Settings", submission: "Submission", as_json: bool) -> None:
     from modelyard.cli.record_view import conclude
     from modelyard.client import Client
-    from modelyard.serving.engines import describe_engine
+    from modelyard.serving.backends import check_devices
     from modelyard.stack.runs import Runs
     from modelyard.stack.supervisor import local_stack, until_stack_is_up
-    from modelyard.tasks import guarded
-    from modelyard.threads import off_loop
+    from modelyard.system.tasks import guarded
 
     async with contextlib.AsyncExitStack() as resources:
         stack = None
@@ -109,7 +104,9 @@ async def _run(settings: "Settings", submission: "Submission", as_json: bool) ->
             except BusyError:
                 await until_stack_is_up(settings.home)
             else:
-                say(await off_loop(lambda: describe_engine(settings)))
+                if (devices := await check_devices(settings)).result == "failed":
+                    raise BlockedError("cannot_serve", devices.message)
+                say(devices.message)
         client = await resources.enter_async_context(Client(settings=settings))
         job = _submit_and_settle(client, submission, deactivate=stack is not None)
         record, reply = await (guarded(job, stack.supervise(say)) if stack else job)

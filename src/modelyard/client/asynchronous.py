@@ -7,11 +7,6 @@ from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from modelyard.bus import Bus
-from modelyard.bus.endpoints import find_bus
-from modelyard.bus.intake import Envelope
-from modelyard.bus.journal import LogLine, Progress
-from modelyard.bus.link import Link
 from modelyard.client.submissions import Model, check_folder, make_resubmission, make_submission
 from modelyard.errors import PermanentError
 from modelyard.schemas import events
@@ -20,12 +15,13 @@ from modelyard.schemas.prompting import Conversation, Message
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import EVALUATION_OF, Evaluation
 from modelyard.settings import Settings
+from modelyard.state import State, open_state
+from modelyard.state.intake import Envelope
+from modelyard.state.journal import LogLine, Progress
 
 if TYPE_CHECKING:
-    from modelyard.chat_models import ChatModels
-    from modelyard.prompts.chat import Reply
-
-_PATIENCE_SECONDS = 30
+    from modelyard.inference.chat import Reply
+    from modelyard.inference.models import ChatModels
 
 
 def has_verdict(record: Record) -> bool:
@@ -58,7 +54,7 @@ class Client:
         self._settings = settings
         self._resources = contextlib.AsyncExitStack()
         self._opening = asyncio.Lock()
-        self._bus: Bus | None = None
+        self._state: State | None = None
         self._models: ChatModels | None = None
 
     async def __aenter__(self) -> Self:
@@ -68,7 +64,7 @@ class Client:
         await self.close()
 
     async def close(self) -> None:
-        self._bus = self._models = None
+        self._state = self._models = None
         await self._resources.aclose()
 
     async def submit(
@@ -141,8 +137,8 @@ class Client:
         return await self.wait(submission_id, is_settled) if wait else record
 
     async def status(self, submission_id: str) -> Record:
-        bus = await self._connected()
-        if record := await bus.records.get(submission_id):
+        state = await self._connected()
+        if record := await state.records.get(submission_id):
             return record
         hint = did_you_mean(submission_id, (record.submission_id for record in await self.list()))
         raise PermanentError("not_found", f"There is no submission {submission_id}.{hint}")
@@ -150,8 +146,8 @@ class Client:
     async def watch(self, submission_id: str) -> AsyncGenerator[Record]:
         """The record as it is now, and again after each change."""
         await self.status(submission_id)
-        bus = await self._connected()
-        async with contextlib.aclosing(bus.records.scan(submission_id, follow=True)) as records:
+        state = await self._connected()
+        async with contextlib.aclosing(state.records.scan(submission_id, follow=True)) as records:
             async for record in records:
                 yield record
 
@@ -167,15 +163,15 @@ class Client:
     async def progress(self, submission_id: str) -> AsyncGenerator[Progress]:
         """How far the running stages are, a few times a second."""
         await self.status(submission_id)
-        bus = await self._connected()
-        async with contextlib.aclosing(bus.journal.progress(submission_id)) as reports:
+        state = await self._connected()
+        async with contextlib.aclosing(state.journal.progress(submission_id)) as reports:
             async for report in reports:
                 yield report
 
     async def logs(self, submission_id: str, *, follow: bool = False) -> AsyncGenerator[LogLine]:
         await self.status(submission_id)
-        bus = await self._connected()
-        async with contextlib.aclosing(bus.journal.lines(submission_id, follow=follow)) as lines:
+        state = await self._connected()
+        async with contextlib.aclosing(state.journal.lines(submission_id, follow=follow)) as lines:
             async for line in lines:
                 yield line
 
@@ -183,12 +179,12 @@ class Client:
         self, submission_id: str | None = None, *, from_start: bool = False
     ) -> AsyncGenerator[dict[str, Any]]:
         """Each event's fields and its `subject`, without end."""
-        bus = await self._connected()
-        after = 0 if from_start else await bus.events.last_sequence()
-        async with contextlib.aclosing(bus.events.read(after=after, follow=True)) as messages:
+        state = await self._connected()
+        after = 0 if from_start else await state.events.last_sequence()
+        async with contextlib.aclosing(state.events.read(after=after, follow=True)) as messages:
             async for message in messages:
                 sequence = message.metadata.sequence.stream
-                event = await bus.intake.shown(Envelope(message.subject, message.data, sequence))
+                event = await state.intake.shown(Envelope(message.subject, message.data, sequence))
                 if submission_id in (None, event.get("submission_id")):
                     yield event
 
@@ -207,8 +203,8 @@ class Client:
 
     async def list(self) -> list[Record]:
         """Every record, the oldest first."""
-        bus = await self._connected()
-        latest = {record.submission_id: record async for record in bus.records.scan()}
+        state = await self._connected()
+        latest = {record.submission_id: record async for record in state.records.scan()}
         return sorted(latest.values(), key=lambda record: record.timestamp)
 
     async def _submit(
@@ -222,23 +218,19 @@ class Client:
         record = await self.status(submission_id)
         return await (await self._connected()).requests.ask(record, request)
 
-    async def _connected(self) -> Bus:
+    async def _connected(self) -> State:
         async with self._opening:
-            if self._bus is None:
-                url = find_bus(self._settings)
-                link = await Link.connect(
-                    self._settings, url, name="modelyard-client", patience=_PATIENCE_SECONDS
-                )
-                self._resources.push_async_callback(link.close)
-                self._bus = await Bus.open(link, self._settings)
-            return self._bus
+            if self._state is None:
+                opening = open_state(self._settings, "client")
+                self._state = await self._resources.enter_async_context(opening)
+            return self._state
 
     async def _chat_models(self) -> "ChatModels":
-        from modelyard.chat_models import open_chat_models  # slow, and only chat needs it
+        from modelyard.inference.models import open_chat_models  # slow, and only chat needs it
 
-        bus = await self._connected()
+        state = await self._connected()
         async with self._opening:
             if self._models is None:
-                opening = open_chat_models(self._settings, bus)
+                opening = open_chat_models(self._settings, state)
                 self._models = await self._resources.enter_async_context(opening)
             return self._models

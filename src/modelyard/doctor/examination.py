@@ -1,54 +1,42 @@
 """The whole of `modelyard doctor`: the services' own checks, and those for an operator."""
 
-import contextlib
-from collections.abc import AsyncIterator, Collection
+from collections.abc import Collection
 from pathlib import Path
 
-import nats.errors
-
-from modelyard.bus import Bus
-from modelyard.bus.adoptions import Adoptions
-from modelyard.bus.endpoints import find_bus
 from modelyard.bus.link import Link, ping_subject
-from modelyard.bus.slots import Slots
-from modelyard.doctor import Finding
 from modelyard.doctor.leftovers import find_leftovers
-from modelyard.doctor.needs import check_bus, check_needs
 from modelyard.errors import ModelyardError
-from modelyard.gpus import has_gpu
 from modelyard.schemas.source import is_folder, parse_model
-from modelyard.serving.engines import describe_engine
+from modelyard.serving.backends import check_devices
 from modelyard.settings import Settings
-from modelyard.threads import off_loop
+from modelyard.state import State, open_state
+from modelyard.state.adoptions import Adoptions
+from modelyard.state.slots import Slots
+from modelyard.system.findings import Finding
+from modelyard.system.gpus import has_gpu
+from modelyard.system.threads import off_loop
+from modelyard.worker.checks import check_bus, check_needs
 
 _PATIENCE_SECONDS = 5
-
-
-@contextlib.asynccontextmanager
-async def open_bus(settings: Settings) -> AsyncIterator[Bus]:
-    url = find_bus(settings)
-    link = await Link.connect(settings, url, name="modelyard-doctor", patience=_PATIENCE_SECONDS)
-    try:
-        yield await Bus.open(link, settings)
-    finally:
-        await link.close()
 
 
 async def examine(settings: Settings, services: Collection[str], own: str | None) -> list[Finding]:
     """Check all `services`. With `own`, the credentials at hand are only that service's."""
     installation = "doctor"  # a place for the store's probes, if there is no bus to name one
     try:
-        async with open_bus(settings) as bus:
-            installation = bus.installation
-            findings = [await check_bus(bus.link, installation), await _running(bus.link, services)]
-            findings += [await _capacity(bus, settings), *await _submissions(bus)]
+        async with open_state(settings, "doctor", _PATIENCE_SECONDS) as state:
+            installation = state.installation
+            findings = [await check_bus(state), await _running(state.link, services)]
+            findings += [await _capacity(state, settings), *await _submissions(state)]
             if own in (None, "deleter"):
-                findings += await _leftovers(bus, settings)
+                findings += await _leftovers(state, settings)
     except ModelyardError as error:
-        idle = error.code == "no_stack" and settings.serving == "process"
+        idle = error.code == "no_stack" and not settings.on_cluster
         findings = [Finding("bus", "warning" if idle else "failed", error.message)]
     findings += await check_needs([own] if own else services, settings, installation)
-    findings.append(await off_loop(lambda: _gpu(settings)))
+    findings.append(await check_devices(settings))
+    if settings.quantize_device == "cuda" and not (settings.on_cluster or has_gpu()):
+        findings.append(Finding("gpu", "failed", "quantize_device is cuda, but there is no GPU."))
     if own in (None, "scorer"):
         findings += await off_loop(lambda: _models(settings))
     return findings
@@ -58,8 +46,8 @@ async def _running(link: Link, services: Collection[str]) -> Finding:
     silent = []
     for service in services:
         try:
-            await link.nats.request(ping_subject(service), timeout=2)
-        except (TimeoutError, nats.errors.Error):
+            await link.request(ping_subject(service), seconds=2)
+        except (TimeoutError, ModelyardError):
             silent.append(service)
     if silent:
         message = f"No answer from: {', '.join(silent)}. Their work waits until they are started."
@@ -67,22 +55,22 @@ async def _running(link: Link, services: Collection[str]) -> Finding:
     return Finding("services", "ok", f"All {len(services)} answer.")
 
 
-async def _capacity(bus: Bus, settings: Settings) -> Finding:
-    slots = await Slots.open(bus.link, settings)
+async def _capacity(state: State, settings: Settings) -> Finding:
+    slots = await Slots.open(state.link, settings)
     allocation, cap = await slots.allocation(), slots.cap
     use = f"Slots held: {len(allocation.held)}. Waiting: {len(allocation.waiting)}."
     if cap.total is None:
-        unbounded = settings.serving == "kserve"
-        return Finding(
-            "capacity", "warning" if unbounded else "ok", f"{use} max_services is unset."
-        )
+        unbounded = f"{use} max_services is unset."
+        return Finding("capacity", "warning" if settings.on_cluster else "ok", unbounded)
     if "profile" in settings.evaluations and not cap.profilers:
-        return Finding("capacity", "warning", f"{use} To profile, raise max_services above 1.")
+        return Finding(
+            "capacity", "warning", f"{use} With one slot, profiles run on the live service."
+        )
     return Finding("capacity", "ok", f"{use} max_services is {cap.total}.")
 
 
-async def _submissions(bus: Bus) -> list[Finding]:
-    records = {record.submission_id: record async for record in bus.records.scan()}
+async def _submissions(state: State) -> list[Finding]:
+    records = {record.submission_id: record async for record in state.records.scan()}
     blocked: dict[str, list[str]] = {}
     for submission_id, record in records.items():
         for run in record.stages:
@@ -95,12 +83,12 @@ async def _submissions(bus: Bus) -> list[Finding]:
     ] or [Finding("submissions", "ok", f"{deployed} of {len(records)} deployed, none blocked.")]
 
 
-async def _leftovers(bus: Bus, settings: Settings) -> list[Finding]:
+async def _leftovers(state: State, settings: Settings) -> list[Finding]:
     try:
-        found = await find_leftovers(settings, bus.installation)
+        found = await find_leftovers(settings, state.installation)
     except ModelyardError as error:
         return [Finding("leftovers", "warning", f"Could not look. {error.message}")]
-    adopted = await (await Adoptions.open(bus.link)).pending()
+    adopted = await (await Adoptions.open(state.link)).pending()
     findings = []
     for left in found:
         cure = f"If it is no more, `modelyard adopt {left.installation}` has them removed."
@@ -108,20 +96,6 @@ async def _leftovers(bus: Bus, settings: Settings) -> list[Finding]:
             cure = "They are adopted, and the deleter is to remove them."
         findings.append(Finding("leftovers", "warning", f"{left} {cure}"))
     return findings or [Finding("leftovers", "ok", "No other installation has anything here.")]
-
-
-def _gpu(settings: Settings) -> Finding:
-    try:
-        serves = describe_engine(settings)
-        capability = settings.serving_capability
-    except ModelyardError as error:
-        return Finding("gpu", "failed", error.message)
-    if settings.serving == "kserve" and capability is None:
-        risk = "The default scheme is w8a8, which Blackwell cannot run: set compute_capability."
-        return Finding("gpu", "ok", f"{serves} {risk}")
-    if settings.serving == "process" and settings.quantize_device == "cuda" and not has_gpu():
-        return Finding("gpu", "failed", "quantize_device is cuda, but nvidia-smi finds no GPU.")
-    return Finding("gpu", "ok", serves)
 
 
 def _models(settings: Settings) -> list[Finding]:

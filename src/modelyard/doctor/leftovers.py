@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from modelyard.backends import open_serving, open_store
-from modelyard.bus.adoptions import is_installation_id
+from modelyard.serving.backends import open_serving
 from modelyard.settings import Settings
+from modelyard.state.adoptions import is_installation_id
+from modelyard.stores.opening import open_store
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ async def find_leftovers(settings: Settings, own: str) -> list[Leftovers]:
     found = []
     for other in sorted(filter(is_installation_id, owners - {own})):
         async with open_serving(settings, other) as serving, open_store(settings, other) as store:
-            services = sorted(each.id.submission_id for each in await serving.services())
+            services = sorted(each.id.key for each in await serving.services())
             found.append(Leftovers(other, services, sorted(await store.keys())))
     return [each for each in found if each.services or each.artifacts]
 

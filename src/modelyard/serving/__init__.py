@@ -7,44 +7,13 @@ from typing import Protocol, Self
 from modelyard.errors import BusyError
 from modelyard.schemas.artifact import ModelFacts
 from modelyard.schemas.events import Artifact
-from modelyard.schemas.ids import service_name
 from modelyard.schemas.record import Record
-from modelyard.schemas.service import ServiceFacts
-
-
-@dataclass(frozen=True)
-class ServiceId:
-    """A submission's live service or its profiling replica. Each keeps one name for good."""
-
-    submission_id: str
-    generation: int
-    profiler_run: int | None = None
-    """None for the live service."""
-
-    @classmethod
-    def of(cls, record: Record, *, profiler: bool = False) -> Self:
-        run = record.ledger.profiler_run if profiler else None
-        return cls(record.submission_id, record.generation, run)
-
-    @property
-    def is_profiler(self) -> bool:
-        return self.profiler_run is not None
-
-    def name(self, max_length: int = 63) -> str:
-        suffix = "-profiler" if self.is_profiler else ""
-        return service_name(self.submission_id, suffix=suffix, max_length=max_length)
-
-    def is_later_than(self, other: "ServiceId") -> bool:
-        """Of two that have the same name."""
-        return (self.generation, self.profiler_run or 0) > (
-            other.generation,
-            other.profiler_run or 0,
-        )
+from modelyard.schemas.service import ServiceFacts, ServiceId
 
 
 @dataclass(frozen=True)
 class ServiceSpec:
-    """An inference service to start. It serves the model under the submission's id."""
+    """An inference service to start. It serves the model under its key."""
 
     id: ServiceId
     artifact: Artifact
@@ -67,7 +36,7 @@ class Ready:
 
 
 @dataclass(frozen=True)
-class Found:
+class ListedService:
     """An inference service that exists."""
 
     id: ServiceId
@@ -76,14 +45,14 @@ class Found:
 
 
 @dataclass(frozen=True)
-class Holdup:
+class Delay:
     """Why a service is not ready. It may yet pass, and is the cause of the failure if not."""
 
     code: str
     message: str
 
 
-Report = Callable[[Holdup | None], Awaitable[None]]
+Report = Callable[[Delay | None], Awaitable[None]]
 
 
 class NameInUseError(BusyError):
@@ -119,7 +88,7 @@ class Serving(Protocol):
     async def log(self, service: ServiceId) -> str:
         """The end of what the service has written, or nothing if that cannot be had."""
 
-    async def services(self) -> list[Found]: ...
+    async def services(self) -> list[ListedService]: ...
 
     async def delete(self, service: ServiceId) -> None:
         """Remove the service, unless a later one has its name. Returns once it is seen gone."""

@@ -4,19 +4,20 @@ import math
 import re
 import shutil
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from modelyard.errors import BlockedError, PermanentError
-from modelyard.gpus import Gpu, find_gpus
-from modelyard.schemas.service import ENGINE_NAMES, Engine
+from modelyard.schemas.service import Engine, engine_label
 from modelyard.serving import ServiceSpec
 from modelyard.serving.placement import Placement
 from modelyard.settings import Settings
+from modelyard.system.gpus import Gpu, find_gpus
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
 
 _SAMPLES_AT_ONCE = 256  # vLLM's default of up to 1,024 needs more than the runtime's share
-_GET_VLLM = "Install vLLM with `pip install '.[vllm]'` in modelyard's folder."
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _LOG_LINE = re.compile(
@@ -32,32 +33,65 @@ _NO_ROOM = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class EngineKind:
+    program: Callable[[], list[str] | None]
+    """How the command begins, or None where it is not installed. That is what `doctor` checks."""
+    flags: Callable[[ServiceSpec, Placement, Settings], list[str]]
+    how_to_get: str = ""
+
+
+def _predictor_flags(_: ServiceSpec, placement: Placement, __: Settings) -> list[str]:
+    device = ["cuda", "--memory-bytes", str(placement.bytes)] if placement.gpu else ["cpu"]
+    return ["--device", *device]
+
+
+def _vllm_flags(spec: ServiceSpec, placement: Placement, settings: Settings) -> list[str]:
+    flags = ["--generation-config", "vllm", "--kv-cache-memory-bytes", str(placement.cache_bytes)]
+    flags += ["--max-num-seqs", str(_SAMPLES_AT_ONCE)]
+    if gpu := placement.gpu:
+        # Even with a cache of a given size, vLLM starts only if this share of the GPU is free.
+        # It looks once its CUDA context exists, so the runtime's bytes are left out.
+        share = math.ceil((spec.artifact.bytes + placement.cache_bytes) / gpu.memory * 1000) / 1000
+        flags += ["--gpu-memory-utilization", str(share)]
+    return [*flags, *settings.vllm_arguments]
+
+
+ENGINES = {
+    "predictor": EngineKind(
+        lambda: [sys.executable, "-P", "-m", "modelyard.services.predictor"], _predictor_flags
+    ),
+    "vllm": EngineKind(
+        lambda: [program, "serve"] if (program := find_vllm()) else None,
+        _vllm_flags,
+        "Install vLLM with `pip install '.[vllm]'` in modelyard's folder.",
+    ),
+}
+
+
 def choose_engine(settings: Settings) -> tuple[Engine, list[Gpu]]:
     """What serves on this machine, and on which GPUs. With none, it is the CPU. Blocks."""
     gpus = [] if settings.serving_device == "cpu" else find_gpus()
     if settings.serving_device == "cuda" and not gpus:
         message = "serving_device is cuda, but nvidia-smi finds no GPU. Install NVIDIA's driver."
         raise BlockedError("no_gpu", message)
-    if settings.engine == "auto":
+    if (engine := settings.engine) == "auto":
         return "vllm" if gpus and find_vllm() else "predictor", gpus
-    if settings.engine == "vllm" and find_vllm() is None:
-        message = f"The engine is vllm, but no vllm command is on PATH. {_GET_VLLM}"
-        raise BlockedError("no_vllm", message)
-    return settings.engine, gpus
+    if ENGINES[engine].program() is None:
+        message = f"The engine is {engine}, which is not on PATH. {ENGINES[engine].how_to_get}"
+        raise BlockedError(f"no_{engine}", message)
+    return engine, gpus
 
 
 def describe_engine(settings: Settings) -> str:
-    """Which engine and device will serve, for a person. Blocks."""
-    if settings.serving == "kserve":
-        each = f"{settings.gpu_resource} of {settings.gpu_memory / 1e9:,.0f} GB each"
-        return f"Models are served by vLLM in pods, sized for {each}. The nodes were not looked at."
+    """Which engine and device will serve on this machine, for a person. Blocks."""
     engine, gpus = choose_engine(settings)
     named = [f"{gpu.device} ({gpu.name}, {gpu.memory / 1e9:,.0f} GB)" for gpu in gpus]
     why = "serving_device says so" if settings.serving_device == "cpu" else "no GPU was found"
     where = " and ".join(named) or f"the CPU, since {why}"
-    said = f"Models are served by {ENGINE_NAMES[engine]} on {where}."
+    said = f"Models are served by {engine_label(engine)} on {where}."
     if gpus and engine == "predictor" and settings.engine == "auto":
-        return f"{said} vLLM is made for GPUs, and is not installed. {_GET_VLLM}"
+        return f"{said} vLLM is made for GPUs, and is not installed. {ENGINES['vllm'].how_to_get}"
     return said
 
 
@@ -66,29 +100,16 @@ def find_vllm() -> str | None:
 
 
 def model_arguments(spec: ServiceSpec) -> list[str]:
-    """The flags that the predictor and vLLM share."""
-    name, tokens = spec.id.submission_id, str(spec.max_model_len)
-    return ["--served-model-name", name, "--max-model-len", tokens]
+    """The flags that every engine takes."""
+    return ["--served-model-name", spec.id.key, "--max-model-len", str(spec.max_model_len)]
 
 
 def local_command(
     spec: ServiceSpec, folder: Path, port: int, placement: Placement, settings: Settings
 ) -> list[str]:
+    kind = ENGINES[placement.engine]
     shared = [str(folder), *model_arguments(spec), "--host", "127.0.0.1", "--port", str(port)]
-    gpu = placement.gpu
-    if placement.engine == "predictor":
-        device = ["cuda", "--memory-bytes", str(placement.bytes)] if gpu else ["cpu"]
-        module = "modelyard.services.predictor"
-        return [sys.executable, "-P", "-m", module, *shared, "--device", *device]
-    command = [find_vllm() or "vllm", "serve", *shared, "--generation-config", "vllm"]
-    command += ["--kv-cache-memory-bytes", str(placement.cache_bytes)]
-    command += ["--max-num-seqs", str(_SAMPLES_AT_ONCE)]
-    if gpu is not None:
-        # Even with a cache of a given size, vLLM starts only if this share of the GPU is free.
-        # It looks once its CUDA context exists, so the runtime's bytes are left out.
-        share = math.ceil((spec.artifact.bytes + placement.cache_bytes) / gpu.memory * 1000) / 1000
-        command += ["--gpu-memory-utilization", str(share)]
-    return [*command, *settings.vllm_arguments]
+    return [*(kind.program() or ()), *shared, *kind.flags(spec, placement, settings)]
 
 
 def local_variables(placement: Placement) -> dict[str, str]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pydantic import BaseModel
 
 from modelyard.errors import PermanentError
-from modelyard.gpus import Gpu
 from modelyard.schemas.service import Engine
 from modelyard.serving import NoRoomError, ServiceSpec
+from modelyard.system.gpus import Gpu
 
 RUNTIME_BYTES = 2 * 2**30  # CUDA's context, graphs and activations
 USABLE_SHARE = 0.9  # of a GPU's memory, by vLLM's default

@@ -6,7 +6,7 @@ import fcntl
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,13 +16,13 @@ import aiohttp
 import psutil
 from pydantic import BaseModel
 
-from modelyard.errors import TemporaryError
-from modelyard.files import write_private
-from modelyard.processes import ProcessId, free_port, log_end, spawn
-from modelyard.schemas.service import ServiceFacts
-from modelyard.serving import Found, NoRoomError, Ready, Report, ServiceId, ServiceSpec
+from modelyard.errors import BlockedError, TemporaryError
+from modelyard.schemas.service import ServiceFacts, ServiceId
+from modelyard.schemas.unknown import rewritten
+from modelyard.serving import ListedService, NoRoomError, Ready, Report, ServiceSpec
 from modelyard.serving.engines import (
     choose_engine,
+    describe_engine,
     load_failure,
     local_command,
     local_variables,
@@ -30,9 +30,13 @@ from modelyard.serving.engines import (
 )
 from modelyard.serving.placement import Placement, Tenant, place, place_twin
 from modelyard.settings import PREFIX, Settings
-from modelyard.stores import ArtifactStore
-from modelyard.stores.disk import using_folder
-from modelyard.threads import off_loop
+from modelyard.stores import Access, ArtifactStore
+from modelyard.stores.opening import open_store
+from modelyard.system.disk import using_folder
+from modelyard.system.files import write_private
+from modelyard.system.findings import Finding
+from modelyard.system.processes import ProcessId, free_port, log_end, spawn
+from modelyard.system.threads import off_loop
 
 _STATE = "service.json"
 _LOG = "service.log"
@@ -48,6 +52,23 @@ class _State(BaseModel, frozen=True):
     placement: Placement | None = None
     """None if release 0.1.0 started it."""
     ready: bool = False
+
+
+@contextlib.asynccontextmanager
+async def open_serving(settings: Settings, installation: str) -> AsyncIterator["ProcessServing"]:
+    async with open_store(settings, installation) as store:
+        yield ProcessServing(settings, installation, store)
+
+
+async def check_rights(uses: Collection[Access], settings: Settings) -> list[Finding]:
+    return []  # starting a process takes none
+
+
+def check_devices(settings: Settings) -> Finding:
+    try:
+        return Finding("gpu", "ok", describe_engine(settings))
+    except BlockedError as error:
+        return Finding("gpu", "failed", error.message)
 
 
 class ProcessServing:
@@ -74,7 +95,7 @@ class ProcessServing:
             async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
                 while (state := _read(folder)) and state.id == spec.id and state.process.is_alive():
                     endpoint = f"http://127.0.0.1:{state.port}"
-                    if await _serves(session, endpoint, spec.id.submission_id):
+                    if await _serves(session, endpoint, spec.id.key):
                         with using_folder(self._root):
                             await off_loop(partial(self._note_ready, state))
                         return _ready(state, endpoint)
@@ -86,8 +107,10 @@ class ProcessServing:
     async def log(self, service: ServiceId) -> str:
         return await off_loop(partial(log_end, self._folder(service) / _LOG))
 
-    async def services(self) -> list[Found]:
-        return await off_loop(lambda: [Found(s.id, s.process.is_alive()) for s in self._states()])
+    async def services(self) -> list[ListedService]:
+        return await off_loop(
+            lambda: [ListedService(s.id, s.process.is_alive()) for s in self._states()]
+        )
 
     async def delete(self, service: ServiceId) -> None:
         def remove() -> None:
@@ -161,8 +184,8 @@ class ProcessServing:
         folder = self._folder(state.id)
         with self._locked():
             if _read(folder) == state:
-                noted = state.model_copy(update={"ready": True})
-                write_private(folder / _STATE, noted.model_dump_json())
+                file, noted = folder / _STATE, state.model_copy(update={"ready": True})
+                write_private(file, rewritten(file.read_bytes(), state, noted).decode())
 
     async def _cause_of_death(self, service: ServiceId) -> Exception:
         child = self._children.get(service)

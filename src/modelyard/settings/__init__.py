@@ -17,7 +17,6 @@ from pydantic_settings import (
 
 from modelyard.documents import read_document
 from modelyard.errors import PermanentError
-from modelyard.gpus import find_gpus, has_gpu
 from modelyard.schemas.mistakes import did_you_mean, explain
 from modelyard.settings.arena import ArenaSettings
 from modelyard.settings.bus import BusSettings
@@ -27,6 +26,7 @@ from modelyard.settings.gateway import GatewaySettings
 from modelyard.settings.pipeline import PipelineSettings
 from modelyard.settings.sections import OnCluster
 from modelyard.settings.serving import ServingSettings
+from modelyard.system.gpus import find_gpus, has_gpu
 
 PREFIX = "MODELYARD_"
 _DEFAULT_HOME = "~/.modelyard"
@@ -73,6 +73,10 @@ class Settings(
                 raise PermanentError("bad_settings", f"There is no setting {name}.{hint}")
 
     @property
+    def on_cluster(self) -> bool:
+        return self.serving != "process"
+
+    @property
     def light(self) -> bool:
         return not has_gpu() if self.light_defaults is None else self.light_defaults
 
@@ -84,7 +88,7 @@ class Settings(
         """
         if self.compute_capability is not None:
             return self.compute_capability
-        if self.serving == "kserve":
+        if self.on_cluster:
             return self.selected_capability
         gpus = [] if self.serving_device == "cpu" else find_gpus()
         return max((gpu.compute_capability for gpu in gpus), default=None)
@@ -106,7 +110,7 @@ class Settings(
     @model_validator(mode="before")
     @classmethod
     def _cluster_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
-        if given.get("serving") != "kserve":
+        if given.get("serving", "process") == "process":
             return given
         return {
             name: mark.default

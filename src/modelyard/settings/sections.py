@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 @dataclass(frozen=True)
 class OnCluster:
-    """Marks a field whose default is `default` when the serving back end is KServe."""
+    """Marks a field whose default is `default` where models are served in pods."""
 
     default: Any
 

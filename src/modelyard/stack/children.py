@@ -11,8 +11,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from modelyard.files import write_private
-from modelyard.processes import ProcessId, last_line, spawn
+from modelyard.system.files import write_private
+from modelyard.system.processes import ProcessId, last_line, spawn
 
 _LARGEST_LOG = 16 * 2**20
 _LONGEST_PAUSE = 10.0

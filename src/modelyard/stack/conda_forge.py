@@ -8,7 +8,7 @@ from filelock import AsyncFileLock
 from rattler import exceptions
 
 from modelyard.errors import PermanentError, TemporaryError
-from modelyard.threads import off_loop
+from modelyard.system.threads import off_loop
 
 _CHANNEL = "conda-forge"
 _FETCH_ERRORS = (

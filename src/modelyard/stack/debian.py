@@ -9,7 +9,7 @@ import tarfile
 import aiohttp
 
 from modelyard.errors import PermanentError, TemporaryError
-from modelyard.threads import off_loop
+from modelyard.system.threads import off_loop
 
 _ARCHIVE = "https://deb.debian.org/debian"
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "ppc64le": "ppc64el", "s390x": "s390x"}

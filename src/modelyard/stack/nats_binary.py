@@ -12,7 +12,7 @@ from filelock import AsyncFileLock
 
 from modelyard.errors import ModelyardError, PermanentError
 from modelyard.stack import debian
-from modelyard.threads import off_loop
+from modelyard.system.threads import off_loop
 
 _PROGRAM = "nats-server"
 _OLDEST = (2, 9)

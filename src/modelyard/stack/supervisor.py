@@ -14,20 +14,20 @@ from typing import NoReturn, TypeVar
 
 from pydantic import SecretStr
 
-from modelyard.bus.endpoints import Endpoints
-from modelyard.bus.keys import new_secret
-from modelyard.bus.layout import create_layout
 from modelyard.bus.link import Link, ping_subject
 from modelyard.errors import BusyError, PermanentError, TemporaryError
-from modelyard.files import write_private
-from modelyard.processes import free_port
 from modelyard.serving.process import end_all
 from modelyard.settings import Settings
 from modelyard.stack.children import Children
 from modelyard.stack.nats_binary import find_nats_server
 from modelyard.stack.runs import lock_file
-from modelyard.tasks import guarded
-from modelyard.threads import off_loop
+from modelyard.state import create_layout
+from modelyard.state.endpoints import Endpoints
+from modelyard.state.keys import new_secret
+from modelyard.system.files import write_private
+from modelyard.system.processes import free_port
+from modelyard.system.tasks import guarded
+from modelyard.system.threads import off_loop
 
 T = TypeVar("T")
 
@@ -149,7 +149,7 @@ async def _until_ready(settings: Settings, url: str, services: Sequence[str]) ->
     try:
         await create_layout(link, settings)
         for name in services:
-            ping = partial(link.nats.request, ping_subject(name), timeout=1)
+            ping = partial(link.request, ping_subject(name), seconds=1)
             await _retried(partial(link.patiently, ping))
     finally:
         await link.close()

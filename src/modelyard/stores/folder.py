@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from modelyard.stores import Access
-from modelyard.stores.disk import using_folder
-from modelyard.threads import off_loop
+from modelyard.system.disk import using_folder
+from modelyard.system.threads import off_loop
 
 T = TypeVar("T")
 

@@ -4,11 +4,13 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from modelyard.schemas.events import Event
-from modelyard.schemas.stages import Change, Stage
+from modelyard.schemas.events import EVENTS, Event
+from modelyard.schemas.stages import STAGES, Change, Stage
 from modelyard.worker.job import Job
 
-__all__ = ["Chore", "Job", "Reaction", "Route", "Service", "StageRoute"]
+__all__ = ["Chore", "Job", "Reaction", "Route", "Service", "StageRoute", "stage_routes"]
+
+Handler = Callable[[Job], Coroutine[Any, Any, Change]]
 
 
 @dataclass(frozen=True)
@@ -17,9 +19,20 @@ class StageRoute:
 
     event: type[Event]
     stage: Stage
-    handler: Callable[[Job], Coroutine[Any, Any, Change]]
+    handler: Handler
     slots: int = 1
     """How many of these events one replica works on at once."""
+
+
+def stage_routes(service: str, **handlers: tuple[Handler, int]) -> list[StageRoute]:
+    """The routes of the service's rows in the stage table. Each needs a handler and its slots."""
+    events = {kind.subject: kind for kind in EVENTS}
+    return [
+        StageRoute(events[subject], stage, *handlers[stage])
+        for stage, kind in STAGES.items()
+        if kind.service == service
+        for subject in kind.woken_by
+    ]
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,17 @@
 """What happens to one delivered event. This is the only place that acks."""
 
 import asyncio
-import contextlib
 from dataclasses import dataclass
 from typing import NoReturn
 
-import nats.errors
 import structlog
-from nats.aio.msg import Msg
 
-from modelyard.bus import Bus
-from modelyard.bus.intake import Envelope
+from modelyard.bus.consumers import Delivery
 from modelyard.schemas.events import Event, Request, parse_event
 from modelyard.settings import Settings
-from modelyard.tasks import guarded
+from modelyard.state import State
+from modelyard.state.intake import Envelope
+from modelyard.system.tasks import guarded
 from modelyard.worker import Reaction, Route, metrics
 from modelyard.worker.setbacks import backoff
 from modelyard.worker.stages import StageRunner
@@ -27,11 +25,11 @@ _REQUEST_PAUSE = 0.5
 
 @dataclass(frozen=True)
 class Deliveries:
-    bus: Bus
+    state: State
     settings: Settings
     stages: StageRunner
 
-    async def handle(self, route: Route, message: Msg) -> None:
+    async def handle(self, route: Route, message: Delivery) -> None:
         """Ack the event once all that follows from it is committed; else have it come again."""
         structlog.contextvars.bind_contextvars(subject=message.subject)
         try:
@@ -40,23 +38,25 @@ class Deliveries:
         except Exception:
             outcome = "error"
             log.exception("The event could not be handled, and will come again.")
-            again_in = backoff(message.metadata.num_delivered, self.settings.max_backoff_seconds)
+            again_in = backoff(message.count, self.settings.max_backoff_seconds)
         metrics.EVENTS.labels(message.subject, outcome).inc()
-        with contextlib.suppress(nats.errors.Error):  # then it comes again, which is harmless
-            await (message.ack() if again_in is None else message.nak(delay=again_in))
+        await message.finish(again_in)
 
-    async def _act(self, route: Route, message: Msg) -> float | None:
-        deliveries = message.metadata.num_delivered
-        envelope = Envelope(message.subject, message.data, message.metadata.sequence.stream)
+    async def _act(self, route: Route, message: Delivery) -> float | None:
+        deliveries = message.count
+        envelope = Envelope(message.subject, message.body, message.sequence)
+        if envelope.is_of_a_later_release and not issubclass(route.event, Request):
+            log.warning("An event has a later schema, and is left to a replica that knows it.")
+            return backoff(deliveries, self.settings.max_backoff_seconds)
         try:
-            event = parse_event(route.event, message.data)
+            event = parse_event(route.event, message.body)
         except ValueError as mistake:
             log.warning("Rejected an event.", reason=str(mistake))
-            await self.bus.intake.reject(envelope, str(mistake))
+            await self.state.intake.reject(envelope, str(mistake))
             return None
         if isinstance(event, Request):
             final = deliveries >= _REQUEST_TRIES
-            receipt = await self.bus.intake.accept(envelope, event, final=final)
+            receipt = await self.state.intake.accept(envelope, event, final=final)
             if receipt is None:
                 return _REQUEST_PAUSE
             if receipt.refusal is not None:
@@ -71,12 +71,12 @@ class Deliveries:
             if route.handler is not None:
                 await route.handler(event)
             return None
-        record = await self.bus.records.get(event.submission_id or "")
+        record = await self.state.records.get(event.submission_id or "")
         if record is None:
             log.warning("Dropped an event of a submission that has no record.")
             return None
         if deliveries > 1:  # an earlier delivery may have died between commit and publish
-            await self.bus.records.send_outbox(record)
+            await self.state.records.send_outbox(record)
         # A request is judged when it is applied. After that it is only a reason to look.
         generation = record.generation if isinstance(event, Request) else event.generation
         if not record.is_due(route.stage, generation):
@@ -85,8 +85,7 @@ class Deliveries:
         structlog.contextvars.bind_contextvars(stage=route.stage, generation=generation)
         return await self.stages.run(route, record, deliveries)
 
-    async def _heartbeat(self, message: Msg) -> NoReturn:
+    async def _heartbeat(self, message: Delivery) -> NoReturn:
         while True:
             await asyncio.sleep(self.settings.lease_seconds / 5)
-            with contextlib.suppress(nats.errors.Error):
-                await message.in_progress()
+            await message.keep()

@@ -6,14 +6,13 @@ from typing import Any, NoReturn
 
 import structlog
 
-from modelyard.bus import Bus
-from modelyard.bus.journal import Level, LogLine, Progress
-from modelyard.bus.leases import stage_lease
 from modelyard.errors import PermanentError
 from modelyard.schemas.events import MAX_EVENT_BYTES, read_body
 from modelyard.schemas.lifecycle import Refusal
 from modelyard.schemas.record import Record
-from modelyard.schemas.stages import BUILDING_STAGES, Change, ProgressSaved, Stage
+from modelyard.schemas.stages import STAGES, Change, ProgressSaved, Stage
+from modelyard.state import State
+from modelyard.state.journal import Level, LogLine, Progress
 
 log = structlog.get_logger()
 
@@ -21,21 +20,27 @@ _WATCH_SECONDS = 0.25
 _ENVELOPE_BYTES = 256  # the ids that a commit adds
 
 
+def stage_lease(submission_id: str, stage: Stage) -> str:
+    return f"stage.{submission_id}.{stage}"
+
+
 class WithdrawnError(Exception):
     """The stage is no longer due: its submission was torn down, or has moved on without it."""
 
 
 class Job:
-    def __init__(self, bus: Bus, record: Record, stage: Stage) -> None:
+    def __init__(self, state: State, record: Record, stage: Stage) -> None:
         self.record = record
         self.stage = stage
-        self._bus = bus
+        self._state = state
         self._progress: Progress | None = None
 
     async def say(self, entry: str, level: Level = "INFO") -> None:
         """Add a line to the submission's log."""
         getattr(log, level.lower())(entry)
-        await self._bus.journal.write(self.record.submission_id, LogLine(level=level, entry=entry))
+        await self._state.journal.write(
+            self.record.submission_id, LogLine(level=level, entry=entry)
+        )
 
     def progress(self, done: int, total: int, unit: str = "requests") -> None:
         """Say how far the work is. Cheap enough to call at any rate."""
@@ -44,7 +49,7 @@ class Job:
     async def commit(self, change: Change) -> None:
         """Commit `change` for this job's generation. Raises WithdrawnError if it is refused."""
         change = change.model_copy(update={"generation": self.record.generation})
-        result = await self._bus.records.commit(self.record.submission_id, change)
+        result = await self._state.records.commit(self.record.submission_id, change)
         if isinstance(result, Refusal):
             raise WithdrawnError(result.reason)
         self.record = result
@@ -67,11 +72,13 @@ class Job:
             raise PermanentError("result_too_large", message) from error
         return change
 
-    async def builders_stopped(self, stages: Iterable[Stage] = BUILDING_STAGES) -> None:
+    async def builders_stopped(self, stages: Iterable[Stage] = ()) -> None:
         """Wait until no worker can still be making something for this submission."""
-        for stage in stages:
+        unknown = (run.name for run in self.record.stages if run.name not in STAGES)
+        builders = (name for name, kind in STAGES.items() if kind.work == "builds")
+        for stage in stages or (*builders, *unknown):
             lease = stage_lease(self.record.submission_id, stage)
-            while await self._bus.leases.is_held(lease):  # noqa: ASYNC110 (a lapse sends no signal)
+            while await self._state.leases.is_held(lease):  # noqa: ASYNC110 (a lapse sends no signal)
                 await asyncio.sleep(0.05)
 
     async def watch(self) -> NoReturn:
@@ -80,7 +87,7 @@ class Job:
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             if self._progress is not None:
-                await self._bus.journal.report(submission_id, self._progress)
-            current = await self._bus.records.get(submission_id)
+                await self._state.journal.report(submission_id, self._progress)
+            current = await self._state.records.get(submission_id)
             if current is None or not current.is_due(self.stage, self.record.generation):
                 raise WithdrawnError(f"The {self.stage} stage is no longer due.")

@@ -5,7 +5,6 @@ import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
-import nats.errors
 import structlog
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -33,7 +32,7 @@ class Health:
     def problems(self) -> list[str]:
         if self.stopping.is_set():
             return ["The service is stopping."]
-        if self.link is None or not self.link.nats.is_connected:
+        if self.link is None or not self.link.is_connected:
             return ["The service is not connected to NATS."]
         if self.worker is None or not self.worker.is_pulling:
             return ["The service is starting."]
@@ -53,7 +52,7 @@ async def serving_probes(health: Health, settings: Settings) -> AsyncIterator[No
 
     async def scrape(_: web.Request) -> web.Response:
         metrics.BACKLOG.clear()  # what cannot be measured now is left out
-        with contextlib.suppress(TimeoutError, nats.errors.Error):
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_SCRAPE_SECONDS):
                 backlog = await health.worker.backlog() if health.worker else {}
             for consumer, events in backlog.items():

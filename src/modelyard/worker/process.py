@@ -11,15 +11,14 @@ from typing import NoReturn
 
 import structlog
 
-from modelyard.bus import Bus
-from modelyard.bus.endpoints import find_bus
-from modelyard.bus.layout import create_layout
 from modelyard.bus.link import Link
-from modelyard.doctor.needs import check_bus, check_needs
 from modelyard.errors import BlockedError, TemporaryError
 from modelyard.settings import Settings
-from modelyard.tasks import guarded
+from modelyard.state import State, create_layout
+from modelyard.state.endpoints import find_bus
+from modelyard.system.tasks import guarded
 from modelyard.worker import Service, metrics
+from modelyard.worker.checks import check_bus, check_needs
 from modelyard.worker.loop import Worker
 from modelyard.worker.probes import Health, serving_probes
 
@@ -27,7 +26,7 @@ log = structlog.get_logger()
 
 _RECHECK_SECONDS = 10
 
-OpenService = Callable[[Settings, Bus], AbstractAsyncContextManager[Service]]
+OpenService = Callable[[Settings, State], AbstractAsyncContextManager[Service]]
 """Each service has one such function, which wires its handlers to what they need."""
 
 
@@ -55,23 +54,23 @@ async def _serve(name: str, open_service: OpenService, settings: Settings, healt
         return
     try:
         await _lay_out(link, settings)
-        bus = await Bus.open(link, settings)
-        async with open_service(settings, bus) as service:
-            health.worker = Worker(name, service, bus, settings)
-            await guarded(health.worker.run(health.stopping), _check(name, bus, settings, health))
+        state = await State.open(link, settings)
+        async with open_service(settings, state) as service:
+            health.worker = Worker(name, service, state, settings)
+            await guarded(health.worker.run(health.stopping), _check(name, state, settings, health))
     finally:
         await link.close()
 
 
-async def _check(name: str, bus: Bus, settings: Settings, health: Health) -> NoReturn:
+async def _check(name: str, state: State, settings: Settings, health: Health) -> NoReturn:
     """Repeat the service's checks until all have passed. Until then it is not ready.
 
     It works all the same, so that each stage that is blocked says so on its own record.
     """
     said = set()
     while health.failed_checks:
-        findings = [await check_bus(bus.link, bus.installation)]
-        findings += await check_needs([name], settings, bus.installation)
+        findings = [await check_bus(state)]
+        findings += await check_needs([name], settings, state.installation)
         metrics.CHECK_FAILING.clear()
         for finding in findings:
             metrics.CHECK_FAILING.labels(finding.check).set(finding.result == "failed")

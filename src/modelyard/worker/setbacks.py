@@ -5,7 +5,7 @@ from functools import partial
 
 from modelyard.errors import BlockedError, BusyError, ModelyardError, PermanentError, TemporaryError
 from modelyard.schemas.events import StageFailed
-from modelyard.schemas.stages import REMOVING_STAGES, StagePaused, StageRun
+from modelyard.schemas.stages import StagePaused, StageRun, never_fails
 
 _LONGEST_MESSAGE = 2000
 
@@ -22,7 +22,7 @@ def setback(error: Exception, run: StageRun, max_attempts: int) -> StagePaused |
     if isinstance(error, BusyError | BlockedError):
         return paused(state="waiting", blocked=isinstance(error, BlockedError))
     spent = run.fruitless_attempts >= max_attempts
-    if run.name in REMOVING_STAGES:
+    if never_fails(run.name):
         # Giving up would leave a GPU running, so these alert the operator and go on.
         alert = spent or not isinstance(error, TemporaryError)
         return paused(state="retrying", blocked=alert)

@@ -8,17 +8,17 @@ from typing import NoReturn
 
 import structlog
 
-from modelyard.bus import Bus
-from modelyard.bus.leases import LeaseLostError, stage_lease
+from modelyard.bus.leases import LeaseLostError
 from modelyard.errors import BusyError, ModelyardError, PermanentError
 from modelyard.schemas.events import StageFailed, SubmissionAudit
 from modelyard.schemas.lifecycle import Refusal
 from modelyard.schemas.record import Record
-from modelyard.schemas.stages import REMOVING_STAGES, Change, StagePaused, StageRun, StageStarted
+from modelyard.schemas.stages import Change, StagePaused, StageRun, StageStarted, never_fails
 from modelyard.settings import Settings
-from modelyard.tasks import guarded
+from modelyard.state import State
+from modelyard.system.tasks import guarded
 from modelyard.worker import StageRoute, metrics
-from modelyard.worker.job import Job, WithdrawnError
+from modelyard.worker.job import Job, WithdrawnError, stage_lease
 from modelyard.worker.setbacks import backoff, setback
 
 log = structlog.get_logger()
@@ -26,7 +26,7 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class StageRunner:
-    bus: Bus
+    state: State
     settings: Settings
     handing_back: asyncio.Event
     """Set when the service stops, and its jobs must go to another replica."""
@@ -35,7 +35,7 @@ class StageRunner:
         """Returns the seconds after which the event must come again, or None if it need not."""
         pause = backoff(deliveries, self.settings.max_backoff_seconds)
         try:
-            finished = await self.bus.leases.holding(
+            finished = await self.state.leases.holding(
                 stage_lease(record.submission_id, route.stage),
                 partial(self._attempt, route, record),
                 busy="Another worker is at this stage.",
@@ -54,10 +54,10 @@ class StageRunner:
         # The start is committed under the lease. So either it is refused, or a deleter that
         # commits its intent later sees the lease and waits.
         start = StageStarted(stage=route.stage, generation=record.generation)
-        started = await self.bus.records.commit(record.submission_id, start)
+        started = await self.state.records.commit(record.submission_id, start)
         if isinstance(started, Refusal) or (run := started.run_of(route.stage)) is None:
             return True
-        job = Job(self.bus, started, route.stage)
+        job = Job(self.state, started, route.stage)
         began = time.monotonic()
         try:
             with metrics.JOBS.labels(route.stage).track_inprogress():
@@ -83,7 +83,7 @@ class StageRunner:
     async def _outcome(self, route: StageRoute, job: Job, run: StageRun) -> Change:
         most = self.settings.max_attempts
         try:
-            if run.fruitless_attempts > most and route.stage not in REMOVING_STAGES:
+            if run.fruitless_attempts > most and not never_fails(route.stage):
                 raise PermanentError(
                     "keeps_dying",
                     f"The {route.stage} stage was started {most} times, and the process doing the "
@@ -104,7 +104,7 @@ class StageRunner:
 
     async def _ask_for_audit(self, record: Record) -> None:
         audit = SubmissionAudit(submission_id=record.submission_id, generation=record.generation)
-        await self.bus.records.publish(audit)
+        await self.state.records.publish(audit)
 
 
 def _count(stage: str, outcome: Change, seconds: float) -> None:

@@ -10,8 +10,8 @@ from modelyard.stores import Access
 from modelyard.stores.s3.bucket import Bucket, MissingError, open_bucket
 from modelyard.stores.s3.scratch import Scratch
 from modelyard.stores.s3.transfers import Transfers
-from modelyard.tasks import for_each
-from modelyard.threads import off_loop
+from modelyard.system.tasks import for_each
+from modelyard.system.threads import off_loop
 
 # Some servers, MinIO among them, list an unfinished upload only by its object's whole name.
 # So an empty object stands for the upload while it lasts.

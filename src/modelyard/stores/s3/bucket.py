@@ -14,8 +14,8 @@ from aiobotocore.session import AioSession
 from botocore import exceptions, loaders
 
 from modelyard.errors import BlockedError, ModelyardError, TemporaryError
-from modelyard.tasks import uninterrupted
-from modelyard.threads import off_loop
+from modelyard.system.tasks import uninterrupted
+from modelyard.system.threads import off_loop
 
 _RIGHTS = {
     "abort_multipart_upload": "AbortMultipartUpload",

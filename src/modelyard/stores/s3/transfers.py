@@ -8,8 +8,8 @@ from pathlib import Path
 
 from modelyard.errors import ModelyardError
 from modelyard.stores.s3.bucket import Bucket, content_md5
-from modelyard.tasks import for_each, uninterrupted
-from modelyard.threads import off_loop
+from modelyard.system.tasks import for_each, uninterrupted
+from modelyard.system.threads import off_loop
 
 _MOST_PARTS = 10_000
 

@@ -1,0 +1,112 @@
+"""Reads the JSON, YAML and TOML files that people write, however their editor saved them."""
+
+import codecs
+import json
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from modelyard.errors import PermanentError
+
+MAX_DOCUMENT_BYTES = 256 * 1024
+MAX_DOCUMENT_VALUES = 10_000
+MAX_DOCUMENT_DEPTH = 16
+
+SYNTAXES = {".json": "json", ".yaml": "yaml", ".yml": "yaml", ".toml": "toml"}
+
+# tomllib takes memory by the square of a dotted key's parts.
+_ENDLESS_KEY = re.compile(
+    r"""(?:\.[ \t]*+(?:[\w-]++|'[^'\n]*+'|"(?:[^"\\\n]|\\.)*+")[ \t]*+){100}"""
+)
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_document(path: Path, *, syntax: str | None = None) -> dict[str, Any]:
+    """The file's keys and values, with its top-level keys in `snake_case`."""
+    syntax = syntax or SYNTAXES.get(path.suffix.lower())
+    try:
+        if syntax is None:
+            raise ValueError("its name should end in .json, .yaml or .toml")
+        with path.open("rb") as file:
+            data = file.read(MAX_DOCUMENT_BYTES + 1)
+        if len(data) > MAX_DOCUMENT_BYTES:
+            raise ValueError(f"it is larger than {MAX_DOCUMENT_BYTES // 1024} KiB")
+        document = _parse(decode_text(data), syntax)
+        if not isinstance(document, dict):
+            raise ValueError("it should hold keys and values")
+        _check_extent(document)
+        return snake_keys(document)
+    except OSError as error:
+        raise PermanentError("bad_file", f"Cannot read {path}: {error.strerror}.") from error
+    except RecursionError as error:
+        message = f"Cannot read {path}: it is nested too deeply. The limit is {MAX_DOCUMENT_DEPTH}."
+        raise PermanentError("bad_file", message) from error
+    except ValueError as error:
+        raise PermanentError("bad_file", f"Cannot read {path}: {error}.") from error
+
+
+def decode_text(data: bytes) -> str:
+    """Text with `\\n` line ends, from UTF-8 or from whatever its byte order mark says."""
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8. Save the file as UTF-8") from error
+    return re.sub(r"\r+\n?", "\n", text)
+
+
+def snake_keys(mapping: dict[Any, Any]) -> dict[str, Any]:
+    """`Model Repo`, `model-repo` and `modelRepo` all become `model_repo`."""
+
+    def snake(key: Any) -> str:
+        parted = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key).strip())
+        return re.sub(r"[-\s]+", "_", parted).lower()
+
+    return unique_keys((snake(key), value) for key, value in mapping.items())
+
+
+def unique_keys(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    mapping: dict[Any, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key {key} is given twice")
+        mapping[key] = value
+    return mapping
+
+
+def _parse(text: str, syntax: str) -> Any:
+    if syntax == "json":
+        return json.loads(text, object_pairs_hook=unique_keys)
+    if syntax == "toml":
+        if _ENDLESS_KEY.search(text):
+            raise RecursionError
+        return tomllib.loads(text)
+    from modelyard.documents.plain_yaml import load_yaml  # PyYAML would slow every command's start
+
+    return load_yaml(text, MAX_DOCUMENT_VALUES)
+
+
+def _check_extent(document: Any) -> None:
+    """Refuse what is small on disk and huge in memory, as YAML's aliases allow."""
+    pending, values, characters = [(document, 1)], 1, 0
+    while pending:
+        value, depth = pending.pop()
+        if depth > MAX_DOCUMENT_DEPTH:
+            raise RecursionError
+        if isinstance(value, dict | list):
+            values += len(value)
+            inner = [*value, *value.values()] if isinstance(value, dict) else value
+            pending += [(each, depth + 1) for each in inner]
+        characters += len(value) if isinstance(value, str) else 0
+        if values > MAX_DOCUMENT_VALUES:
+            raise ValueError(f"it holds more than {MAX_DOCUMENT_VALUES:,} values")
+        if characters > MAX_DOCUMENT_BYTES:
+            raise ValueError(f"its aliases make it larger than {MAX_DOCUMENT_BYTES // 1024} KiB")

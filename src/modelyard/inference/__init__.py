@@ -1,0 +1,1 @@
+"""Reaches a deployed model: `models.acquire`, and the prompts and completions that go with it."""

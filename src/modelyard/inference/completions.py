@@ -1,0 +1,261 @@
+"""A client for OpenAI's `/v1/completions`, as vLLM and the predictor serve it."""
+
+import contextlib
+import json
+from bisect import bisect_left
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from dataclasses import dataclass
+from http import HTTPStatus
+from itertools import accumulate
+from statistics import fmean
+from typing import Any
+
+import aiohttp
+from aiohttp.http_exceptions import HttpProcessingError
+from pydantic import BaseModel, ValidationError
+
+from modelyard.errors import ModelyardError, PermanentError, TemporaryError
+from modelyard.inference.stop_words import StopFilter, find_stop
+from modelyard.schemas.prompting import GenerationParams
+
+UNREACHABLE = "service_unreachable"
+"""The code of the TemporaryError for a connection that was refused or dropped."""
+
+_HEALTH_SECONDS = 10
+_SERVER_STOP_STRINGS = 4  # vLLM refuses a request with more
+_GREEDY_BELOW = 1e-5  # vLLM refuses n > 1 under this temperature
+_SAMPLING = {
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+}
+
+
+@dataclass(frozen=True)
+class CompletionRequest:
+    """`params.best_of` samples are asked for, or one if decoding is greedy."""
+
+    prompt: Sequence[int] | str
+    params: GenerationParams
+    stop_token_ids: Sequence[int] = ()
+    seed: int | None = None
+    ignore_eos: bool = False
+
+    @property
+    def samples(self) -> int:
+        return 1 if self.params.temperature < _GREEDY_BELOW else self.params.best_of
+
+
+class Usage(BaseModel, frozen=True):
+    prompt_tokens: int
+    completion_tokens: int
+    """Over all samples, with what the server generated beyond a stop word."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    text: str
+    tokens: list[str]
+    """Up to and with the token that ended it. Empty if the server gives no log-probabilities."""
+    mean_logprob: float | None
+    finish_reason: str | None
+    """`stop` or `length`."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    candidates: list[Candidate]
+    usage: Usage | None
+
+
+@dataclass(frozen=True)
+class Delta:
+    """More of sample `index`. Its text is empty while a possible stop word is held back."""
+
+    index: int
+    text: str
+    finish_reason: str | None = None
+
+
+class _Logprobs(BaseModel):
+    tokens: list[str] = []
+    token_logprobs: list[float | None] = []
+
+
+class _Choice(BaseModel):
+    index: int = 0
+    text: str
+    logprobs: _Logprobs | None = None
+    finish_reason: str | None = None
+
+
+class _Answer(BaseModel):
+    choices: list[_Choice]
+    usage: Usage | None = None
+
+
+class CompletionsClient:
+    """Asks the model `name` at `endpoint`, a base URL without `/v1`. It never retries.
+
+    `timeout` bounds a whole request in seconds, a stream too.
+    """
+
+    def __init__(
+        self, session: aiohttp.ClientSession, endpoint: str, name: str, *, timeout: float
+    ) -> None:
+        self._session = session
+        self._endpoint = endpoint.rstrip("/")
+        self._name = name
+        self._timeout = timeout
+
+    async def complete(self, request: CompletionRequest) -> Completion:
+        async with self._post(request, logprobs=1) as response:
+            answer = self._parse(await response.read())
+        if not answer.choices:
+            raise self._garbled("it holds no choices")
+        choices = sorted(answer.choices, key=lambda choice: choice.index)
+        words = request.params.stopping_words
+        return Completion([_candidate(choice, words) for choice in choices], answer.usage)
+
+    async def stream(self, request: CompletionRequest) -> AsyncGenerator[Delta | Usage]:
+        """Each sample's text as it comes, then the usage.
+
+        Once every sample has met a stop word that the server does not know, the request is
+        dropped, which frees the server, and no usage follows. Close the generator to leave early.
+        """
+        words = request.params.stopping_words
+        running = {index: StopFilter(words) for index in range(request.samples)}
+        options = {"include_usage": True}
+        async with self._post(request, stream=True, stream_options=options) as response:
+            async for answer in self._events(response):
+                for choice in answer.choices:
+                    if (stops := running.get(choice.index)) is None:
+                        continue
+                    text = stops.feed(choice.text, last=choice.finish_reason is not None)
+                    finish_reason = "stop" if stops.stopped else choice.finish_reason
+                    yield Delta(choice.index, text, finish_reason)
+                    if finish_reason is not None:
+                        del running[choice.index]
+                    if not running and choice.finish_reason is None:
+                        return
+                if answer.usage is not None and not running:
+                    yield answer.usage
+        if running:
+            raise self._unreachable("the stream ended before the reply did")
+
+    async def is_healthy(self) -> bool:
+        timeout = aiohttp.ClientTimeout(total=_HEALTH_SECONDS)
+        try:
+            async with self._session.get(
+                f"{self._endpoint}/health", timeout=timeout, allow_redirects=False
+            ) as response:
+                return response.status == HTTPStatus.OK
+        except (aiohttp.ClientError, HttpProcessingError, TimeoutError):
+            return False
+
+    async def _events(self, response: aiohttp.ClientResponse) -> AsyncIterator[_Answer]:
+        async for line in response.content:
+            field, _, data = line.partition(b":")
+            if field == b"data" and data.strip() != b"[DONE]":
+                yield self._parse(data)
+
+    @contextlib.asynccontextmanager
+    async def _post(
+        self, request: CompletionRequest, **more: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        params = request.params
+        body = {
+            "model": self._name,
+            "prompt": request.prompt if isinstance(request.prompt, str) else list(request.prompt),
+            "n": request.samples,
+            "max_tokens": params.max_output_tokens,
+            "stop": params.stopping_words[:_SERVER_STOP_STRINGS],
+            "stop_token_ids": list(request.stop_token_ids),
+            "seed": request.seed,
+            "ignore_eos": request.ignore_eos,
+            **params.model_dump(include=_SAMPLING),
+            **more,
+        }
+        try:
+            async with self._session.post(
+                f"{self._endpoint}/v1/completions",
+                json={field: value for field, value in body.items() if value is not None},
+                timeout=aiohttp.ClientTimeout(total=self._timeout),
+                allow_redirects=False,
+            ) as response:
+                if response.status != HTTPStatus.OK:
+                    raise self._refusal(response.status, await response.read())
+                yield response
+        except TimeoutError as error:
+            raise TemporaryError(
+                "service_timeout",
+                f"{self._service} did not finish its answer within {self._timeout:g} s. "
+                "Give it less load, or ask for fewer tokens.",
+            ) from error
+        except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError) as error:
+            raise PermanentError(
+                "bad_endpoint",
+                f"{self._endpoint!r} is not a URL. Give one like http://127.0.0.1:8000.",
+            ) from error
+        except (aiohttp.ClientError, HttpProcessingError) as error:
+            raise self._unreachable(str(error) or type(error).__name__) from error
+
+    @property
+    def _service(self) -> str:
+        return f"The inference service of {self._name}"
+
+    def _parse(self, body: bytes) -> _Answer:
+        try:
+            return _Answer.model_validate_json(body)
+        except ValidationError as error:
+            # vLLM reports a failure in mid-stream as an event, after its status of 200.
+            raise self._garbled(_server_message(body)) from error
+
+    def _garbled(self, cause: str) -> TemporaryError:
+        return TemporaryError(
+            "service_error", f"{self._service} gave no completion: {cause}. See its log."
+        )
+
+    def _unreachable(self, cause: str) -> TemporaryError:
+        return TemporaryError(
+            UNREACHABLE,
+            f"{self._service} cannot be reached at {self._endpoint}: {cause}. "
+            "Check that it is running.",
+        )
+
+    def _refusal(self, status: int, body: bytes) -> ModelyardError:
+        message = f"{self._service} answered {status}: {_server_message(body)}."
+        if status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS):
+            return TemporaryError("service_busy", message)
+        if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            return TemporaryError("service_error", message)
+        return PermanentError("request_refused", message)
+
+
+def _server_message(body: bytes) -> str:
+    """Servers say `{"error": {"message": …}}`, a part of that, `{"detail": …}`, or plain text."""
+    said: Any = body.decode(errors="replace")
+    with contextlib.suppress(ValueError):
+        said = json.loads(said)
+    for key in ("error", "message", "detail"):
+        if isinstance(said, dict):
+            said = said.get(key, said)
+    return " ".join(str(said).split())[:500].rstrip(".") or "no reason given"
+
+
+def _candidate(choice: _Choice, words: Sequence[str]) -> Candidate:
+    """The choice as it would be from a server that knew every stop word."""
+    text, finish_reason = choice.text, choice.finish_reason
+    logprobs = choice.logprobs or _Logprobs()
+    count = len(logprobs.tokens)
+    if stop := find_stop(text, words):
+        text, finish_reason = text[: stop[0]], "stop"
+        # Tokens may not spell the text exactly (half characters, special tokens), so look again.
+        _, end = find_stop("".join(logprobs.tokens), words) or stop
+        count = bisect_left(list(accumulate(map(len, logprobs.tokens))), end) + 1
+    known = [value for value in logprobs.token_logprobs[:count] if value is not None]
+    return Candidate(text, logprobs.tokens[:count], fmean(known) if known else None, finish_reason)

@@ -1,1 +1,0 @@
-"""From a conversation to a model's reply: tokenizer, prompt, completions client and best of n."""

@@ -1,0 +1,1 @@
+"""The back ends that serve in Kubernetes, and what they share: the API, names, pods, status."""

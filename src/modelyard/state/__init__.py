@@ -1,0 +1,102 @@
+"""What modelyard keeps in JetStream: records, events, logs, artifacts, services, votes and keys."""
+
+import contextlib
+import secrets
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from pydantic import BaseModel, Field
+
+from modelyard.bus import layout
+from modelyard.bus.layout import open_table
+from modelyard.bus.leases import Lease, Leases
+from modelyard.bus.link import Link
+from modelyard.bus.streams import Stream
+from modelyard.bus.tables import Table
+from modelyard.schemas.events import EVENTS
+from modelyard.schemas.record import Record
+from modelyard.settings import Settings
+from modelyard.state.activity import Activity, LastRequest
+from modelyard.state.artifacts import ArtifactUsage, ArtifactUsers
+from modelyard.state.endpoints import find_bus
+from modelyard.state.intake import Intake, Receipt, VersionHint
+from modelyard.state.journal import Journal
+from modelyard.state.records import Records
+from modelyard.state.requests import TOKEN_SECONDS, Requests, SourceToken
+from modelyard.state.services import ServiceUsage, ServiceUsers
+
+
+async def create_layout(link: Link, settings: Settings) -> None:
+    await layout.create_streams(link, settings, [kind.subject for kind in EVENTS])
+
+
+class Installation(BaseModel, frozen=True):
+    """Marks all that is created from this bus. A new, empty bus is a new installation."""
+
+    format_version: Literal[1] = 1
+    id: str = Field(default_factory=lambda: f"i{secrets.token_hex(6)}")
+
+
+@dataclass(frozen=True)
+class State:
+    link: Link
+    installation: str
+    events: Stream
+    records: Records
+    journal: Journal
+    intake: Intake
+    requests: Requests
+    source_tokens: Table[SourceToken]
+    leases: Leases
+    artifacts: ArtifactUsers
+    services: ServiceUsers
+    activity: Activity
+
+    @classmethod
+    async def open(cls, link: Link, settings: Settings) -> Self:
+        await layout.require_layout(link)
+        events = Stream(link, layout.EVENT_STREAM)
+        journal = Journal(Stream(link, layout.LOG_STREAM))
+        records = Records(
+            await open_table(link, "records", Record, edited=("ledger", "stages")), events, journal
+        )
+        installations = await open_table(link, "installation", Installation)
+        receipts = await open_table(link, "receipts", Receipt)
+        versions = await open_table(link, "versions", VersionHint)
+        intake = Intake(records, journal, receipts, versions, light=settings.light)
+        leases = await open_table(link, layout.LEASES, Lease, ttl=settings.lease_seconds)
+        tokens = await open_table(link, "tokens", SourceToken, ttl=TOKEN_SECONDS, in_memory=True)
+        return cls(
+            link=link,
+            installation=(await installations.create("current", Installation())).id,
+            events=events,
+            records=records,
+            journal=journal,
+            intake=intake,
+            requests=Requests(events, intake, tokens),
+            source_tokens=tokens,
+            leases=Leases(leases, settings.lease_seconds),
+            artifacts=ArtifactUsers(await open_table(link, "artifacts", ArtifactUsage)),
+            services=ServiceUsers(await open_table(link, "services", ServiceUsage), records),
+            activity=Activity(await open_table(link, "activity", LastRequest)),
+        )
+
+
+@contextlib.asynccontextmanager
+async def open_link(settings: Settings, who: str, patience: float = 30) -> AsyncIterator[Link]:
+    """For a command or a client, which unlike a service gives up after `patience` seconds."""
+    url = find_bus(settings)
+    link = await Link.connect(settings, url, name=f"modelyard-{who}", patience=patience)
+    try:
+        yield link
+    finally:
+        await link.close()
+
+
+@contextlib.asynccontextmanager
+async def open_state(
+    settings: Settings, who: str = "command", patience: float = 30
+) -> AsyncIterator[State]:
+    async with open_link(settings, who, patience) as link:
+        yield await State.open(link, settings)

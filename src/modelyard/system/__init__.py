@@ -1,0 +1,1 @@
+"""What modelyard needs of the machine: processes, threads, tasks, disks and GPUs."""
