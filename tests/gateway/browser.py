@@ -1,13 +1,17 @@
-"""Headless Chromium for the console's tests."""
+"""Headless Chromium for the console's tests: the machine's, or else Debian's from the cache."""
 
 import contextlib
 import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
+from xml.sax.saxutils import escape
 
+from filelock import AsyncFileLock
 from playwright.async_api import async_playwright
+
+from modelyard import Settings
+from modelyard.stack import debian
 
 _NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
 _FLAGS = [
@@ -18,29 +22,55 @@ _FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
-
-
-def _executable(playwright):
-    found = os.environ.get("MODELYARD_TEST_CHROMIUM") or next(
-        filter(None, map(shutil.which, _NAMES)), playwright.chromium.executable_path
-    )
-    if found == playwright.chromium.executable_path and not Path(found).exists():
-        command = [sys.executable, "-m", "playwright", "install", "--no-shell", "chromium"]
-        done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=240)
-        assert done.returncode == 0, (
-            "No Chromium is on PATH, and Playwright could not download its own. Install one, "
-            f"or name it in MODELYARD_TEST_CHROMIUM.\n{done.stdout[-1000:]}{done.stderr[-1000:]}"
-        )
-    return found
+_PACKAGES = ("chromium-headless-shell", "chromium-common", "fonts-dejavu-core", "patchelf")
 
 
 @contextlib.asynccontextmanager
 async def chromium():
     async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(
-            executable_path=_executable(playwright), args=_FLAGS
-        )
+        browser = await playwright.chromium.launch(args=_FLAGS, **await _launch_options(playwright))
         try:
             yield browser
         finally:
             await browser.close()
+
+
+async def _launch_options(playwright):
+    names = [*_NAMES, playwright.chromium.executable_path]
+    found = os.environ.get("MODELYARD_TEST_CHROMIUM") or next(
+        filter(None, map(shutil.which, names)), None
+    )
+    if found:
+        return {"executable_path": found}
+    if sys.platform == "linux":
+        return await _from_debian(Settings().cache.expanduser().absolute() / "test-servers")
+    install = [sys.executable, "-m", "playwright", "install", "--no-shell", "chromium"]
+    subprocess.run(install, check=True, timeout=240)
+    return {"executable_path": playwright.chromium.executable_path}
+
+
+async def _from_debian(cache):
+    root = cache / "chromium"
+    program, fonts = root / "usr/lib/chromium/chromium-headless-shell", root / "fonts.conf"
+    # It holds the folder's path and is written last, so it also tells that the folder is usable.
+    settings = (
+        f"<fontconfig><dir>{escape(str(root))}/usr/share/fonts</dir>"
+        f"<cachedir>{escape(str(root))}/font-cache</cachedir></fontconfig>"
+    )
+    cache.mkdir(parents=True, exist_ok=True)
+    async with AsyncFileLock(cache / "chromium.lock"):
+        if not (fonts.is_file() and fonts.read_text() == settings):
+            shutil.rmtree(root, ignore_errors=True)
+            await debian.unpack(_PACKAGES, "stable", root)
+            # Chromium starts itself again for each page, so it has to name Debian's loader itself.
+            loader = _loader(root)
+            patchelf = [loader, "--library-path", loader.parent, root / "usr/bin/patchelf"]
+            subprocess.run([*patchelf, "--set-interpreter", loader, program], check=True)
+            fonts.write_text(settings)
+    libraries = _loader(root).parent
+    own = {"LD_LIBRARY_PATH": f"{libraries}:{libraries}/pulseaudio", "FONTCONFIG_FILE": str(fonts)}
+    return {"executable_path": program, "env": os.environ | own}
+
+
+def _loader(root):
+    return next(root.glob("usr/lib/*-linux-gnu/ld*.so.[0-9]"))
