@@ -8,10 +8,11 @@ import secrets
 from pathlib import Path
 
 import requests
+import trustme
 import yaml
 
 from modelyard.processes import free_port
-from tests.cluster.programs import program, run, server, until_up
+from tests.cluster.programs import program, server, until_up
 
 _GROUPS = {
     "inferenceservices": "serving.kserve.io/v1beta1",
@@ -112,7 +113,7 @@ def running_control_plane(folder):
     token, key, log = secrets.token_hex(16), folder / "sa.key", folder / "apiserver.log"
     plane = ControlPlane(folder, free_port(), token)
     (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
-    run("openssl", "genrsa", "-out", key, 2048)
+    trustme.CA().private_key_pem.write_to_path(key)
     etcd_command = [
         program("etcd"),
         f"--data-dir={folder / 'etcd'}",

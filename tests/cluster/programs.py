@@ -18,7 +18,6 @@ _PACKAGES = {
     "kube-apiserver": _KUBERNETES,
     "helm": ("helm", ("kubernetes-helm",)),
     "minio": ("minio", ("minio-server",)),
-    "openssl": ("openssl", ("openssl",)),
 }
 
 

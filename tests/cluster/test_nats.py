@@ -9,6 +9,7 @@ import os
 import nkeys
 import pytest
 import structlog
+import trustme
 
 from modelyard import ModelyardError, Settings
 from modelyard.bus import Bus
@@ -16,7 +17,6 @@ from modelyard.bus.layout import create_layout
 from modelyard.bus.link import Link
 from modelyard.bus.slots import Slots
 from modelyard.processes import free_port
-from tests.cluster.programs import run
 from tests.nats_server import NatsServer
 from tests.records import pending
 from tests.waiting import eventually
@@ -68,18 +68,19 @@ async def test_a_token_or_a_password_lets_in_and_a_wrong_one_is_named(serve, wan
 
 
 async def test_tls_checks_the_server_and_shows_a_client_certificate(serve, tmp_path):
-    certificate, key = tmp_path / "tls.crt", tmp_path / "tls.key"
-    new = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    run("openssl", *new.split(), "-out", certificate, "-keyout", key)
-    files = {"cert_file": str(certificate), "key_file": str(key), "ca_file": str(certificate)}
+    ca, certificate, key = tmp_path / "ca.crt", tmp_path / "tls.crt", tmp_path / "tls.key"
+    authority = trustme.CA()
+    issued = authority.issue_cert("127.0.0.1")
+    authority.cert_pem.write_to_path(ca)
+    issued.cert_chain_pems[0].write_to_path(certificate)
+    issued.private_key_pem.write_to_path(key)
+    files = {"cert_file": str(certificate), "key_file": str(key), "ca_file": str(ca)}
     url = serve(tls=files | {"verify": True, "timeout": 30}).url
-    async with connected(
-        url, nats_ca=certificate, nats_certificate=certificate, nats_key=key
-    ) as bus:
+    async with connected(url, nats_ca=ca, nats_certificate=certificate, nats_key=key) as bus:
         assert await bus.records.create(pending())
     assert "Check nats_ca" in await refusal(url)
     assert "Cannot use nats_ca" in await refusal(url, nats_ca=key)
-    assert "Check nats_ca" in await refusal(serve("plain").url, nats_ca=certificate)
+    assert "Check nats_ca" in await refusal(serve("plain").url, nats_ca=ca)
 
 
 def key_pair(kind):
