@@ -36,7 +36,7 @@ def test_each_service_has_its_own_deployment_account_and_image(chart):
         assert container["command"] == ["modelyard", "service", service]
         assert ("ServiceAccount", pod_of(chart, service)["serviceAccountName"]) in chart
         assert container["image"].endswith("-torch") == (service in WITH_TORCH)
-        assert ("nvidia.com/gpu" in container["resources"]["limits"]) == (service == "quantizer")
+        assert "nvidia.com/gpu" not in str(pod_of(chart, service))
     assert not [name for kind, name in chart if kind in ("Secret", "ClusterRole")]
 
 
@@ -75,6 +75,31 @@ def test_values_of_every_kind_arrive_as_settings(monkeypatch):
     assert (settings["quantize_jobs"], settings["nats_replicas"]) == (2, 3)
     assert "nvidia.com/gpu" not in container["resources"]["limits"]
     assert ("StatefulSet", "modelyard-nats") not in objects
+
+
+OURS = {"key": "team", "operator": "Exists"}
+
+
+def gpu_nodes(key="nvidia.com/gpu"):
+    return {"key": key, "operator": "Exists", "effect": "NoSchedule"}
+
+
+@pytest.mark.parametrize(
+    ("quantizer", "settings", "gpus", "tolerations"),
+    [
+        ({"gpus": 1}, {}, {"nvidia.com/gpu": 1}, [gpu_nodes()]),
+        ({"gpus": 2, "tolerations": [OURS]}, {}, {"nvidia.com/gpu": 2}, [OURS, gpu_nodes()]),
+        ({"gpus": 1, "tolerations": [gpu_nodes()]}, {}, {"nvidia.com/gpu": 1}, [gpu_nodes()]),
+        ({"gpus": 1}, {"gpu_resource": "a.io/gpu"}, {"a.io/gpu": 1}, [gpu_nodes("a.io/gpu")]),
+        ({}, {"quantize_device": "cuda"}, {"nvidia.com/gpu": 1}, [gpu_nodes()]),
+        ({"gpus": 0}, {"quantize_device": "cuda"}, {}, None),
+    ],
+)
+def test_the_quantizer_gets_a_gpu_and_its_nodes_when_asked(quantizer, settings, gpus, tolerations):
+    objects = render(services={"quantizer": quantizer}, settings=settings)
+    assert container_of(objects, "quantizer")["resources"]["limits"] == {"memory": "32Gi"} | gpus
+    assert pod_of(objects, "quantizer").get("tolerations") == tolerations
+    assert "tolerations" not in pod_of(objects, "scorer")
 
 
 def test_keda_owns_the_replica_count_of_what_it_scales():

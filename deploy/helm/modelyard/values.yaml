@@ -71,6 +71,7 @@ defaults:
   replicas: 1
   # How long a stopping replica lets its jobs run before it hands them to another.
   graceSeconds: 20
+  # A service with GPUs also tolerates the taint of GPU nodes.
   gpus: 0
   # The limit of /data, which holds scratch files and caches.
   disk: 1Gi
@@ -90,15 +91,14 @@ defaults:
 services:
   manager: {}
   quantizer:
-    gpus: 1
+    # A GPU shortens LoRA merges and `verify`, but not plain rounding. For one, add `gpus: 1`.
+    # The setting `quantize_device: cuda` implies that.
     disk: 100Gi
     # Most models finish in this time. Any other goes on from its last stored shard.
     graceSeconds: 300
     resources:
       requests: {cpu: "2", memory: 4Gi}
       limits: {memory: 32Gi}
-    tolerations:
-      - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
     maxReplicas: 4
     eventsPerReplica: 1
   deployer:

@@ -8,10 +8,15 @@
 {{- fail (printf "%s is a secret. Give it through secretName or a service's env." $secret) }}
 {{- end }}
 {{- end }}
+{{- if and (eq $name "quantizer") (eq (toString $settings.quantize_device) "cuda") (not (hasKey ($.Values.services.quantizer | default dict) "gpus")) }}
+{{- $_ := set $service "gpus" ($service.gpus | default 1) }}
+{{- end }}
 {{- $resources := $service.resources }}
 {{- if $service.gpus }}
-{{- $gpus := dict ($settings.gpu_resource | default "nvidia.com/gpu") $service.gpus }}
-{{- $resources = mergeOverwrite $resources (dict "limits" $gpus) }}
+{{- $gpu := $settings.gpu_resource | default "nvidia.com/gpu" }}
+{{- $resources = mergeOverwrite $resources (dict "limits" (dict $gpu $service.gpus)) }}
+{{- $taint := dict "key" $gpu "operator" "Exists" "effect" "NoSchedule" }}
+{{- $_ := set $service "tolerations" (concat ($service.tolerations | default list) (list $taint) | uniq) }}
 {{- end }}
 ---
 apiVersion: apps/v1
