@@ -1,0 +1,1 @@
+"""The whole chain on a model of real size, with no network."""
