@@ -61,7 +61,7 @@ def _text_config(config: dict[str, Any]) -> Any:
 
 def _sizes_in(text: Any) -> Callable[..., list[int]]:
     def sizes(*keys: str) -> list[int]:
-        found = []
+        found: list[object] = []
         for key in keys:
             try:
                 value = getattr(text, key, None)
