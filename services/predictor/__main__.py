@@ -27,6 +27,8 @@ def main() -> None:
     # milliseconds by default, on cores that another process could use.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # Caches of many sizes come and go, and would leave a GPU's memory in unusable pieces.
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     os.environ["HF_HUB_OFFLINE"] = "1"
 
     from modelyard.services.predictor.process import serve
@@ -44,7 +46,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--served-model-name", metavar="NAME", help="the model's name in the API (default: DIR)")
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=8000, help="the port to listen on (default: %(default)s)")
-    add("--device", choices=["auto", "cpu", "cuda"], default=Options.device)
+    add(
+        "--device",
+        choices=["auto", "cpu", "cuda"],
+        default=Options.device,
+        help="where to compute (default: the GPU if there is one, even if the model does not fit)",
+    )
     add(
         "--weights",
         choices=["auto", "stored", "fast"],

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,13 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from modelyard.errors import PermanentError
-from modelyard.services.predictor.dequantize import PARTS, Matrix, check_format, read_matrix
+from modelyard.services.predictor.dequantize import (
+    PARTS,
+    Matrix,
+    activation_types,
+    check_format,
+    read_matrix,
+)
 from modelyard.services.predictor.text import Vocabulary
 
 _INDEX = "model.safetensors.index.json"
@@ -48,6 +55,28 @@ class Checkpoint:
             return self._stored(f"{name}_shape").tolist()
         return list(self._shard(name).get_slice(name).get_shape())
 
+    def stored_bytes(self, name: str) -> int:
+        """The memory that a tensor takes as a `Matrix`, in which each row has its own scales."""
+        shape, width = self._header(f"{name}_packed" if f"{name}_packed" in self._shards else name)
+        size = math.prod(shape) * width
+        for part in {f"{name}_scale", f"{name}_zero_point"} & self._shards.keys():
+            groups, width = self._header(part)
+            size += shape[0] * (width * groups[1] if math.prod(groups[1:]) > 1 else 4)
+        return size
+
+    def fits_float16(self, name: str) -> bool:
+        """Whether its types leave a matrix no more bits than float16 has, but for a row's scale."""
+        if (scale := f"{name}_scale") not in self._shards:
+            return self._header(name)[1] <= 2
+        shape, _ = self._header(scale)
+        if math.prod(shape[1:]) == 1:
+            return f"{name}_zero_point" not in self._shards
+        is_narrow = self.stored_bytes(name) < math.prod(self.shape(name))
+        return is_narrow and bool(self._shard(scale).get_slice(scale).get_dtype() == "BF16")
+
+    def activation_types(self) -> set[torch.dtype]:
+        return activation_types(self._quantization)
+
     def matrix(self, name: str) -> Matrix:
         module = name.removesuffix("weight")
         parts = {p: self._stored(module + p) for p in PARTS if module + p in self._shards}
@@ -80,6 +109,12 @@ class Checkpoint:
         if eos := eos.get("content") if isinstance(eos, dict) else eos:
             eos_ids.append(tokenizer.token_to_id(eos))
         return Vocabulary(tokenizer, (id_ for id_ in eos_ids if isinstance(id_, int) and id_ >= 0))
+
+    def _header(self, name: str) -> tuple[list[int], int]:
+        """A stored tensor's shape, and the bytes of each element."""
+        header = self._shard(name).get_slice(name)
+        bits = re.search(r"\d+", header.get_dtype())  # such as BF16 or F8_E4M3, but also BOOL
+        return header.get_shape(), int(bits[0]) // 8 if bits else 1
 
     def _stored(self, name: str) -> Tensor:
         tensor: Tensor = self._shard(name).get_tensor(name)

@@ -19,8 +19,6 @@ from modelyard.services.predictor.protocol import CompletionRequest, Delta, Requ
 from modelyard.services.predictor.sampling import sample
 from modelyard.services.predictor.text import Vocabulary
 
-# Prompt tokens in one step, by device: while no job is replying, and while one is.
-_PREFILL_TOKENS = {"cpu": (256, 128), "cuda": (4096, 1024)}
 # Below this many weights, waking a second thread costs more than it saves.
 _ONE_THREAD_WEIGHTS = 5_000_000
 _IDLE_SECONDS = 1.0
@@ -35,7 +33,8 @@ class Engine:
         self.context = model.context
         self._model, self._vocabulary, self._options = model, vocabulary, options
         self._most_threads = most_threads
-        self._memory = max(free_memory(model.device) // 2, model.cache_bytes(self.context, 1, 0))
+        memory = min(model.fit.caches, free_memory(model.device))
+        self._memory = max(memory, model.cache_bytes(self.context, 1, 0))
         self._arrival = threading.Condition()
         self._waiting: deque[Job] = deque()
         self._running: dict[Job, Cache] = {}
@@ -49,7 +48,7 @@ class Engine:
         return cls(load_model(checkpoint, options), vocabulary, options, threads)
 
     def __str__(self) -> str:
-        return f"{self._model} on {self._model.device}, up to {self.context} tokens"
+        return f"{self._model} {self._model.fit}"
 
     @property
     def running(self) -> int:
@@ -75,14 +74,16 @@ class Engine:
                 else prompt
             )
             self._check_ids("prompt", ids)
+            length = self._reply_length(request, len(ids))
             job = Job(
                 request,
                 ids,
-                self._reply_length(request, len(ids)),
+                length,
                 first_index=number * request.n,
                 vocabulary=self._vocabulary,
                 device=self._model.device,
                 deliver=deliver,
+                at_once=self._samples_at_once(len(ids), request.n, length),
             )
             jobs.append(job)
         return jobs
@@ -123,6 +124,9 @@ class Engine:
             self._sample({job: row for job, row in zip(feeds, rows, strict=True) if len(row)})
         for job in [job for job in self._running if job.cancelled or not job.samples]:
             self._model.close(self._running.pop(job))
+            with self._arrival:
+                if not job.cancelled and job.next_turn():
+                    self._waiting.appendleft(job)
 
     def _check_ids(self, name: str, ids: list[int]) -> None:
         size = min(self._vocabulary.size, self._model.vocab_size)
@@ -144,12 +148,16 @@ class Engine:
         if request.min_tokens > length:
             message = f"min_tokens: It must not be more than max_tokens, which is {length}."
             raise RequestError(400, message, "min_tokens")
-        if self._model.cache_bytes(prompt_length, request.n, length) > self._memory:
-            message = (
-                f"n: {request.n} replies of {length} tokens do not fit in memory. Ask for less."
-            )
-            raise RequestError(400, message, "n")
         return length
+
+    def _samples_at_once(self, prompt_length: int, n: int, length: int) -> int:
+        """A share of a device serves any request, in turns. The whole device does not try to."""
+        sizes = (self._model.cache_bytes(prompt_length, count, length) for count in range(2, n + 1))
+        count = 1 + sum(size <= self._memory for size in sizes)
+        if count < n and not self._options.memory_bytes:
+            message = f"n: {n} replies of {length} tokens do not fit in memory. Ask for less."
+            raise RequestError(400, message, "n")
+        return count
 
     def _wait_for_work(self, seconds: float | None) -> bool:
         with self._arrival:
@@ -162,7 +170,9 @@ class Engine:
                     return
                 job = self._waiting.popleft()
             cache = self._model.open(job.prompt, len(job.samples), job.max_tokens)
-            job.reused, self._running[job] = cache.filled, cache
+            self._running[job] = cache
+            if job.turns == 1:
+                job.reused = cache.filled
 
     def _fit(self, jobs: list[Job]) -> bool:
         rows = sum(len(job.samples) for job in jobs)
@@ -178,7 +188,9 @@ class Engine:
             if not unread[job]
         }
         readers = [job for job in live if unread[job]]
-        budget = _PREFILL_TOKENS[self._model.device.type][bool(feeds)]
+        fit, longest = self._model.fit, max((len(job.prompt) for job in readers), default=1)
+        # Replies wait for the step, so it reads less while there are any.
+        budget = max(2, min(fit.step_tokens // (2 if feeds else 1), fit.step_pairs // longest))
         for job, count in zip(readers, _divide(budget, [unread[j] for j in readers]), strict=True):
             if count:
                 feeds[job] = Feed.prompt(live[job], count)

@@ -27,7 +27,10 @@ class Sample:
 
 
 class Job:
-    """`samples` holds the unfinished samples. `deliver` is called on the engine's thread."""
+    """`samples` holds the unfinished samples of this turn, of which there are at most `n`.
+
+    `deliver` is called on the engine's thread.
+    """
 
     def __init__(
         self,
@@ -39,8 +42,9 @@ class Job:
         vocabulary: Vocabulary,
         device: torch.device,
         deliver: Callable[[list[Delta]], None],
+        at_once: int | None = None,
     ) -> None:
-        self.prompt, self.n, self.max_tokens = prompt, request.n, max_tokens
+        self.prompt, self.n, self.max_tokens = prompt, at_once or request.n, max_tokens
         self.sampling = Sampling(request.temperature, request.top_k, request.top_p, request.min_p)
         self.reused = 0
         self.cancelled = False
@@ -58,7 +62,7 @@ class Job:
             },
         }
         seeds = random.Random(None if request.seed is None else str(request.seed))
-        self.samples = [
+        self._later = [
             Sample(
                 number,
                 torch.Generator(device).manual_seed(seeds.getrandbits(63)),
@@ -67,6 +71,15 @@ class Job:
             )
             for number in range(request.n)
         ]
+        self.samples: list[Sample] = []
+        self.turns = 0
+        self.next_turn()
+
+    def next_turn(self) -> bool:
+        """Take up the samples for which there was no memory so far, if there are any."""
+        self.samples, self._later = self._later[: self.n], self._later[self.n :]
+        self.turns += 1
+        return bool(self.samples)
 
     def adjust(self, logits: Tensor) -> Tensor:
         """Return the logits, a row a sample, after the bias, the penalties and `min_tokens`."""

@@ -19,24 +19,29 @@ _PROBE_SHAPE = (1024, 512)
 _PROBE_ROWS = 8
 
 
-def linear(matrix: Matrix, bias: Tensor | None, device: torch.device) -> Product:
-    """Return the function `x @ matrix.T + bias`, for float32 rows `x`."""
-    rows, columns = matrix.values.shape
-    if device.type != "cpu":
-        product = plain(matrix, device)
-    elif rows * columns <= _BLOCK_WEIGHTS:
-        product = _pack(matrix)
+def linear(
+    matrix: Matrix, bias: Tensor | None, device: torch.device, dtype: torch.dtype = torch.float32
+) -> Product:
+    """Return the function `x @ matrix.T + bias`, for rows `x` of this type."""
+    if can_pack(device, dtype):
+        products = [_pack(block.plain()) for block in matrix.blocks(_BLOCK_WEIGHTS)]
     else:
-        height = max(64, _BLOCK_WEIGHTS // columns // 64 * 64)
-        blocks = [_pack(matrix.rows(slice(top, top + height))) for top in range(0, rows, height)]
+        products = [plain(matrix, device, dtype)]
+    return joined(products, None if bias is None else bias.to(device, dtype))
 
-        def product(x: Tensor) -> Tensor:
-            return torch.cat([block(x) for block in blocks], dim=-1)
 
-    if bias is None:
-        return product
-    shift = bias.to(device)
-    return lambda x: product(x).add_(shift)
+def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype == torch.float32
+
+
+def joined(products: list[Product], bias: Tensor | None) -> Product:
+    """The products' outputs side by side, plus the bias."""
+
+    def side_by_side(x: Tensor) -> Tensor:
+        return torch.cat([product(x) for product in products], dim=-1)
+
+    whole = products[0] if len(products) == 1 else side_by_side
+    return whole if bias is None else lambda x: whole(x).add_(bias)
 
 
 def fbgemm_fp16(matrix: Matrix) -> Product | None:
@@ -66,8 +71,10 @@ def onednn_fp32(matrix: Matrix) -> Product:
     return lambda x: multiply(x, packed, None, "none", [], "")
 
 
-def plain(matrix: Matrix, device: torch.device | None = None) -> Product:
-    weight = matrix.dense().to(device)
+def plain(
+    matrix: Matrix, device: torch.device | None = None, dtype: torch.dtype = torch.float32
+) -> Product:
+    weight = (matrix.to(device) if device else matrix).dense(dtype)
     return lambda x: torch.nn.functional.linear(x, weight)
 
 

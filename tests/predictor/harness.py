@@ -13,6 +13,7 @@ import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from compressed_tensors.compressors import BaseCompressor
@@ -24,6 +25,18 @@ from modelyard.services.predictor.engine import Engine
 from modelyard.services.predictor.models.loading import load_model
 from modelyard.services.predictor.options import Options
 from modelyard.services.predictor.protocol import CompletionRequest, render_choice
+from modelyard.services.quantizer.build import build_artifact
+from modelyard.services.quantizer.plan import make_plan
+from modelyard.stores.folder import FolderStore
+
+NEEDS_A_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_A_GPU)]
+
+
+async def quantize(source, scheme, store):
+    plan = await make_plan(str(source), revision=None, scheme=scheme)
+    await build_artifact(plan, FolderStore(store), "artifact", device="cpu", verify=False)
+    return store / "artifact"
 
 
 def load(folder, **options):

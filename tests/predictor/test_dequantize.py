@@ -8,10 +8,14 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from huggingface_hub import snapshot_download
 
 from modelyard.services.predictor.dequantize import read_matrix
-from modelyard.services.quantizer.build import build_artifact
-from modelyard.services.quantizer.plan import make_plan
-from modelyard.stores.folder import FolderStore
-from tests.predictor.harness import Stepper, plain_greedy, plain_model, some_tokens, start
+from tests.predictor.harness import (
+    Stepper,
+    plain_greedy,
+    plain_model,
+    quantize,
+    some_tokens,
+    start,
+)
 from tests.tiny_models import build_model
 
 GROUPS = {"strategy": "group", "group_size": 32}
@@ -32,12 +36,6 @@ LAYOUTS = {
 SCALE_SHAPES = {"tensor": (1,), "channel": (44, 1), "group": (44, 3), "block": (2, 2)}
 
 
-async def quantize(source, scheme, store):
-    plan = await make_plan(str(source), revision=None, scheme=scheme)
-    await build_artifact(plan, FolderStore(store), "artifact", device="cpu", verify=False)
-    return store / "artifact"
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_weights_equal_those_that_compressed_tensors_decompresses(layout):
     kind, settings = LAYOUTS[layout]
@@ -52,7 +50,10 @@ def test_weights_equal_those_that_compressed_tensors_decompresses(layout):
 
     weight = stored.get("weight_packed", stored.get("weight"))
     matrix = read_matrix(weight, stored, {"config_groups": {"group_0": scheme.model_dump()}})
-    assert torch.equal(matrix.dense(), compressor.decompress(stored, scheme)["weight"])
+    expected = compressor.decompress(stored, scheme)["weight"]
+    assert torch.equal(matrix.dense(), expected)
+    assert torch.equal(matrix.plain().dense(), expected)
+    assert torch.equal(matrix.rows(torch.tensor([40, 3])).dense(), expected[[40, 3]])
 
 
 def test_a_group_index_says_which_scale_each_column_takes():
@@ -80,11 +81,14 @@ def test_a_group_index_says_which_scale_each_column_takes():
 async def test_an_artifact_s_greedy_reply_equals_transformers(architecture, scheme, tmp_path):
     artifact = await quantize(build_model(tmp_path / "source", architecture), scheme, tmp_path)
     prompt, plain = some_tokens(80), plain_model(artifact)
-    [choice] = Stepper(artifact).complete(prompt, temperature=0, logprobs=0).choices
-    assert choice["token_ids"] == plain_greedy(plain, prompt, 16)
-    logits = plain(torch.tensor([prompt + choice["token_ids"]])).logits[0, 79:-1]
+    greedy = plain_greedy(plain, prompt, 16)
+    logits = plain(torch.tensor([prompt + greedy])).logits[0, 79:-1]
     expected = logits.log_softmax(dim=1).amax(dim=1).tolist()
-    assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-4)
+    for weights in ("fast", "stored"):
+        stepper = Stepper(artifact, weights=weights)
+        [choice] = stepper.complete(prompt, temperature=0, logprobs=0).choices
+        assert choice["token_ids"] == greedy
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-4)
 
 
 async def test_a_real_model_says_what_transformers_says(tmp_path):

@@ -2,9 +2,19 @@ import pytest
 import torch
 import transformers
 
+from modelyard.services.predictor import devices
 from modelyard.services.predictor.models import Feed
 from modelyard.services.predictor.models.hooked import FAMILIES
-from tests.predictor.harness import Stepper, edit_json, load, plain_greedy, plain_model, some_tokens
+from tests.predictor.harness import (
+    DEVICES,
+    Stepper,
+    edit_json,
+    load,
+    plain_greedy,
+    plain_model,
+    quantize,
+    some_tokens,
+)
 from tests.tiny_models import build_model, save_tokenizer
 
 NATIVE, HOOKED = "native", "ForCausalLM with a shared cache"
@@ -14,6 +24,7 @@ QWEN_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
 ALTERNATING = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 LONG = {"short_factor": [1.0] * 16, "long_factor": [3.0] * 16}
+EVERY_EXPERT = {"mixtral": {"num_experts_per_tok": 4}}
 LATENT = {
     "kv_lora_rank": 16,
     "q_lora_rank": 16,
@@ -74,13 +85,18 @@ CASES = {
 }
 
 
-def assert_matches_a_plain_pass(model, plain):
+def assert_matches_a_plain_pass(model, plain, rounding=None):
     """Two requests overlap: one forks and loses a sample while the other reads in chunks."""
     first, second = some_tokens(30, seed=1), some_tokens(21, seed=2)
 
     def check(feeds, *texts):
         expected = torch.stack([plain(torch.tensor([text])).logits[0, -1] for text in texts])
-        torch.testing.assert_close(model.forward(feeds).cpu(), expected, atol=2e-4, rtol=1e-4)
+        found = model.forward(feeds).cpu()
+        if rounding:
+            assert found.dtype == torch.float32
+            assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < rounding
+        else:
+            torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
 
     a, b = model.open(first, 3, 16), model.open(second, 1, 16)
     assert not len(model.forward([Feed.prompt(a, 13)]))
@@ -106,10 +122,11 @@ def assert_matches_a_plain_pass(model, plain):
 def test_batched_and_cached_logits_match_a_plain_pass(case, tmp_path):
     architecture, settings, route = CASES[case]
     folder = build_model(tmp_path, architecture, **settings)
-    model = load(folder)
-    assert route in str(model)
-    reused = assert_matches_a_plain_pass(model, plain_model(folder))
-    assert reused == {COPIED: 30, WHOLE: 0, UNCACHED: 0}.get(route, 41)
+    for weights in ("fast", "stored"):
+        model = load(folder, weights=weights)
+        assert route in str(model)
+        reused = assert_matches_a_plain_pass(model, plain_model(folder))
+        assert reused == {COPIED: 30, WHOLE: 0, UNCACHED: 0}.get(route, 41)
 
 
 def test_every_hooked_family_is_compared():
@@ -134,7 +151,8 @@ def test_the_text_half_of_a_multimodal_model_is_served(tmp_path):
     )
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     save_tokenizer(tmp_path)
-    assert_matches_a_plain_pass(load(tmp_path), plain_model(tmp_path))
+    for weights in ("fast", "stored"):
+        assert_matches_a_plain_pass(load(tmp_path, weights=weights), plain_model(tmp_path))
 
 
 def test_a_config_from_transformers_4_is_read_natively(own_llama):
@@ -153,14 +171,43 @@ def test_longrope_shares_its_cache_while_it_stays_short(tmp_path):
     assert_matches_a_plain_pass(model, plain_model(folder))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("case", ["llama-biased", "qwen3", "gemma2", "mixtral", "cohere2-window"])
-def test_a_gpu_gives_the_same_answers(case, tmp_path):
-    architecture, settings, _ = CASES[case]
-    folder = build_model(tmp_path, architecture, **settings)
-    model = load(folder, device="auto")
-    assert model.device.type == "cuda"
-    assert_matches_a_plain_pass(model, plain_model(folder))
-    stepper = Stepper(folder, device="cuda")
+@pytest.fixture(params=DEVICES)
+def gpu(request, monkeypatch):
+    """A GPU, or a CPU that computes as one does. That leaves CUDA's own kernels unproven."""
+    if request.param == "cpu":
+        monkeypatch.setattr(devices, "compute_type", lambda _: torch.bfloat16)
+    return request.param
+
+
+@pytest.mark.parametrize("weights", ["fast", "stored"])
+@pytest.mark.parametrize(
+    "case", ["llama-biased", "qwen3", "gemma2", "gpt2", "mixtral", "cohere2-window", "mamba"]
+)
+def test_a_gpu_gives_the_same_answers(case, weights, gpu, tmp_path):
+    architecture, settings, route = CASES[case]
+    # Rounding could send a token to another expert, so each goes to all.
+    folder = build_model(tmp_path, architecture, **settings | EVERY_EXPERT.get(case, {}))
+    model = load(folder, device=gpu, weights=weights)
+    assert model.device.type == gpu
+    assert route in str(model)
+    assert_matches_a_plain_pass(model, plain_model(folder), rounding=0.06)
+    stepper = Stepper(folder, device=gpu, weights=weights, prefix_cache_mb=0)
     fields = {"n": 2, "seed": 1, "top_p": 0.9, "repetition_penalty": 1.2, "logprobs": 2}
     assert stepper.complete("Hi", **fields).tokens == stepper.complete("Hi", **fields).tokens
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mixtral"])
+@pytest.mark.parametrize(
+    ("scheme", "products", "rounding"),
+    [("fp8", " and fp8 products", 0.25), ("w8a8", " and int8 products", 0.12), ("w4a16", "", 0.06)],
+)
+async def test_a_gpu_multiplies_stored_weights_in_8_bits_where_the_scheme_says_so(
+    architecture, scheme, products, rounding, gpu, tmp_path
+):
+    if gpu == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no fp8")
+    source = build_model(tmp_path / "source", architecture, **EVERY_EXPERT.get(architecture, {}))
+    artifact = await quantize(source, scheme, tmp_path)
+    model = load(artifact, device=gpu, weights="stored")
+    assert str(model.fit.way) == f"stored weights, bfloat16 arithmetic{products}"
+    assert_matches_a_plain_pass(model, plain_model(artifact), rounding)

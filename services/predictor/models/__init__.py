@@ -6,6 +6,8 @@ from typing import Generic, Protocol, Self, TypeVar
 import torch
 from torch import Tensor
 
+from modelyard.services.predictor.fit import Fit
+
 
 class Cache(Protocol):
     """One prompt's state, and its samples'. The model has read `filled` of the prompt's tokens."""
@@ -39,6 +41,7 @@ class Feed(Generic[C]):
 
 
 class Model(Protocol[C]):
+    fit: Fit
     device: torch.device
     vocab_size: int
     context: int
@@ -50,7 +53,7 @@ class Model(Protocol[C]):
         """Start a cache, already filled as far as an earlier request allows."""
 
     def forward(self, feeds: list[Feed[C]]) -> Tensor:
-        """Advance each cache, and return the feeds' `logit_rows` in order."""
+        """Advance each cache, and return the feeds' `logit_rows` in order, in float32."""
 
     def close(self, cache: C) -> None:
         """Keep what a later request could start from."""

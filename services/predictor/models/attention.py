@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from modelyard.services.predictor.models import Feed
 
 _PROMPT = -1
+_MASK_ALIGNMENT = 16
 
 
 class SharedCache:
@@ -128,4 +129,7 @@ class _Span:
         visible = (distance >= 0) & ((owners == _PROMPT) | (owners == owners[self._new, None]))
         if window is not None:
             visible &= distance < window
-        return torch.where(visible, 0.0, -math.inf).repeat_interleave(group, dim=0)
+        # CUDA's attention would copy a mask with unaligned rows, in every layer.
+        aligned = pad(visible, (0, -end % _MASK_ALIGNMENT))
+        mask = torch.where(aligned, 0.0, -math.inf).to(self._cache.slots.dtype)
+        return mask.repeat_interleave(group, dim=0)[:, :end]

@@ -8,12 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
+from modelyard.services.predictor.fit import Fit
 from modelyard.services.predictor.models import Feed
 from modelyard.services.predictor.models.pretrained import rope_switch
 from modelyard.services.predictor.prefixes import Prefixes
 
 _PROBE_TOKENS = 12
+_PROBE_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.04}  # of the largest logit
 
 
 class Caching(Enum):
@@ -36,10 +39,9 @@ class CopiedCache:
 
 
 class CopiedModel:
-    def __init__(self, model: Any, context: int, prefix_bytes: int) -> None:
+    def __init__(self, model: Any, fit: Fit) -> None:
         config = model.config.get_text_config(decoder=True)
-        self.device: torch.device = model.device
-        self.context = context
+        self.fit, self.device, self.context = fit, fit.way.device, fit.context
         self.vocab_size: int = config.vocab_size
         self._model = model
         self._switch = rope_switch(config)
@@ -52,7 +54,7 @@ class CopiedModel:
         self._token_bytes = max(0, long - short) // (_PROBE_TOKENS - 2)
         self._fixed_bytes = short
         if self._caching is Caching.CHUNKS:
-            self._prefixes.capacity = prefix_bytes
+            self._prefixes.capacity = fit.prefixes
 
     def __str__(self) -> str:
         return f"transformers' {type(self._model).__name__} with {self._caching.value}"
@@ -108,7 +110,7 @@ class CopiedModel:
         )
         cache.state = output.get("cache") if arguments["use_cache"] else None
         cache.seen = length
-        logits: Tensor = output.logits[:, -1]
+        logits: Tensor = output.logits[:, -1].float()
         return logits
 
     def _read(self, prompt: list[int], chunks: int = 1) -> CopiedCache:
@@ -127,9 +129,14 @@ class CopiedModel:
             logits = self._reply(Feed.reply(cache, {1: 9}))
         except Exception:  # noqa: BLE001 - each model has its own way to refuse
             return False
+        dtype, layers = self.fit.way.dtype, getattr(cache.state, "layers", ())
+        recurs = any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers)
+        if recurs and dtype != torch.float32 and self._caching is Caching.CHUNKS:
+            return False  # a recurrent state that is lost between chunks can pass for rounding
         expected = plain.logits[:, -1]
         error = (logits - expected).abs().max()
-        return cache.state is not None and bool(error <= 1e-4 * expected.abs().max())
+        allowed = _PROBE_TOLERANCE[dtype] * expected.abs().max()
+        return cache.state is not None and bool(error <= allowed)
 
 
 def _bytes(state: Any) -> int:

@@ -1,4 +1,4 @@
-"""Runs a transformers model on a ragged batch, by giving it our attention and our kernels."""
+"""Runs a transformers model on a ragged batch, by giving it our attention."""
 
 from typing import Any
 
@@ -6,10 +6,6 @@ import torch
 import transformers
 from torch import Tensor
 
-from modelyard.services.predictor import kernels
-from modelyard.services.predictor.checkpoint import Checkpoint
-from modelyard.services.predictor.dequantize import Matrix
-from modelyard.services.predictor.memory import return_free_memory
 from modelyard.services.predictor.models.attention import Batch, Rule
 from modelyard.services.predictor.models.pretrained import rope_switch
 
@@ -36,7 +32,7 @@ def can_hook(config: Any, context: int) -> bool:
 
 
 class HookedNetwork:
-    def __init__(self, model: Any, checkpoint: Checkpoint) -> None:
+    def __init__(self, model: Any) -> None:
         self.vocab_size: int = model.config.vocab_size
         self._model = model
         layers = transformers.DynamicCache(config=model.config).layers
@@ -44,8 +40,6 @@ class HookedNetwork:
         self.cache_shape = self._measure_cache()
         transformers.AttentionInterface.register(_ATTENTION, _attend)
         model.config._attn_implementation = _ATTENTION
-        if model.device.type == "cpu":
-            _use_kernels(model, checkpoint)
 
     def __str__(self) -> str:
         return f"transformers' {type(self._model).__name__}"
@@ -88,30 +82,3 @@ def _attend(
     keys_values = torch.cat([key, value]).permute(2, 0, 1, 3)
     mixed = batch.attend(module.layer_idx, query[0].transpose(0, 1), keys_values, rule)
     return mixed.view(1, tokens, heads, channels), None
-
-
-class _Packed(torch.nn.Module):
-    def __init__(self, product: kernels.Product, width: int) -> None:
-        super().__init__()
-        self._product, self._width = product, width
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not x.numel():
-            return x.new_empty(*x.shape[:-1], self._width)
-        return self._product(x)
-
-
-def _use_kernels(model: Any, checkpoint: Checkpoint) -> None:
-    """Replace the linear layers one by one, so that each frees its float32 weight."""
-    conv1d = transformers.pytorch_utils.Conv1D
-    for name in [n for n, m in model.named_modules() if type(m) in (torch.nn.Linear, conv1d)]:
-        module = model.get_submodule(name)
-        if isinstance(module, conv1d):
-            matrix = Matrix(module.weight.T.contiguous())
-        elif f"{name}.weight_scale" in checkpoint:
-            matrix = checkpoint.matrix(f"{name}.weight")
-        else:
-            matrix = Matrix(module.weight)
-        product = kernels.linear(matrix, module.bias, torch.device("cpu"))
-        model.set_submodule(name, _Packed(product, len(matrix.values)))
-        return_free_memory()

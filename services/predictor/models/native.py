@@ -1,19 +1,24 @@
 """The forward pass of the Llama-like families, which spares them importing transformers."""
 
+import functools
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import rms_norm, silu
 
-from modelyard.services.predictor import kernels
 from modelyard.services.predictor.checkpoint import Checkpoint
 from modelyard.services.predictor.cores import usable_cores
 from modelyard.services.predictor.dequantize import Matrix
+from modelyard.services.predictor.fit import Needs
+from modelyard.services.predictor.kernels import Product
+from modelyard.services.predictor.memory import return_free_memory
 from modelyard.services.predictor.models.attention import Batch, Rule
+from modelyard.services.predictor.way import Way
 
 # Each family's keys that must be in its config, because transformers' defaults are not repeated.
 _FAMILIES = {
@@ -24,6 +29,7 @@ _FAMILIES = {
     "qwen3": ["head_dim"],
 }
 _MAX_LOADERS = 4  # each holds a layer in float32
+_TABLE, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,19 @@ class Layout:
         except LookupError:
             return None
 
+    def needs(self, checkpoint: Checkpoint, context: int) -> Needs:
+        matrices = {name for name in checkpoint.names if len(checkpoint.shape(name)) == 2}
+        return Needs(
+            matrices=matrices,
+            others=set(checkpoint.names) - matrices,
+            tables=matrices & {_TABLE},
+            linears=matrices - {_TABLE} if _HEAD in checkpoint else matrices,
+            vocab_size=self.vocab_size,
+            context=context,
+            cached_per_token=2 * self.layers * self.key_heads * self.channels,
+            masked_per_pair=self.heads // self.key_heads,
+        )
+
 
 def _frequencies(config: dict[str, Any], channels: int) -> Tensor:
     """The angle by which each pair of channels turns from one position to the next."""
@@ -97,25 +116,29 @@ def _frequencies(config: dict[str, Any], channels: int) -> Tensor:
 class _Reader:
     """Reads tensors onto the device, checking each one's shape against the config."""
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        self.checkpoint, self.device = checkpoint, device
+    def __init__(self, checkpoint: Checkpoint, way: Way) -> None:
+        self.checkpoint, self.way = checkpoint, way
 
     def matrix(self, module: str, *shape: int) -> Matrix:
         return self.checkpoint.matrix(self._checked(f"{module}.weight", shape))
 
     def vector(self, name: str, length: int) -> Tensor:
-        return self.checkpoint.tensor(self._checked(name, (length,))).to(self.device)
+        return self.checkpoint.tensor(self._checked(name, (length,))).to(self.way.device)
 
-    def linear(
-        self, parts: dict[str, int], columns: int, order: Tensor | None = None
-    ) -> kernels.Product:
-        """Fuse modules, given with their heights, into one product with its rows in `order`."""
-        rows = slice(None) if order is None else order
-        matrix = Matrix.stack([self.matrix(m, height, columns) for m, height in parts.items()])
+    def linear(self, parts: dict[str, int], columns: int, order: Tensor | None = None) -> Product:
+        """Fuse modules, given with their heights, into one product.
+
+        `order` is that of its rows, and keeps each row among those of its own module.
+        """
+        matrices = [self.matrix(module, height, columns) for module, height in parts.items()]
+        if order is not None:
+            pieces = order.split_with_sizes(list(parts.values()))
+            matrices = [m.rows(rows - rows.min()) for m, rows in zip(matrices, pieces, strict=True)]
         bias = None
         if any(f"{module}.bias" in self.checkpoint for module in parts):
-            bias = torch.cat([self.vector(f"{m}.bias", n) for m, n in parts.items()])[rows]
-        return kernels.linear(matrix.rows(rows), bias, self.device)
+            bias = torch.cat([self.vector(f"{m}.bias", n) for m, n in parts.items()])
+            bias = bias if order is None else bias[order]
+        return self.way.linear(matrices, bias)
 
     def _checked(self, name: str, shape: tuple[int, ...]) -> str:
         if (found := self.checkpoint.shape(name)) != list(shape):
@@ -128,6 +151,7 @@ class _Layer:
     def __init__(self, read: _Reader, layout: Layout, number: int) -> None:
         self._layout, self._number = layout, number
         self._rule = Rule(layout.channels**-0.5, layout.window)
+        norm = functools.partial(_norm, epsilon=layout.epsilon, dtype=read.way.dtype)
         at, hidden, inner = f"model.layers.{number}", layout.hidden, layout.inner
         wide, narrow = layout.heads * layout.channels, layout.key_heads * layout.channels
         if layout.family == "phi3":
@@ -147,15 +171,16 @@ class _Layer:
         self._out = read.linear({f"{at}.self_attn.o_proj": hidden}, wide)
         self._gate_up = read.linear(gate_up, hidden)
         self._down = read.linear({f"{at}.mlp.down_proj": hidden}, inner)
-        self._attention_norm = _Norm(read.vector(f"{at}.input_layernorm.weight", hidden), layout)
-        self._mlp_norm = _Norm(read.vector(f"{at}.post_attention_layernorm.weight", hidden), layout)
+        self._attention_norm = norm(read.vector(f"{at}.input_layernorm.weight", hidden))
+        self._mlp_norm = norm(read.vector(f"{at}.post_attention_layernorm.weight", hidden))
         self._head_norm = None
         if layout.family == "qwen3":
             gains = [
                 read.vector(f"{at}.self_attn.{x}_norm.weight", layout.channels).expand(count, -1)
                 for x, count in (("q", layout.heads), ("k", layout.key_heads))
             ]
-            self._head_norm = _Norm(torch.cat(gains)[:, paired], layout)
+            self._head_norm = norm(torch.cat(gains)[:, paired])
+        return_free_memory()  # the parts that were fused have left holes in the heap
 
     def attend(self, x: Tensor, batch: Batch, rotation: Tensor) -> Tensor:
         layout = self._layout
@@ -163,7 +188,10 @@ class _Layer:
         rotated = qkv[:, : -layout.key_heads]
         if self._head_norm:
             rotated.copy_(self._head_norm(rotated))
-        rotated.view(torch.complex64).mul_(rotation)
+        wide = rotated.float()  # there is no complex bfloat16
+        wide.view(torch.complex64).mul_(rotation)
+        if wide is not rotated:
+            rotated.copy_(wide)
         queries, keys_values = qkv.split_with_sizes([layout.heads, 2 * layout.key_heads], dim=1)
         keys_values = keys_values.view(len(x), 2, layout.key_heads, layout.channels)
         return self._out(batch.attend(self._number, queries, keys_values, self._rule))
@@ -173,34 +201,35 @@ class _Layer:
         return self._down(silu(gate).mul_(up))
 
 
-class _Norm:
-    """RMS norm as x / hypot(|x|, floor) * gain, in half the operations of torch's own."""
-
-    def __init__(self, weight: Tensor, layout: Layout) -> None:
-        self._gain = weight * math.sqrt(weight.shape[-1])
-        self._floor = weight.new_tensor(math.sqrt(weight.shape[-1] * layout.epsilon))
-
-    def __call__(self, x: Tensor) -> Tensor:
-        length: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        return (x / length.hypot_(self._floor)).mul_(self._gain)
+def _norm(weight: Tensor, epsilon: float, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    size = weight.shape[-1]
+    if dtype != torch.float32:  # torch's own rounds only once, and is one kernel on a GPU
+        weight = weight.to(dtype)
+        if weight.ndim == 1:
+            return lambda x: rms_norm(x, [size], weight, epsilon)
+        return lambda x: rms_norm(x, [size], None, epsilon).mul_(weight)
+    # x / hypot(|x|, floor) * gain takes half as many operations on a CPU.
+    gain, floor = weight * math.sqrt(size), weight.new_tensor(math.sqrt(size * epsilon))
+    length = functools.partial(torch.linalg.vector_norm, dim=-1, keepdim=True)
+    return lambda x: (x / length(x).hypot_(floor)).mul_(gain)
 
 
 class NativeNetwork:
-    def __init__(self, checkpoint: Checkpoint, layout: Layout, device: torch.device) -> None:
+    def __init__(self, checkpoint: Checkpoint, layout: Layout, way: Way) -> None:
         self.vocab_size = layout.vocab_size
         self.cache_shape = (layout.layers, layout.key_heads, layout.channels)
-        self._family = layout.family
-        self._frequencies = layout.frequencies.to(device)
-        read = _Reader(checkpoint, device)
+        self._family, self._dtype = layout.family, way.dtype
+        self._frequencies = layout.frequencies.to(way.device)
+        read = _Reader(checkpoint, way)
         shape = (layout.vocab_size, layout.hidden)
-        table = read.matrix("model.embed_tokens", *shape)
-        self._embeddings = (table.values if table.scale is None else table.dense()).to(device)
-        self._norm = _Norm(read.vector("model.norm.weight", layout.hidden), layout)
-        if not layout.tied or "lm_head.weight" in checkpoint:
+        self._embeddings = table = way.table(read.matrix("model.embed_tokens", *shape))
+        gain = read.vector("model.norm.weight", layout.hidden)
+        self._norm = _norm(gain, layout.epsilon, way.dtype)
+        if not layout.tied or _HEAD in checkpoint:
             table = read.matrix("lm_head", *shape)
-        kernels.ranked()  # probed before the loaders compete for the cores
-        with ThreadPoolExecutor(min(usable_cores(), _MAX_LOADERS)) as loaders:
-            head = loaders.submit(kernels.linear, table, None, device)
+        # Only packing is worth the memory that several layers take while they load at once.
+        with ThreadPoolExecutor(min(usable_cores(), _MAX_LOADERS) if way.packs else 1) as loaders:
+            head = loaders.submit(way.linear, [table])
             self._layers = list(
                 loaders.map(lambda i: _Layer(read, layout, i), range(layout.layers))
             )
@@ -210,7 +239,7 @@ class NativeNetwork:
         return f"the native {self._family} pass"
 
     def __call__(self, batch: Batch) -> Tensor:
-        x = self._embeddings[batch.tokens].float()
+        x = self._embeddings.rows(batch.tokens).dense(self._dtype)
         angles = batch.positions[:, None, None] * self._frequencies
         rotation = torch.complex(angles.cos(), angles.sin())
         for layer in self._layers:

@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from modelyard.services.predictor.fit import Fit
 from modelyard.services.predictor.models import Feed
 from modelyard.services.predictor.models.attention import Batch, SharedCache
 from modelyard.services.predictor.prefixes import Prefixes
@@ -20,28 +21,28 @@ class Network(Protocol):
 
 
 class SharedModel:
-    def __init__(
-        self, network: Network, device: torch.device, context: int, prefix_bytes: int
-    ) -> None:
-        self.device, self.context, self.vocab_size = device, context, network.vocab_size
-        self._network = network
-        self._prefixes: Prefixes[Tensor] = Prefixes(prefix_bytes, divisible=True)
+    def __init__(self, network: Network, fit: Fit) -> None:
+        self.fit, self.device, self.context = fit, fit.way.device, fit.context
+        self.vocab_size = network.vocab_size
+        self._network, self._dtype = network, fit.way.dtype
+        self._prefixes: Prefixes[Tensor] = Prefixes(fit.prefixes, divisible=True)
 
     def __str__(self) -> str:
         return f"{self._network} with a shared cache"
 
     def cache_bytes(self, prompt_length: int, n: int, max_tokens: int) -> int:
-        return 4 * math.prod(self._shape(prompt_length + n * max_tokens))
+        return self._dtype.itemsize * math.prod(self._shape(prompt_length + n * max_tokens))
 
     def open(self, prompt: list[int], n: int, max_tokens: int) -> SharedCache:
-        slots = torch.empty(self._shape(len(prompt) + n * max_tokens), device=self.device)
+        shape = self._shape(len(prompt) + n * max_tokens)
+        slots = torch.empty(shape, dtype=self._dtype, device=self.device)
         length, earlier = self._prefixes.find(prompt)
         if earlier is not None:
             slots[:, :, :, :length] = earlier[:, :, :, :length]
         return SharedCache(prompt, slots, length)
 
     def forward(self, feeds: list[Feed[SharedCache]]) -> Tensor:
-        return self._network(Batch(feeds, self.device))
+        return self._network(Batch(feeds, self.device)).float()
 
     def close(self, cache: SharedCache) -> None:
         # Of several replies there is no telling which the caller will go on with.
