@@ -1,0 +1,35 @@
+"""vLLM's own command line, on a CPU. It runs in vLLM's venv, where bin/vllm starts it."""
+
+import gc
+import multiprocessing
+import sys
+from types import ModuleType
+
+_UNLESS_GIVEN = {"--host": "127.0.0.1", "--kv-cache-memory-bytes": "200000000"}
+
+
+def main():
+    gc.set_threshold(100_000)  # at the default, collections take a third of the imports' time
+    import operators  # noqa: F401
+    import torch
+
+    # vLLM imports one of these for its operators, by the kind of CPU.
+    for name in ("vllm._C", "vllm._C_AVX2", "vllm._C_AVX512"):
+        sys.modules[name] = ModuleType(name)
+    # With AMX it would call other operators, which take weights in a layout of their own.
+    torch.cpu._is_amx_tile_supported = lambda: False
+
+    from vllm.entrypoints.cli.main import main as vllm
+    from vllm.v1.engine import utils
+
+    # A forked engine process has the operators, and need not import everything again.
+    utils.get_mp_context = lambda: multiprocessing.get_context("fork")
+    if sys.argv[1:2] == ["serve"]:
+        given = {argument.partition("=")[0] for argument in sys.argv}
+        sys.argv += [f"{flag}={_UNLESS_GIVEN[flag]}" for flag in _UNLESS_GIVEN.keys() - given]
+        sys.argv.append("--enforce-eager")
+    vllm()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""Starts the real vLLM as a cluster's pod would."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+from modelyard.processes import free_port
+from modelyard.serving import ServiceId, ServiceSpec
+from modelyard.serving.kserve.template import render
+from modelyard.settings import Settings
+from tests.predictor.harness import Predictor, wait_until
+from tests.records import ARTIFACT, FACTS
+
+COMMAND = Path(__file__).resolve().parent / "bin" / "vllm"
+NAME = "tiny"
+CONTEXT = 256
+
+_ON_A_CPU = ("--enforce-eager", "--kv-cache-memory-bytes", "200000000")
+
+
+def pod_command(folder, port):
+    """The container's command and variables, with the folder, the host and the port replaced."""
+    spec = ServiceSpec(ServiceId(NAME, 1), ARTIFACT, FACTS, CONTEXT)
+    service = render(spec, Settings(vllm_arguments=_ON_A_CPU), "tests")
+    [container] = service["spec"]["predictor"]["containers"]
+    here = {"/mnt/models": str(folder), str(container["ports"][0]["containerPort"]): str(port)}
+    command = [here.get(word, word) for word in container["command"] + container["args"]]
+    variables = {variable["name"]: variable["value"] for variable in container["env"]}
+    return [*command, "--host", "127.0.0.1"], variables
+
+
+class Vllm(Predictor):
+    """It takes the same calls as the predictor, but wants to be told that a body is JSON."""
+
+    def health(self):
+        assert self.process.poll() is None, self.log.read_text()
+        with contextlib.suppress(OSError), self.open("/health") as response:
+            return response.status
+
+
+@contextlib.contextmanager
+def start_vllm(folder):
+    """A vLLM that is ready to answer as NAME."""
+    port = free_port()
+    command, variables = pod_command(folder, port)
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen(
+            command, env=os.environ | variables, stdout=log, stderr=log, start_new_session=True
+        ) as process,
+    ):
+        try:
+            server = Vllm(process, port, Path(log.name))
+            wait_until(lambda: server.health() == 200, seconds=600)
+            yield server
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # with the engine's process
