@@ -49,7 +49,7 @@ class Checker:
         """Send realistic conversations to the service, and judge its speed and its replies."""
         settings = self.settings
         stress = await stress_check(
-            await self.models.of(job.record, rewards=False),
+            await self.models.acquire(job.record, rewards=False),
             gate_seconds=settings.stress_gate_seconds,
             max_rounds=settings.stress_rounds,
             burst=settings.stress_burst,
@@ -72,8 +72,7 @@ class Checker:
                 await job.say(describe_level(level))
 
         on_live = job.record.profiles_live
-        at_replica = job.record.model_copy(update={"endpoint": job.record.profiler_endpoint})
-        model = await self.models.of(at_replica, rewards=False)
+        model = await self.models.acquire(job.record, rewards=False, for_profile=True)
         workload = await Workload.warmed_up(model.client, model.params, model.tokenizer)
         sweep = await run_sweep(
             workload.send,

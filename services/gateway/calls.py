@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
+from modelyard.inference.models import ChatModels
 from modelyard.schemas.keys import Key
 from modelyard.schemas.record import Record
 from modelyard.services.gateway.callers import Callers
 from modelyard.services.gateway.catalog import Catalog
-from modelyard.services.gateway.inference import Inference
 from modelyard.services.gateway.matchmaker import Matchmaker
 from modelyard.services.gateway.quota import Quota
 from modelyard.services.gateway.thumb_counts import ThumbCounts
@@ -28,7 +28,7 @@ class Gateway:
     callers: Callers
     catalog: Catalog
     quota: Quota
-    inference: Inference
+    models: ChatModels
     matchmaker: Matchmaker
     battles: Battles
     votes: Votes

@@ -9,10 +9,10 @@ import structlog
 
 from modelyard.arena.pairing import choose_pair
 from modelyard.errors import ModelyardError, PermanentError, TemporaryError
+from modelyard.inference.models import ChatModels
 from modelyard.schemas.prompting import Conversation
 from modelyard.schemas.record import Record
 from modelyard.services.gateway.catalog import Catalog
-from modelyard.services.gateway.inference import Inference
 from modelyard.system.tasks import together
 
 log = structlog.get_logger()
@@ -28,9 +28,9 @@ Side = tuple[Record, str]
 class Matchmaker:
     """A model that fails sits out for a while. Having few votes, it would else be picked most."""
 
-    def __init__(self, catalog: Catalog, inference: Inference) -> None:
+    def __init__(self, catalog: Catalog, models: ChatModels) -> None:
         self._catalog = catalog
-        self._inference = inference
+        self._models = models
         self._random = SystemRandom()
         self._resting_until: dict[str, float] = {}
 
@@ -80,7 +80,7 @@ class Matchmaker:
     async def _side(self, record: Record, conversation: Conversation) -> Side:
         asked = time.monotonic()
         try:
-            reply = await (await self._inference.chat_model(record)).reply(conversation)
+            reply = await (await self._models.acquire(record)).reply(conversation)
         except ModelyardError as error:
             self._rest(record, error.message)
             raise

@@ -6,7 +6,6 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
-import aiohttp
 import structlog
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
@@ -17,7 +16,6 @@ from modelyard.services.gateway.callers import Callers
 from modelyard.services.gateway.calls import Gateway
 from modelyard.services.gateway.catalog import Catalog
 from modelyard.services.gateway.index import Index
-from modelyard.services.gateway.inference import Inference
 from modelyard.services.gateway.matchmaker import Matchmaker
 from modelyard.services.gateway.quota import Quota
 from modelyard.services.gateway.routes import ROUTES
@@ -45,10 +43,7 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
         async with _listening(application(gateway, ROUTES), settings):
             yield Service(
                 routes=[],
-                chores=[
-                    Chore(gateway.inference.note_requests, seconds=0.25),
-                    Chore(gateway.battles.publish_stranded, settings.repair_seconds),
-                ],
+                chores=[Chore(gateway.battles.publish_stranded, settings.repair_seconds)],
                 daemons=[mirror.follow for mirror in (*mirrors, gateway.battles.mirror)],
             )
 
@@ -56,14 +51,8 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
 @asynccontextmanager
 async def open_gateway(settings: Settings, state: State) -> AsyncIterator[Gateway]:
     keys, thumbs = await Keys.open(state.link), await Thumbs.open(state.link)
-    # The pool has no limit, so that one stuck model cannot use up the others' connections.
-    async with (
-        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
-        open_chat_models(settings, state) as models,
-        aclosing(Index()) as index,
-    ):
+    async with open_chat_models(settings, state) as models, aclosing(Index()) as index:
         catalog = Catalog(state, index)
-        inference = Inference(models, session, state.activity, settings.request_timeout_seconds)
         yield Gateway(
             settings=settings,
             state=state,
@@ -71,8 +60,8 @@ async def open_gateway(settings: Settings, state: State) -> AsyncIterator[Gatewa
             callers=Callers(keys, settings),
             catalog=catalog,
             quota=await Quota.open(state, catalog, settings.live_models_per_developer),
-            inference=inference,
-            matchmaker=Matchmaker(catalog, inference),
+            models=models,
+            matchmaker=Matchmaker(catalog, models),
             battles=await Battles.open(state.link, state.records),
             votes=await Votes.open(state.link),
             thumbs=thumbs,

@@ -107,7 +107,7 @@ class Scorer:
 
     async def _with_batch(self, job: Job, judge: Judge, deck: Deck, tally: Tally) -> Tally:
         record, most = job.record, self.settings.score_max_replies
-        model = await self.models.of(record, rewards=False) if record.endpoint else None
+        model = await self.models.acquire(record, rewards=False) if record.endpoint else None
         if model is None or not await model.client.is_healthy():
             raise _service_is_away()
         if self.rewards.applies_to(record):  # directly, for a score can wait where a chat cannot

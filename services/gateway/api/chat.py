@@ -55,7 +55,7 @@ async def predict(call: Call, body: Instances) -> Predictions:
 
 
 async def _reply(call: Call, record: Record, conversation: Conversation) -> ChatReply:
-    reply = await (await call.gateway.inference.chat_model(record)).reply(conversation)
+    reply = await (await call.gateway.models.acquire(record)).reply(conversation)
     return ChatReply(
         model_input=reply.prompt.text,
         model_output=reply.text,

@@ -17,6 +17,7 @@ from modelyard.inference.completions import (
     Delta,
     Usage,
 )
+from modelyard.schemas.lifecycle.edits import with_fields
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import now
 from modelyard.services.gateway.api.openai_shapes import (
@@ -63,7 +64,7 @@ async def chat_completion(
         max_output_tokens=min(most, body.max_completion_tokens or body.max_tokens or most),
         best_of=max(body.n, record.best_of),
     )
-    chat_model = await call.gateway.inference.chat_model(record, params)
+    chat_model = await call.gateway.models.acquire(with_fields(record, generation_params=params))
     head = _head("chatcmpl", body)
     if body.stream:
         roles = iter([{"role": "assistant"}])  # clients join what repeats, so it is said once
@@ -95,7 +96,8 @@ async def completion(call: Call, body: CompletionBody) -> TextCompletion | web.S
         CompletionRequest(prompt, params, seed=body.seed, ignore_eos=body.ignore_eos)
         for prompt in body.prompt
     ]
-    client, head = call.gateway.inference.completions(record), _head("cmpl", body)
+    client = (await call.gateway.models.acquire(record, rewards=False)).client
+    head = _head("cmpl", body)
     if body.stream:
         head["object"] = "text_completion"
         pieces = _in_turn(client, requests, body.n)

@@ -197,8 +197,7 @@ class Client:
         record = await self.wait(submission_id, lambda r: not r.is_due("restore", r.generation))
         if not record.is_serving:
             raise PermanentError("not_deployed", record.why_not_serving)
-        model = await (await self._chat_models()).of(record)
-        await (await self._connected()).activity.note_request(submission_id)
+        model = await (await self._chat_models()).acquire(record)
         return await model.reply(conversation)
 
     async def list(self) -> list[Record]:

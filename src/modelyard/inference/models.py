@@ -1,46 +1,54 @@
-"""Turns a record into a model that can be chatted with."""
+"""`acquire`, the one way to reach a submission's model."""
 
+import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 
 import aiohttp
 
-from modelyard.errors import TemporaryError
+from modelyard.errors import ModelyardError, TemporaryError
 from modelyard.inference.chat import ChatModel, Ranker
 from modelyard.inference.rewards import RewardLine
 from modelyard.inference.tokenizer_cache import TokenizerCache
 from modelyard.schemas.record import Record
 from modelyard.settings import Settings
 from modelyard.state import State
-from modelyard.stores import ArtifactStore
+from modelyard.state.activity import Activity
 from modelyard.stores.opening import open_store
+from modelyard.system.tasks import stop
 
 
+@dataclass
 class ChatModels:
     """Shares one connection pool, and the tokenizers of the artifacts used last."""
 
-    def __init__(
-        self,
-        session: aiohttp.ClientSession,
-        store: ArtifactStore,
-        rewards: RewardLine,
-        settings: Settings,
-    ) -> None:
-        self._session = session
-        self._rewards = rewards
-        self._settings = settings
-        self._tokenizers = TokenizerCache(store)
+    _session: aiohttp.ClientSession
+    _tokenizers: TokenizerCache
+    _rewards: RewardLine
+    _activity: Activity
+    _settings: Settings
+    _counting: set[asyncio.Task[None]] = field(default_factory=set)
 
-    async def of(self, record: Record, *, rewards: bool = True) -> ChatModel:
-        """Without `rewards`, the scorer is never asked to rank the samples."""
-        if record.endpoint is None or record.artifact is None:
+    async def acquire(
+        self, record: Record, *, rewards: bool = True, for_profile: bool = False
+    ) -> ChatModel:
+        """Something to send the submission's prompts to. That counts as a use of it.
+
+        Without `rewards`, the scorer is never asked to rank the samples.
+        """
+        endpoint = record.profiler_endpoint if for_profile else record.endpoint
+        if endpoint is None or record.artifact is None:
             raise TemporaryError(
                 "no_service", f"{record.submission_id} has no inference service right now."
             )
+        # In a task of its own, so that no reply waits on the bus.
+        self._counting.add(task := asyncio.create_task(self._count(record.submission_id)))
+        task.add_done_callback(self._counting.discard)
         return ChatModel(
             self._session,
-            record.endpoint,
+            endpoint,
             record.submission_id,
             await self._tokenizers.of(record.artifact.key),
             record.formatter,
@@ -48,6 +56,14 @@ class ChatModels:
             timeout=self._settings.request_timeout_seconds,
             ranker=await self._ranker(record) if rewards and record.best_of > 1 else None,
         )
+
+    async def aclose(self) -> None:
+        if self._counting:
+            await stop((await asyncio.wait(self._counting, timeout=1))[1])
+
+    async def _count(self, submission_id: str) -> None:
+        with suppress(ModelyardError):
+            await self._activity.note_request(submission_id)
 
     async def _ranker(self, record: Record) -> Ranker | None:
         known = record.reward_repo or self._settings.default_reward_repo
@@ -64,4 +80,7 @@ async def open_chat_models(settings: Settings, state: State) -> AsyncIterator[Ch
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
         open_store(settings, state.installation) as store,
     ):
-        yield ChatModels(session, store, await RewardLine.open(state.link), settings)
+        rewards = await RewardLine.open(state.link)
+        models = ChatModels(session, TokenizerCache(store), rewards, state.activity, settings)
+        async with aclosing(models):
+            yield models
