@@ -62,6 +62,8 @@ NAMES = {
     "bus.Installation": "state.Installation",
     "bus.layout.create_layout": "state.create_layout",
     "bus.leases.stage_lease": "worker.job.stage_lease",
+    "cli.inspecting.every_record": "cli.listing.every_record",
+    "cli.inspecting.list_": "cli.listing.list_",
     "doctor.Finding": "system.findings.Finding",
     "doctor.examination.open_bus": "state.open_state",
     "doctor.finding": "system.findings.finding",

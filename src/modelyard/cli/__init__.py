@@ -18,6 +18,7 @@ from modelyard.cli import (
     inspecting,
     keys,
     lifecycle,
+    listing,
     profile,
     quantize,
     running,
@@ -32,7 +33,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
     "Submit": (running.run, submitting.submit, submitting.resubmit, chatting.chat),
-    "Look": (inspecting.status, inspecting.list_, inspecting.logs, inspecting.tail),
+    "Look": (inspecting.status, listing.list_, inspecting.logs, inspecting.tail),
     "Manage": (
         lifecycle.deactivate,
         lifecycle.redeploy,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from modelyard.cli import options
-from modelyard.cli.inspecting import every_record
+from modelyard.cli.listing import every_record
 from modelyard.cli.options import asynchronous
 from modelyard.cli.output import printable, say, show_json, show_table
 
