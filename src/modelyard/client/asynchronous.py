@@ -200,6 +200,10 @@ class Client:
         model = await (await self._chat_models()).acquire(record)
         return await model.reply(conversation)
 
+    async def newest(self, limit: int, skip: int = 0) -> tuple[list[Record], int]:
+        """A page of the records, the newest first, and how many there are in all."""
+        return await (await self._connected()).records.newest(limit, skip)
+
     async def list(self) -> list[Record]:
         """Every record, the oldest first."""
         state = await self._connected()

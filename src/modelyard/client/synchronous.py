@@ -106,6 +106,7 @@ class SyncClient:
     status = _blocking(Client.status)
     wait = _blocking(Client.wait)
     chat = _blocking(Client.chat)
+    newest = _blocking(Client.newest)
     list = _blocking(Client.list)
     watch = _iterating(Client.watch)
     progress = _iterating(Client.progress)
