@@ -1,4 +1,4 @@
-"""Writes settings.md, schemas/ and asyncapi.json from the code's own definitions: `make docs`."""
+"""Writes settings.md, stages.md, schemas/ and asyncapi.json from the code: `make docs`."""
 
 import json
 from pathlib import Path
@@ -16,6 +16,7 @@ from modelyard.schemas.events import (
     SubmissionCreated,
     SubmissionRejected,
 )
+from modelyard.schemas.stages import STAGES
 from modelyard.settings import Settings
 from modelyard.settings.sections import OnCluster, Section
 
@@ -71,6 +72,26 @@ def _shown(value: object) -> str:
         return ""
     text = plain if isinstance(plain, str) else json.dumps(plain).removesuffix(".0")
     return f"`{text}`" if len(text) <= 60 else "built in"
+
+
+def stages_page() -> str:
+    lines = [
+        "# Stages",
+        "",
+        "A record's `stages` lists those that it has reached, each with its `name` and `label`. A",
+        "service runs a stage when one of these [events](events.md) comes and the record has the",
+        "stage open. `make docs` writes this page from the table in `schemas/stages.py`.",
+        "",
+        "| Stage | Service | Woken by | Ends with | If it fails |",
+        "| --- " * 5 + "|",
+    ]
+    for name, kind in STAGES.items():
+        woken_by = ", ".join(map(_shown, kind.woken_by))
+        failure = "The model stays deployed" if kind.evaluation else "The submission fails"
+        failure = "It never does: it alerts and goes on" if kind.work == "removes" else failure
+        cells = (_shown(name), kind.service, woken_by, _shown(kind.ends_with), failure)
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"
 
 
 class _Draft7(GenerateJsonSchema):
@@ -143,5 +164,6 @@ if __name__ == "__main__":
     (docs / "schemas").mkdir(exist_ok=True)
     for stale in docs.glob("schemas/*.json"):
         stale.unlink()
-    for path, text in ({"settings.md": settings_page()} | event_documents()).items():
+    pages = {"settings.md": settings_page(), "stages.md": stages_page()}
+    for path, text in (pages | event_documents()).items():
         (docs / path).write_text(text)

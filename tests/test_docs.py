@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from docs.generate import settings_page
+from docs.generate import settings_page, stages_page
 from modelyard import Settings
 from modelyard.cli import app
 from modelyard.schemas.events import EVENTS, Event, Request
@@ -18,6 +18,10 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def test_the_settings_page_is_current_and_explains_every_setting():
     assert (ROOT / "docs/settings.md").read_text() == settings_page(), "run `make docs`"
     assert all(field.description for field in Settings.model_fields.values())
+
+
+def test_the_stages_page_is_current():
+    assert (ROOT / "docs/stages.md").read_text() == stages_page(), "run `make docs`"
 
 
 @pytest.mark.parametrize("kind", EVENTS, ids=lambda kind: kind.subject)

@@ -13,10 +13,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, NoReturn
 
+import structlog
 from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from modelyard.arena.ratings import Method, Ratings, rate
 from modelyard.arena.tally import Tally
+from modelyard.errors import BlockedError
 from modelyard.schemas.arena import Vote
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import Rated
@@ -70,6 +72,14 @@ class Rater:
         """None until all the votes from before this replica started have been read."""
 
     async def follow(self) -> NoReturn:
+        while True:
+            try:
+                await self._follow()
+            except BlockedError as error:  # to pass a vote over would falsify the ratings
+                structlog.get_logger().warning("Rating has stopped.", reason=error.message)
+                await asyncio.Event().wait()
+
+    async def _follow(self) -> NoReturn:
         if summary := await self._votes.load_summary():
             self._tally = await off_loop(partial(Tally.from_bytes, summary[1]))
             self._tallied = self._summarised = summary[0]

@@ -20,7 +20,7 @@ async def remover(yard):
         open_serving(yard.settings, installation) as serving,
         open_store(yard.settings, installation) as store,
     ):
-        yield Remover(serving, store, yard.bus.artifacts)
+        yield Remover(serving, store, yard.bus.artifacts, yard.bus.services)
 
 
 async def start(serving, name, generation=1):

@@ -1,21 +1,27 @@
 """Reads and writes the manifest that marks an artifact as finished."""
 
+import json
+
 import pydantic
 
 from modelyard.schemas.artifact import MANIFEST_NAME, Manifest
+from modelyard.schemas.unknown import rewritten
 from modelyard.stores import ArtifactStore
 
 
 async def read_manifest(store: ArtifactStore, key: str) -> Manifest | None:
     """The artifact's manifest, or None if it is unfinished and has to be built."""
-    data = await store.read(key, MANIFEST_NAME)
-    if data is None:
-        return None
-    try:
-        return Manifest.model_validate_json(data)
-    except pydantic.ValidationError:
-        return None  # damaged, as by a power cut; building again replaces it
+    return _parsed(await store.read(key, MANIFEST_NAME) or b"")
 
 
 async def write_manifest(store: ArtifactStore, key: str, manifest: Manifest) -> None:
-    await store.write(key, MANIFEST_NAME, manifest.model_dump_json(indent=2).encode())
+    stored = await store.read(key, MANIFEST_NAME) or b""
+    body = rewritten(stored, _parsed(stored), manifest, edited=("model", "fidelity"))
+    await store.write(key, MANIFEST_NAME, json.dumps(json.loads(body), indent=2).encode())
+
+
+def _parsed(data: bytes) -> Manifest | None:
+    try:
+        return Manifest.model_validate_json(data)
+    except pydantic.ValidationError:
+        return None  # absent, or damaged as by a power cut; building again replaces it

@@ -45,14 +45,15 @@ class Deliveries:
     async def _act(self, route: Route, message: Delivery) -> float | None:
         deliveries = message.count
         envelope = Envelope(message.subject, message.body, message.sequence)
-        if envelope.is_of_a_later_release and not issubclass(route.event, Request):
-            log.warning("An event has a later schema, and is left to a replica that knows it.")
-            return backoff(deliveries, self.settings.max_backoff_seconds)
         try:
             event = parse_event(route.event, message.body)
         except ValueError as mistake:
+            # What a later release has sent, or has accepted, is left to a replica that knows it.
+            later = envelope.is_of_a_later_release and not issubclass(route.event, Request)
+            if later or not (await self.state.intake.reject(envelope, str(mistake))).refusal:
+                log.warning("Left an event to a later release.", reason=str(mistake))
+                return backoff(deliveries, self.settings.max_backoff_seconds)
             log.warning("Rejected an event.", reason=str(mistake))
-            await self.state.intake.reject(envelope, str(mistake))
             return None
         if isinstance(event, Request):
             final = deliveries >= _REQUEST_TRIES
