@@ -62,6 +62,10 @@ class Stream:
         info = await self.link.patiently(partial(self.link.jetstream.stream_info, self.name))
         return info.state.last_seq
 
+    async def count(self) -> int:
+        info = await self.link.patiently(partial(self.link.jetstream.stream_info, self.name))
+        return info.state.messages
+
     async def copies(self) -> tuple[int, list[str]]:
         """How many are kept, and the servers whose copy is offline."""
         info = await self.link.patiently(partial(self.link.jetstream.stream_info, self.name))

@@ -35,6 +35,7 @@ class Table(Generic[M]):
     def __init__(
         self, link: Link, name: str, bucket: KeyValue, model: type[M], edited: Collection[str] = ()
     ) -> None:
+        self.stream = Stream(link, f"KV_{name}")
         self._edited = edited
         self._link = link
         self._name = name
@@ -43,6 +44,10 @@ class Table(Generic[M]):
 
     async def get(self, key: str) -> M | None:
         return (await self._read(key))[0]
+
+    async def get_or_pass(self, key: str) -> M | None:
+        """As `get`, but an entry in a later format is passed over with a warning."""
+        return parse_or_pass(self._model, self._name, key, (await self._stored(key))[1])
 
     async def create(self, key: str, value: M) -> M:
         """Store `value` unless the key has one. Returns whichever is stored."""
@@ -76,11 +81,11 @@ class Table(Generic[M]):
                     raise
 
     async def entries(
-        self, keys: str = ">", *, follow: bool = False
+        self, keys: str = ">", *, after: int = 0, follow: bool = False
     ) -> AsyncGenerator[tuple[str, M]]:
         """Each matching key with its value and, to `follow`, again whenever that changes."""
         prefix = f"$KV.{self._name}."
-        changes = Stream(self._link, f"KV_{self._name}").read(prefix + keys, follow=follow)
+        changes = self.stream.read(prefix + keys, after=after, follow=follow)
         async with contextlib.aclosing(changes):
             async for message in changes:
                 key = message.subject.removeprefix(prefix)
@@ -88,12 +93,15 @@ class Table(Generic[M]):
                     yield key, value
 
     async def _read(self, key: str) -> tuple[M | None, int, bytes]:
+        revision, stored = await self._stored(key)
+        return self._parse(key, stored) if stored else None, revision, stored
+
+    async def _stored(self, key: str) -> tuple[int, bytes]:
         try:
             entry = await self._link.patiently(partial(self._bucket.get, key))
         except KeyNotFoundError as missing:
-            return None, missing.entry.revision if missing.entry else 0, b""
-        stored = entry.value or b""
-        return self._parse(key, stored), entry.revision or 0, stored
+            return missing.entry.revision if missing.entry else 0, b""
+        return entry.revision or 0, entry.value or b""
 
     async def _swap(self, key: str, body: bytes, revision: int) -> bool:
         check_size(self._link, f"{key} in the bucket {self._name}", body)

@@ -19,6 +19,7 @@ from modelyard.schemas.record import Record
 from modelyard.settings import Settings
 from modelyard.state.activity import Activity, LastRequest
 from modelyard.state.artifacts import ArtifactUsage, ArtifactUsers
+from modelyard.state.checkpoint import Checkpoint
 from modelyard.state.endpoints import find_bus
 from modelyard.state.intake import Intake, Receipt, VersionHint
 from modelyard.state.journal import Journal
@@ -58,9 +59,8 @@ class State:
         await layout.require_layout(link)
         events = Stream(link, layout.EVENT_STREAM)
         journal = Journal(Stream(link, layout.LOG_STREAM))
-        records = Records(
-            await open_table(link, "records", Record, edited=("ledger", "stages")), events, journal
-        )
+        table = await open_table(link, "records", Record, edited=("ledger", "stages"))
+        records = Records(table, events, journal, await open_table(link, "checkpoints", Checkpoint))
         installations = await open_table(link, "installation", Installation)
         receipts = await open_table(link, "receipts", Receipt)
         versions = await open_table(link, "versions", VersionHint)

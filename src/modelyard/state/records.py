@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 
 from modelyard.bus.streams import Stream
 from modelyard.bus.tables import Table
@@ -13,13 +13,20 @@ from modelyard.schemas.lifecycle import Refusal, advance
 from modelyard.schemas.lifecycle.edits import with_ledger
 from modelyard.schemas.record import Outgoing, Record
 from modelyard.schemas.stages import Change
+from modelyard.state.checkpoint import CHECKPOINT_KEY, NEWEST_KEPT, Checkpoint, newest_of
 from modelyard.state.journal import Journal, Level, LogLine
+from modelyard.system.tasks import for_each
 
 HEAD_START_SECONDS = 0.5
 """What an event's author gets before another service steps in. The stream would drop a second
 copy, but a plain subscriber would see it."""
 
 _ALARMING = (StageFailed.subject, TeardownBlocked.subject)
+_READS_AT_ONCE = 32
+
+
+def is_live(record: Record) -> bool:
+    return record.status == "deployed" or not record.is_settled
 
 
 class _RefusedError(Exception):
@@ -28,7 +35,11 @@ class _RefusedError(Exception):
 
 
 class Records:
-    def __init__(self, table: Table[Record], events: Stream, journal: Journal) -> None:
+    def __init__(
+        self, table: Table[Record], events: Stream, journal: Journal, checkpoints: Table[Checkpoint]
+    ) -> None:
+        self.stream = table.stream
+        self._checkpoints = checkpoints
         self._table = table
         self._events = events
         self._journal = journal
@@ -49,6 +60,41 @@ class Records:
         ) as entries:
             async for _, record in entries:
                 yield record
+
+    async def newest(self, limit: int, skip: int = 0) -> tuple[list[Record], int]:
+        """A page of the records, the last submitted first, and how many there are in all."""
+        kept = await self.checkpoint() if skip + limit <= NEWEST_KEPT else None
+        times = dict(kept.newest) if kept else {}
+        async for key, record in self._table.entries(after=kept.revision if kept else 0):
+            times[key] = record.timestamp.timestamp()
+        page = await self.each(list(newest_of(times, skip + limit))[skip:])
+        return [record for record in page.values() if record], await self.stream.count()
+
+    async def live(self) -> list[Record]:
+        """Those that are deployed, or have a stage to go."""
+        kept = await self.checkpoint() or Checkpoint()
+        found = await self.each(kept.live)
+        async for key, record in self._table.entries(after=kept.revision):
+            found[key] = record if is_live(record) else None
+        return [record for record in found.values() if record and is_live(record)]
+
+    async def each(self, submission_ids: Iterable[str]) -> dict[str, Record | None]:
+        """In the order given. One in a later format is None."""
+        found: dict[str, Record | None] = dict.fromkeys(submission_ids)
+
+        async def read(submission_id: str) -> None:
+            found[submission_id] = await self._table.get_or_pass(submission_id)
+
+        await for_each(found, read, _READS_AT_ONCE)
+        return found
+
+    async def checkpoint(self) -> Checkpoint | None:
+        """None, too, if it is ahead of the records, which a power cut can leave it."""
+        kept = await self._checkpoints.get_or_pass(CHECKPOINT_KEY)
+        return kept if kept and kept.revision <= await self.stream.last_sequence() else None
+
+    async def save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        await self._checkpoints.change(CHECKPOINT_KEY, lambda _: checkpoint)
 
     async def commit(self, submission_id: str, change: Change) -> Record | Refusal:
         """Apply `change` by the lifecycle's rules, then publish the events that it brings."""
