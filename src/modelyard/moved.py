@@ -62,7 +62,6 @@ NAMES = {
     "bus.Installation": "state.Installation",
     "bus.layout.create_layout": "state.create_layout",
     "bus.leases.stage_lease": "worker.job.stage_lease",
-    "bus.mirror.log": "bus.tables.log",
     "cli.inspecting.every_record": "cli.listing.every_record",
     "cli.inspecting.list_": "cli.listing.list_",
     "doctor.Finding": "system.findings.Finding",
