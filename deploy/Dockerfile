@@ -1,6 +1,6 @@
 # Build from the repository's root:
-#   docker build -f deploy/Dockerfile --target slim  -t modelyard:0.1.0 .
-#   docker build -f deploy/Dockerfile --target torch -t modelyard:0.1.0-torch .
+#   docker build -f deploy/Dockerfile --target slim  -t modelyard:0.2.0 .
+#   docker build -f deploy/Dockerfile --target torch -t modelyard:0.2.0-torch .
 ARG PYTHON_IMAGE=python:3.11-slim
 
 # Dependencies come before the source, so that an edit rebuilds only the last layers.

@@ -18,7 +18,7 @@ services:
     restart: unless-stopped
 
   modelyard:
-    image: modelyard:0.1.0-torch
+    image: modelyard:0.2.0-torch
     build:
       context: ..
       dockerfile: deploy/Dockerfile
