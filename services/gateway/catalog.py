@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from modelyard.bus.mirror import Mirror
 from modelyard.errors import PermanentError
 from modelyard.schemas.record import Record
 from modelyard.services.gateway.index import Index
 from modelyard.services.gateway.listings import Listings
 from modelyard.services.gateway.standings import Standings
 from modelyard.state import State
+from modelyard.state.record_mirror import RecordMirror
 
 
 class _Live(NamedTuple):
@@ -17,10 +17,13 @@ class _Live(NamedTuple):
 
 
 class Catalog:
-    """It trails the bus by a moment. After `mirror.catch_up()` it does not."""
+    """It trails the bus by a moment. After `mirror.catch_up()` it does not.
+
+    `serving` and `live` need only `mirror.catch_up_live()`, which is quick after a start too.
+    """
 
     def __init__(self, state: State, index: Index) -> None:
-        self.mirror = Mirror(state.link, "records", Record, self._note, index.write_if_due)
+        self.mirror = RecordMirror(state, self._note, index.write_if_due)
         self.serving: dict[str, Record] = {}
         self.listings = Listings(index)
         self.standings = Standings(index)

@@ -38,7 +38,7 @@ class Matchmaker:
         """Sides A and B. No error names a model."""
         contenders = self._contenders(ranking_group)
         if not contenders:
-            await self._catalog.mirror.catch_up()
+            await self._catalog.mirror.catch_up_live()
             contenders = self._contenders(ranking_group)
         if not contenders:
             group = f"the ranking group {ranking_group}" if ranking_group else "one ranking group"

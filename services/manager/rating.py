@@ -53,6 +53,10 @@ class _Shown(NamedTuple):
     high: float
 
 
+_LEFT_ALONE = _Shown(sys.maxsize, 0, "", 0, 0)
+"""For a record in a later format, as for one that is rated from later votes."""
+
+
 class Rater:
     def __init__(self, votes: Votes, records: Records, roster: Roster, method: Method) -> None:
         self._votes = votes
@@ -94,13 +98,18 @@ class Rater:
                         await self._room.wait()
             self._caught_up = True
 
-    def note(self, record: Record) -> None:
-        if (rating := record.rating) is not None:
+    def note(self, submission_id: str, record: Record | None) -> None:
+        self._shown.pop(submission_id, None)
+        if record is None:
+            self._shown[submission_id] = _LEFT_ALONE
+        elif (rating := record.rating) is not None:
             pool = sys.intern(rating.pool or "")
             shown = _Shown(rating.last_vote, rating.num_battles, pool, *rating.celo_interval)
-            self._shown[record.submission_id] = shown
-        if self._is_outdated(record.submission_id):
-            self._outdated.add(record.submission_id)
+            self._shown[submission_id] = shown
+        if self._is_outdated(submission_id):
+            self._outdated.add(submission_id)
+        else:
+            self._outdated.discard(submission_id)
 
     async def update(self) -> None:
         """Take in the new votes, and write the ratings that have visibly changed."""
@@ -143,7 +152,10 @@ class Rater:
             voted_on = shown is None or shown.battles != fit.ratings.battles_of(submission_id)
             return submission_id in self._roster.active, voted_on
 
-        for submission_id in heapq.nlargest(_WRITES_A_ROUND, self._outdated, key=urgency):
+        outdated = self._outdated
+        if not self._roster.mirror.has_the_past.is_set():  # a retired one may show it already
+            outdated = outdated.intersection(self._roster.active)
+        for submission_id in heapq.nlargest(_WRITES_A_ROUND, outdated, key=urgency):
             rating = fit.ratings[submission_id].model_copy(update={"last_vote": fit.last_vote})
             self._outdated.discard(submission_id)
             try:

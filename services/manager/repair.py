@@ -29,11 +29,12 @@ class Repair:
         self._wanted: dict[str, tuple[int, Wanted]] = {}
         self._idle: dict[str, _Idle] = {}
 
-    def note(self, record: Record) -> None:
-        key = record.submission_id
+    def note(self, key: str, record: Record | None) -> None:
         self._unsent.discard(key)
         self._wanted.pop(key, None)
         self._idle.pop(key, None)
+        if record is None:
+            return
         if record.ledger.outbox:
             self._unsent.add(key)
         if wanted := wanted_services([record]):

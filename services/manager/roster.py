@@ -1,12 +1,12 @@
 """Follows the records, and remembers which are active, for votes and retirement."""
 
-import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NoReturn
 
 from modelyard.schemas.record import Record
-from modelyard.state.records import Records
+from modelyard.state import State
+from modelyard.state.record_mirror import RecordMirror
+from modelyard.state.records import is_live
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,21 +16,12 @@ class Entry:
 
 
 class Roster:
-    def __init__(self, records: Records) -> None:
-        self._records = records
+    def __init__(self, state: State) -> None:
+        self._records = state.records
+        self.mirror = RecordMirror(state, self._note)
+        self.listeners: list[Callable[[str, Record | None], None]] = []
         self.active: dict[str, Entry] = {}
         """The submissions that are deployed, or have a stage to go."""
-
-    async def read(self, listeners: Iterable[Callable[[Record], None]], *, follow: bool) -> None:
-        async with contextlib.aclosing(self._records.scan(follow=follow)) as records:
-            async for record in records:
-                self._note(record)
-                for listener in listeners:
-                    listener(record)
-
-    async def follow(self, listeners: Iterable[Callable[[Record], None]]) -> NoReturn:
-        while True:
-            await self.read(listeners, follow=True)
 
     async def look_up(self, submission_id: str) -> Entry | None:
         """Asks the bus about a submission that is retired, or too new to have been noted."""
@@ -41,14 +32,17 @@ class Roster:
 
     async def active_records(self) -> list[Record]:
         """As they are now, which may be later than what has been noted."""
-        records = [await self._records.get(submission_id) for submission_id in sorted(self.active)]
-        return [record for record in records if record is not None]
+        await self.mirror.catch_up_live()
+        records = await self._records.each(sorted(self.active))
+        return [record for record in records.values() if record is not None]
 
-    def _note(self, record: Record) -> None:
-        if record.status == "deployed" or not record.is_settled:
-            self.active[record.submission_id] = _entry(record)
+    def _note(self, submission_id: str, record: Record | None) -> None:
+        if record is not None and is_live(record):
+            self.active[submission_id] = _entry(record)
         else:
-            self.active.pop(record.submission_id, None)
+            self.active.pop(submission_id, None)
+        for listener in self.listeners:
+            listener(submission_id, record)
 
 
 def _entry(record: Record) -> Entry:

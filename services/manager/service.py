@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
 
 from modelyard.arena.ratings import Method
 from modelyard.bus.layout import open_table
@@ -14,6 +13,7 @@ from modelyard.schemas.events import (
     SubmissionPin,
     SubmissionRedeploy,
 )
+from modelyard.services.manager.checkpointing import CHECKPOINT_SECONDS, Checkpointing
 from modelyard.services.manager.counting import Counting
 from modelyard.services.manager.idleness import IdleClock, Idleness
 from modelyard.services.manager.rating import ROUND_SECONDS, Rater
@@ -33,7 +33,7 @@ _VOTES_AT_ONCE = 16
 async def open_service(settings: Settings, state: State) -> AsyncIterator[Service]:
     async with open_serving(settings, state.installation) as serving:
         repair = Repair(state.records, serving, settings.teardown_grace_seconds)
-        roster = Roster(state.records)
+        roster = Roster(state)
         votes = await Votes.open(state.link)
         method = Method(settings.rating_prior_points, settings.anchor_model, settings.anchor_rating)
         standings = Rater(votes, state.records, roster, method)
@@ -41,8 +41,9 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
         idleness = Idleness(clock, state.activity, settings.repair_seconds)
         docket = await open_table(state.link, "retirement", LatestDecision)
         retirement = Retirement(docket, state.records, roster, standings, idleness, settings)
-        listeners = (repair.note, standings.note)
-        await roster.read(listeners, follow=False)  # so that the first round of chores has them all
+        checkpointing = Checkpointing(state.records, roster.mirror)
+        roster.listeners += (repair.note, standings.note, checkpointing.note)
+        await roster.mirror.resume()
         yield Service(
             # The worker loop applies each request, so it shows even while the quantizer is busy.
             routes=[
@@ -59,6 +60,7 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
                 Chore(repair.tear_down_the_idle, settings.repair_seconds),
                 Chore(standings.update, ROUND_SECONDS),
                 Chore(retirement.review, settings.repair_seconds),
+                Chore(checkpointing.save, CHECKPOINT_SECONDS),
             ],
-            daemons=[partial(roster.follow, listeners), standings.follow],
+            daemons=[roster.mirror.follow, standings.follow],
         )

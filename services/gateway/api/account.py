@@ -27,7 +27,7 @@ class Session(BaseModel):
 async def me(call: Call) -> Me:
     """The key's name and role, and a developer's use of their quota."""
     key, catalog = call.key, call.gateway.catalog
-    await catalog.mirror.catch_up()
+    await catalog.mirror.catch_up_live()
     most = call.gateway.quota.limit(key)
     live = None if most is None else len(catalog.live(key.name))
     return Me(name=key.name, role=key.role, live_models=live, most_live_models=most)

@@ -44,7 +44,7 @@ _USUAL_MAX_TOKENS = 16  # OpenAI's default
 async def models(call: Call) -> Models:
     """The models that can be chatted with."""
     catalog = call.gateway.catalog
-    await catalog.mirror.catch_up()
+    await catalog.mirror.catch_up_live()
     return Models(data=[_model(catalog.serving[name]) for name in sorted(catalog.serving)])
 
 

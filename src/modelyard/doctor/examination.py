@@ -70,17 +70,18 @@ async def _capacity(state: State, settings: Settings) -> Finding:
 
 
 async def _submissions(state: State) -> list[Finding]:
-    records = {record.submission_id: record async for record in state.records.scan()}
+    records, total = await state.records.live(), await state.records.stream.count()
     blocked: dict[str, list[str]] = {}
-    for submission_id, record in records.items():
+    for record in records:
         for run in record.stages:
             if run.is_open and run.blocked_by and run.blocked_by == run.note:
-                blocked.setdefault(run.blocked_by, []).append(f"{submission_id} ({run.name})")
-    deployed = sum(record.status == "deployed" for record in records.values())
+                stage = f"{record.submission_id} ({run.name})"
+                blocked.setdefault(run.blocked_by, []).append(stage)
+    deployed = sum(record.status == "deployed" for record in records)
     return [
         Finding("submissions", "failed", f"Blocked: {', '.join(stages)}. {reason}")
         for reason, stages in blocked.items()
-    ] or [Finding("submissions", "ok", f"{deployed} of {len(records)} deployed, none blocked.")]
+    ] or [Finding("submissions", "ok", f"{deployed} of {total} deployed, none blocked.")]
 
 
 async def _leftovers(state: State, settings: Settings) -> list[Finding]:
