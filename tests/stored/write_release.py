@@ -15,10 +15,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 from docs.generate import event_schema
-from modelyard.bus.keys import Keys
-from modelyard.bus.votes import Votes
 from modelyard.schemas.events import EVENTS
 from modelyard.services import NAMES
+from modelyard.state.keys import Keys
+from modelyard.state.votes import Votes
 from tests.gateway.harness import HELLO
 from tests.hub_standin import HubStandin
 from tests.scorer.parts import moderation_server
