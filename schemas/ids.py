@@ -7,6 +7,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, WithJsonSchema
 
+from modelyard.schemas.upload import UPLOAD_PREFIX, is_upload
+
 _STEM_LENGTH = 29
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 
@@ -36,6 +38,7 @@ SubmissionId = Annotated[
 def id_stem(model_repo: str) -> str:
     """What all ids of a repo share, by Chaiverse's rule. A folder counts by its own name."""
     name = PurePosixPath(model_repo).name if model_repo.startswith("/") else model_repo
+    name = name.removeprefix(UPLOAD_PREFIX) if is_upload(model_repo) else name
     stem = re.sub(r"[^a-z0-9]", "-", name.lower()).lstrip("-") or "model"
     if len(stem) <= _STEM_LENGTH:
         return stem

@@ -8,6 +8,7 @@ from pydantic import (
     ConfigDict,
     Field,
     StringConstraints,
+    ValidationInfo,
     field_serializer,
     field_validator,
 )
@@ -16,6 +17,7 @@ from modelyard.schemas.artifact import Scheme
 from modelyard.schemas.ids import SubmissionId
 from modelyard.schemas.prompting import Formatter, GenerationParams
 from modelyard.schemas.source import parse_model
+from modelyard.schemas.upload import is_upload, parse_upload
 
 _Label = Annotated[
     str,
@@ -44,16 +46,30 @@ class Submission(BaseModel):
 
     @property
     def source(self) -> tuple[str, str | None]:
-        """The repo or folder, and the revision, wherever that was given."""
+        """The repo or folder, and the revision, wherever that was given. Or an upload and id."""
+        if is_upload(self.model_repo):
+            return parse_upload(self.model_repo)
         repo, revision = parse_model(self.model_repo)
         return repo, self.revision or revision
 
+    @property
+    def upload_id(self) -> str | None:
+        return self.source[1] if is_upload(self.model_repo) else None
+
     @field_validator("model_repo", "reward_repo")
     @classmethod
-    def _names_a_model(cls, text: str | None) -> str | None:
+    def _names_a_model(cls, text: str | None, info: ValidationInfo) -> str | None:
         if text is not None:
-            parse_model(text)
+            uploaded = info.field_name == "model_repo" and is_upload(text)
+            (parse_upload if uploaded else parse_model)(text)
         return text
+
+    @field_validator("revision")
+    @classmethod
+    def _is_of_a_repo(cls, revision: str | None, info: ValidationInfo) -> str | None:
+        if revision and is_upload(info.data.get("model_repo", "")):
+            raise ValueError("is for a repo on the Hub, and an upload has none. Leave it out")
+        return revision
 
     @field_validator("generation_params", mode="before")
     @classmethod

@@ -11,6 +11,7 @@ from modelyard.schemas.wanted import wanted_services
 from modelyard.services.deleter.removal import Remover, each_for_itself
 from modelyard.state import State
 from modelyard.state.artifacts import current_key, digest_of
+from modelyard.state.uploads import KEY_PREFIX
 from modelyard.worker import metrics
 
 log = structlog.get_logger()
@@ -53,7 +54,7 @@ class OrphanSweep:
             log.info("Removed an orphaned service.", service=service.name())
 
     async def _sweep_artifacts(self) -> None:
-        keys = await self._remover.store.keys()
+        keys = {key for key in await self._remover.store.keys() if not key.startswith(KEY_PREFIX)}
         self._forget_all_but(str, keys)
         await each_for_itself(map(self._sweep_artifact, keys))
 

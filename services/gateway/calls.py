@@ -18,12 +18,14 @@ from modelyard.state.battles import Battles
 from modelyard.state.feedback import Thumbs
 from modelyard.state.keys import Keys
 from modelyard.state.votes import Votes
+from modelyard.stores import ArtifactStore
 
 
 @dataclass(frozen=True)
 class Gateway:
     settings: Settings
     state: State
+    store: ArtifactStore
     keys: Keys
     callers: Callers
     catalog: Catalog

@@ -19,6 +19,8 @@ _STATUSES = {
     "not_deployed": 409,
     "already_voted": 409,
     "too_few_models": 409,
+    "upload_gone": 409,
+    "upload_incomplete": 409,
     "too_large": 413,
     "internal_error": 500,
     "no_battle": 502,

@@ -79,6 +79,8 @@ def _operation(route: Route, method: str, shapes: dict[str, Any]) -> dict[str, A
     if "body" in shapes:
         body = {"required": True, "content": {"application/json": shapes["body"]}}
         operation["requestBody"] = body
+    elif method == "put":
+        operation["requestBody"] = {"required": True, "content": {"application/octet-stream": {}}}
     return operation
 
 

@@ -61,6 +61,12 @@ class Quota:
             return None
         return self._usual if key.live_models is None else key.live_models
 
+    async def require_room(self, key: Key) -> None:
+        """Refuse before a long upload what `within` would refuse after it."""
+        await self._catalog.mirror.catch_up_live()
+        if (limit := self.limit(key)) is not None and len(self._catalog.live(key.name)) >= limit:
+            raise _no_room(key, limit)
+
     async def within(self, key: Key, request: R, send: Callable[[R], Awaitable[Record]]) -> Record:
         """Send a request that makes a model live, if the key has room for it."""
         limit = self.limit(key)
@@ -80,15 +86,11 @@ class Quota:
         while True:
             seen = await self._table.get(_entry(key)) or Holds()
             holds = [*[other for other in seen.holds if await self._is_open(other)], hold]
-            await self._catalog.mirror.catch_up()  # after the receipts: it has what they admitted
+            await self._catalog.mirror.catch_up_live()  # after the receipts, for what they admitted
             live = self._catalog.live(key.name)
             held = {h.submission_id or live.get(h.receipt_key, h.receipt_key) for h in holds}
             if len(held.union(live.values())) > limit:
-                raise PermanentError(
-                    "quota_reached",
-                    f"{key.name} may have {limit} pending or deployed at once, and has no room "
-                    "for another model. Deactivate or tear down one first.",
-                )
+                raise _no_room(key, limit)
             with contextlib.suppress(_OvertakenError):
                 await self._table.change(_entry(key), partial(_replaced, seen, holds))
                 return
@@ -96,6 +98,14 @@ class Quota:
     async def _is_open(self, hold: Hold) -> bool:
         recent = now() - hold.time < _ABANDONED_AFTER
         return recent and await self._receipts.get(hold.receipt_key) is None
+
+
+def _no_room(key: Key, limit: int) -> PermanentError:
+    return PermanentError(
+        "quota_reached",
+        f"{key.name} may have {limit} pending or deployed at once, and has no room for another "
+        "model. Deactivate or tear down one first.",
+    )
 
 
 def _entry(key: Key) -> str:

@@ -27,6 +27,7 @@ from modelyard.state.battles import Battles
 from modelyard.state.feedback import Thumbs
 from modelyard.state.keys import Keys
 from modelyard.state.votes import Votes
+from modelyard.stores.opening import open_store
 from modelyard.worker import Chore, Service
 
 log = structlog.get_logger()
@@ -37,25 +38,30 @@ _USUAL_PORT = 8080
 @asynccontextmanager
 async def open_service(settings: Settings, state: State) -> AsyncIterator[Service]:
     async with open_gateway(settings, state) as gateway:
-        mirrors = (gateway.callers.mirror, gateway.catalog.mirror, gateway.thumb_counts.mirror)
-        for mirror in mirrors:
-            await mirror.catch_up()
+        await gateway.callers.mirror.catch_up()
+        await gateway.catalog.mirror.resume()
+        followers = (gateway.callers, gateway.catalog, gateway.thumb_counts, gateway.battles)
         async with _listening(application(gateway, ROUTES), settings):
             yield Service(
                 routes=[],
                 chores=[Chore(gateway.battles.publish_stranded, settings.repair_seconds)],
-                daemons=[mirror.follow for mirror in (*mirrors, gateway.battles.mirror)],
+                daemons=[follower.mirror.follow for follower in followers],
             )
 
 
 @asynccontextmanager
 async def open_gateway(settings: Settings, state: State) -> AsyncIterator[Gateway]:
     keys, thumbs = await Keys.open(state.link), await Thumbs.open(state.link)
-    async with open_chat_models(settings, state) as models, aclosing(Index()) as index:
+    async with (
+        open_chat_models(settings, state) as models,
+        open_store(settings, state.installation) as store,
+        aclosing(Index()) as index,
+    ):
         catalog = Catalog(state, index)
         yield Gateway(
             settings=settings,
             state=state,
+            store=store,
             keys=keys,
             callers=Callers(keys, settings),
             catalog=catalog,

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from modelyard.errors import PermanentError
+from modelyard.schemas.checkpoint_files import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES
 from modelyard.services.quantizer.checkpoint import has_weights, read_weight_file
 from modelyard.services.quantizer.codes import Floats, as_floats, read_bits
 from modelyard.services.quantizer.headers import FLOAT_NAMES, Stored
 from modelyard.services.quantizer.sources import Source, parse_json
 from modelyard.system.threads import off_loop
 
-_CONFIG = "adapter_config.json"
-_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _MERGE_IT = "Merge it with PEFT's merge_and_unload(), and submit the result."
 _UNMERGED_OPTIONS = {
     "use_dora": "DoRA",
@@ -56,17 +55,20 @@ class Adapter:
 
 def is_adapter(source: Source) -> bool:
     """Whole weights beside an adapter are taken to have it merged already."""
-    return _CONFIG in source.files and not has_weights(source)
+    return ADAPTER_CONFIG in source.files and not has_weights(source)
 
 
 async def read_adapter(source: Source) -> Adapter:
-    config = parse_json(_CONFIG, await source.files[_CONFIG].read_whole())
+    config = parse_json(ADAPTER_CONFIG, await source.files[ADAPTER_CONFIG].read_whole())
     _refuse_other_kinds(config)
     if not config.get("base_model_name_or_path"):
-        raise _bad(f"{_CONFIG} has no base_model_name_or_path. Set it to the base model's id.")
-    file = next((source.files[name] for name in _WEIGHT_FILES if name in source.files), None)
+        raise _bad(
+            f"{ADAPTER_CONFIG} has no base_model_name_or_path. Set it to the base model's id."
+        )
+    file = next((source.files[name] for name in ADAPTER_WEIGHT_FILES if name in source.files), None)
     if file is None:
-        raise _bad(f"{source.name} has {_CONFIG} but no {_WEIGHT_FILES[0]}. Add it and resubmit.")
+        lacking = ADAPTER_WEIGHT_FILES[0]
+        raise _bad(f"{source.name} has {ADAPTER_CONFIG} but no {lacking}. Add it and resubmit.")
 
     factors: dict[tuple[str, bool], dict[str, Stored]] = {}
     replacements = {}
@@ -127,7 +129,9 @@ def _delta(
                 break
         scale = float(alpha) / (math.sqrt(rank) if config.get("use_rslora") else rank)
     except (AttributeError, TypeError, ValueError, re.error) as error:
-        raise _bad(f"{_CONFIG} has a bad lora_alpha or alpha_pattern. Correct it.") from error
+        raise _bad(
+            f"{ADAPTER_CONFIG} has a bad lora_alpha or alpha_pattern. Correct it."
+        ) from error
     # PEFT sets fan_in_fan_out for Conv1D layers, and a model with those has a Linear head.
     conv = bool(config.get("fan_in_fan_out")) and not module.endswith("lm_head")
     return Delta(a, b, scale, transposed=embedding or conv)
@@ -139,8 +143,8 @@ def _refuse_other_kinds(config: dict[str, Any]) -> None:
     if (task := config.get("task_type")) not in (None, "CAUSAL_LM"):
         raise PermanentError(
             "not_causal_lm",
-            f"{_CONFIG} describes an adapter for {task}, not for a causal language model. Submit "
-            "one with task_type CAUSAL_LM.",
+            f"{ADAPTER_CONFIG} describes an adapter for {task}, not for a causal language model. "
+            "Submit one with task_type CAUSAL_LM.",
         )
     for option, name in _UNMERGED_OPTIONS.items():
         if config.get(option):

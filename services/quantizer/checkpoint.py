@@ -4,18 +4,12 @@ import posixpath
 from typing import Any
 
 from modelyard.errors import PermanentError
+from modelyard.schemas.checkpoint_files import WEIGHT_FILES
 from modelyard.services.quantizer.headers import Stored, read_header
 from modelyard.services.quantizer.pickles import read_pickle
 from modelyard.services.quantizer.sources import Source, SourceFile, parse_json
 from modelyard.system.tasks import together
 
-# In transformers' order of preference.
-_WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 _CAUSAL_ENDINGS = (
     "ForCausalLM",
     "LMHeadModel",
@@ -43,7 +37,7 @@ _SUBMIT_THE_ORIGINAL = "Submit the original bf16, fp16 or fp32 checkpoint."
 
 
 def has_weights(source: Source) -> bool:
-    return any(name in source.files for name in _WEIGHT_FILES)
+    return any(name in source.files for name in WEIGHT_FILES)
 
 
 async def read_config(source: Source) -> dict[str, Any]:
@@ -79,7 +73,7 @@ def without_code(settings: dict[str, Any]) -> dict[str, Any]:
 
 async def read_tensors(source: Source) -> dict[str, Stored]:
     """Where each of the model's tensors is, from the headers alone."""
-    file = next(source.files[name] for name in _WEIGHT_FILES if name in source.files)
+    file = next(source.files[name] for name in WEIGHT_FILES if name in source.files)
     if not file.name.endswith(".json"):
         return await read_weight_file(file)
     index = parse_json(file.name, await file.read_whole()).get("weight_map")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import ARTIFACT_FORMAT_VERSION, ModelFacts, Scheme
+from modelyard.schemas.checkpoint_files import GENERATION_CONFIG
 from modelyard.schemas.source import is_folder, parse_model
 from modelyard.services.quantizer.adapters import Adapter, is_adapter, read_adapter
 from modelyard.services.quantizer.checkpoint import read_config, read_tensors
@@ -29,7 +30,6 @@ from modelyard.services.quantizer.weights import (
 from modelyard.system.threads import off_loop
 
 _DIGEST_LENGTH = 24
-_GENERATION_CONFIG = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,10 @@ class _Opener:
     stack: AsyncExitStack
     opened: list[Source] = field(default_factory=list)
 
-    async def open(self, model: str, revision: str | None) -> Source:
+    async def open(self, model: str | Source, revision: str | None) -> Source:
+        if isinstance(model, Source):
+            self.opened.append(model)
+            return model
         try:
             name, named_revision = parse_model(model)
         except ValueError as error:
@@ -92,7 +95,7 @@ class _Opener:
         return source
 
     async def open_base(self, adapter: Adapter) -> Source:
-        # An adapter on the Hub is a stranger's, and must not reach this machine's folders.
+        # An adapter that is no folder is a stranger's, and must not reach this machine's folders.
         self.allow_folders &= self.opened[0].revision is None
         try:
             return await self.open(adapter.base, adapter.config.get("revision"))
@@ -102,7 +105,7 @@ class _Opener:
 
 
 async def make_plan(
-    model: str,
+    model: str | Source,
     *,
     revision: str | None,
     scheme: Scheme,
@@ -111,7 +114,7 @@ async def make_plan(
     max_bytes: int | None = None,
     allow_folders: bool = True,
 ) -> Plan:
-    """Plan the artifact of a Hub id, `id@revision`, Hub URL or folder.
+    """Plan the artifact of a Hub id, `id@revision`, Hub URL or folder, or of an open source.
 
     With no `token` the machine's own is used, and with an empty one none.
     Raises PermanentError for a model that cannot be served, TemporaryError for the Hub's trouble.
@@ -134,7 +137,7 @@ async def make_plan(
         _check_vocabulary(checked, tokenizer.size)
         scheme_made = await off_loop(lambda: _apply_scheme(checked, scheme))
         configs = {"config.json": dump_json(checked.config)}
-        if file := source.files.get(_GENERATION_CONFIG) or base.files.get(_GENERATION_CONFIG):
+        if file := source.files.get(GENERATION_CONFIG) or base.files.get(GENERATION_CONFIG):
             configs[file.name] = dump_json(parse_json(file.name, await file.read_whole()))
 
         weights = list(checked.weights.values())

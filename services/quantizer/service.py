@@ -22,6 +22,7 @@ from modelyard.services.quantizer.devices import describe_devices
 from modelyard.services.quantizer.finished import finished_artifact
 from modelyard.services.quantizer.plan import Plan, make_plan
 from modelyard.services.quantizer.schemes import default_scheme
+from modelyard.services.quantizer.uploaded import open_upload
 from modelyard.settings import Settings
 from modelyard.state import State
 from modelyard.stores import ArtifactStore
@@ -86,8 +87,9 @@ class Quantizer:
         scheme = record.submission.scheme or default_scheme(
             await off_loop(lambda: self.settings.serving_capability)
         )
+        is_upload = record.submission.upload_id is not None
         return await make_plan(
-            model,
+            await open_upload(record, self.state.uploads, self.store) if is_upload else model,
             revision=record.model_revision or revision,
             scheme=scheme,
             max_bytes=self.settings.max_model_bytes,

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from modelyard.documents import decode_text
 from modelyard.errors import ModelyardError, PermanentError
+from modelyard.schemas.checkpoint_files import TOKENIZER_SETTINGS, VOCABULARIES, tokenizer_names
 from modelyard.services.quantizer.sources import Source, dump_json, parse_json
 from modelyard.services.quantizer.tokenizer_classes import imitate_auto_tokenizer
 from modelyard.system.tasks import together
@@ -18,14 +19,6 @@ from modelyard.system.tasks import together
 Files = tuple[tuple[str, bytes], ...]
 
 _WHOLE, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
-_SETTINGS = (
-    _CONFIG,
-    "special_tokens_map.json",
-    "added_tokens.json",
-    _TEMPLATE,
-    "chat_template.json",
-)
-_VOCABULARIES = ("tokenizer.model", "spiece.model", "tekken.json", "vocab.json", "vocab.txt")
 # Gemma 3's text-only models share the tokenizer of the ones that see, but not this last row.
 _BEYOND_THE_EMBEDDING = {"<image_soft_token>"}
 
@@ -41,7 +34,7 @@ class PreparedTokenizer:
 
 
 def has_tokenizer(source: Source) -> bool:
-    return any(name in source.files for name in (_WHOLE, *_VOCABULARIES))
+    return any(name in source.files for name in (_WHOLE, *VOCABULARIES))
 
 
 async def read_tokenizer_files(source: Source) -> Files:
@@ -51,8 +44,7 @@ async def read_tokenizer_files(source: Source) -> Files:
             f"{source.name} has no tokenizer: no tokenizer.json, tokenizer.model, or vocab.json "
             "with merges.txt. Call the tokenizer's save_pretrained on the same folder.",
         )
-    vocabulary = (_WHOLE,) if _WHOLE in source.files else (*_VOCABULARIES, "merges.txt")
-    names = [name for name in (*vocabulary, *_SETTINGS) if name in source.files]
+    names = tokenizer_names(source.files)
     contents = await together(source.files[name].read_whole() for name in names)
     return tuple(zip(names, contents, strict=True))
 
@@ -60,7 +52,9 @@ async def read_tokenizer_files(source: Source) -> Files:
 @functools.lru_cache(maxsize=2)  # a fine-tuner's checkpoints share one, and large ones parse slowly
 def prepare_tokenizer(sources: Files, model_config: bytes) -> PreparedTokenizer:
     files = {name: _as_clean_text(name, data) for name, data in sources}
-    settings = {name: parse_json(name, files[name]) for name in _SETTINGS if _is_json(name, files)}
+    settings = {
+        name: parse_json(name, files[name]) for name in TOKENIZER_SETTINGS if _is_json(name, files)
+    }
     config = _merged_config(settings)
     try:
         ready = None

@@ -25,6 +25,7 @@ _REQUESTS = (
     events.SubmissionRedeploy,
     events.SubmissionDeactivate,
     events.SubmissionTeardown,
+    events.SubmissionPin,
     events.StageRetry,
 )
 

@@ -7,6 +7,7 @@ import pytest
 from openapi_spec_validator import validate
 
 from modelyard.schemas.stages import now
+from modelyard.schemas.upload import hash_piece
 from modelyard.services.gateway.routes import ROUTES
 from modelyard.services.gateway.routing import application
 from modelyard.services.gateway.service import open_gateway
@@ -24,6 +25,7 @@ FOR_VOTERS = {
     "POST /v1/chat/completions",
     "POST /v1/completions",
     "POST /models/{submission_id}/chat",
+    "POST /models/{submission_id}/reply",
     "POST /battles",
     "GET /feedback/{submission_id}",
     "POST /feedback/{submission_id}",
@@ -32,9 +34,13 @@ FOR_DEVELOPERS = FOR_VOTERS | {
     "POST /models/submit",
     "GET /models/",
     "GET /submissions",
+    "GET /records",
+    "POST /uploads",
     "GET /events",
 }
+OFFER = {"files": {"index.html": {"size": 1, "pieces": [hash_piece(b"x")]}}}
 BODIES = {
+    "/uploads": OFFER,
     "/models/submit": {"model_repo": "org/new"},
     "/v1/models/{submission_id}:predict": {"instances": ["Hi"]},
     "/v1/chat/completions": {"model": "hers", "messages": [{"role": "user", "content": "Hi"}]},
@@ -60,6 +66,7 @@ async def walk(site):
     await site.alice.post("/feedback/hers", {"thumbs_up": True, "text": "private remark"})
     battle = await site.alice.post("/battles", HELLO)
     names = {"submission_id": "hers", "battle_id": battle["battle_id"], "file": "index.html"}
+    names |= {"upload_id": (await site.alice.post("/uploads", OFFER))["upload_id"], "piece": 0}
 
     async def walk(caller):
         statuses = {}
@@ -102,6 +109,7 @@ async def test_every_route_keeps_another_developer_off_a_submission(site, walk):
     assert statuses == expected(statuses, FOR_DEVELOPERS, 403)
     assert list(await site.bob.get("/models/")) == ["org-new_v1"]
     assert (await site.bob.get("/submissions?search=hers"))["total"] == 0
+    assert await site.bob.get("/records?search=hers") == {"total": 0, "records": []}
     assert (await site.bob.send("GET", "/events?submission_id=hers")).refusal == (403, "forbidden")
 
 

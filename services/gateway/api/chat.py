@@ -1,7 +1,8 @@
 """Chatting in Chaiverse's and KServe's shapes."""
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, RootModel, field_validator
 
+from modelyard.inference.chat import Reply
 from modelyard.schemas.prompting import MOST_MESSAGES, Conversation, Message
 from modelyard.schemas.record import Record
 from modelyard.services.gateway.calls import Call
@@ -42,9 +43,19 @@ class Predictions(BaseModel):
     predictions: list[ChatReply]
 
 
+class WholeReply(RootModel[Reply]):
+    """The prompt, and every sample, the best first."""
+
+
 async def chat(call: Call, body: ChatBody) -> ChatReply:
     """A deployed model's reply, by its own formatter and parameters."""
     return await _reply(call, await call.gateway.catalog.for_chat(call.submission_id), body)
+
+
+async def reply(call: Call, body: ChatBody) -> WholeReply:
+    """The same reply, with every sample and how they were ranked."""
+    record = await call.gateway.catalog.for_chat(call.submission_id)
+    return WholeReply(await (await call.gateway.models.acquire(record)).reply(body))
 
 
 async def predict(call: Call, body: Instances) -> Predictions:

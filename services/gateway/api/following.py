@@ -30,9 +30,7 @@ class From(BaseModel):
 
 async def events(call: Call, query: From) -> web.StreamResponse:
     """The events of the caller's submissions. `Last-Event-ID` resumes, on any replica."""
-    last = call.request.headers.get("Last-Event-ID")
-    if last and not (last.isdecimal() and len(last) < 19):
-        raise PermanentError("bad_request", "Last-Event-ID should be the id of an event.")
+    last = _last_id(call)
     sight = _Sight(call)
     if query.submission_id and not await sight.takes_in(query.submission_id):
         raise PermanentError("forbidden", f"{query.submission_id[:64]} is not your submission.")
@@ -76,6 +74,28 @@ async def watch(call: Call) -> web.StreamResponse:
         ]
     )
     return stream.response
+
+
+async def logs(call: Call) -> web.StreamResponse:
+    """A submission's log lines, so far and to come. `Last-Event-ID` resumes, on any replica."""
+    after = int(_last_id(call) or 0)
+    stream = await EventStream.open(call.request)
+
+    async def relay() -> None:
+        lines = call.gateway.state.journal.numbered(call.submission_id, after=after, follow=True)
+        async with contextlib.aclosing(lines):
+            async for sequence, line in lines:
+                await stream.send(line.as_json(), event="log", event_id=sequence)
+
+    await guarded(relay(), stream.keep_alive())
+    return stream.response
+
+
+def _last_id(call: Call) -> str | None:
+    last = call.request.headers.get("Last-Event-ID")
+    if last and not (last.isdecimal() and len(last) < 19):
+        raise PermanentError("bad_request", "Last-Event-ID should be the id of an event.")
+    return last
 
 
 class _Sight:

@@ -1,6 +1,7 @@
 """Submitting models, listing them and changing them."""
 
 import asyncio
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Annotated
@@ -14,9 +15,12 @@ from modelyard.schemas.record import Ledger, Record, Status
 from modelyard.schemas.source import is_folder
 from modelyard.schemas.stages import Evaluation
 from modelyard.schemas.submission import Submission
+from modelyard.services.gateway.api.uploads import require_whole
 from modelyard.services.gateway.calls import Call
 from modelyard.services.gateway.listings import Page, Search
 from modelyard.state.journal import Level
+from modelyard.state.uploads import gone
+from modelyard.system.tasks import together
 
 _LONGEST_TOKEN = 1024
 
@@ -55,14 +59,30 @@ class Which(BaseModel):
     stage: Evaluation | None = Field(None, description="Left out, each that the operator runs.")
 
 
-async def submit(call: Call, body: SubmitBody) -> PublicRecord:
+class Trust(BaseModel):
+    internal: bool = Field(
+        True, description="False keeps the operator's folders and Hub token from an admin's too."
+    )
+
+
+class RecordPage(BaseModel):
+    total: int
+    records: list[PublicRecord]
+
+
+class PinBody(BaseModel, extra="forbid"):
+    pinned: bool = True
+
+
+async def submit(call: Call, body: SubmitBody, query: Trust) -> PublicRecord:
     """Submit a model. A developer's counts against their quota, and cannot be a folder."""
     fields = {name: getattr(body, name) for name in Submission.model_fields}
     is_admin = call.key.role == "admin"
     if not is_admin:
         await _check_developers(call, body)
         fields["developer_uid"] = call.key.name
-    created = events.SubmissionCreated(**fields, is_internal_developer=is_admin)
+    await require_whole(call, body)
+    created = events.SubmissionCreated(**fields, is_internal_developer=is_admin and query.internal)
     token = body.hf_auth_token.get_secret_value() if body.hf_auth_token else None
     send = partial(call.gateway.state.requests.submit, hub_token=token)
     # Shielded, or a caller who leaves could hold a place in the quota that no request takes up.
@@ -81,6 +101,13 @@ async def search(call: Call, query: Search) -> Page:
     catalog = call.gateway.catalog
     await catalog.mirror.catch_up()
     return await catalog.listings.search(_developer(call), query)
+
+
+async def records(call: Call, query: Search) -> RecordPage:
+    """A page of the caller's whole records, the newest first."""
+    page = await search(call, query)
+    found = await together(call.gateway.catalog.current(s.submission_id) for s in page.submissions)
+    return RecordPage(total=page.total, records=[public(record) for record in found])
 
 
 async def status(call: Call) -> RecordWithLog:
@@ -103,11 +130,20 @@ async def teardown(call: Call) -> PublicRecord:
 async def redeploy(call: Call) -> PublicRecord:
     """Bring back a failed, inactive or torn down submission, within the quota."""
     record = call.record
+    upload_id = record.submission.upload_id if record.status == "torndown" else None
+    if upload_id and not await call.gateway.state.uploads.get(upload_id):
+        raise gone(record.model_repo)
     request = events.SubmissionRedeploy(
         submission_id=record.submission_id, generation=record.generation
     )
     send = partial(call.gateway.state.requests.ask, record)
     return public(await asyncio.shield(call.gateway.quota.within(call.key, request, send)))
+
+
+async def pin(call: Call, body: PinBody) -> PublicRecord:
+    """Keep a model from being retired, or stop doing so."""
+    record = await call.gateway.catalog.current(call.submission_id)
+    return await _ask(replace(call, owned=record), events.SubmissionPin(pinned=body.pinned))
 
 
 async def evaluate(call: Call, query: Which) -> PublicRecord:
@@ -131,7 +167,7 @@ def public(record: Record) -> PublicRecord:
 
 async def _ask(call: Call, request: events.Request) -> PublicRecord:
     record = await call.gateway.state.requests.ask(call.record, request)
-    await call.gateway.catalog.mirror.catch_up()  # so that the caller's next chat sees it
+    await call.gateway.catalog.mirror.catch_up_changes()  # so that the caller's next chat sees it
     return public(record)
 
 

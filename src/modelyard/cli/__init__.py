@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -19,12 +20,14 @@ from modelyard.cli import (
     keys,
     lifecycle,
     listing,
+    login,
     profile,
     quantize,
     running,
     submitting,
 )
 from modelyard.cli.options import key_and_value
+from modelyard.cli.output import Saying, say
 from modelyard.errors import ModelyardError
 
 _WRONG_CALLS = ("bad_settings", "bad_submission", "bad_file")
@@ -41,6 +44,7 @@ _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
         lifecycle.teardown,
         lifecycle.pin,
     ),
+    "Use a shared installation": (login.login, login.logout),
     "Operate": (running.up, running.service),
     "Without a stack": (quantize.quantize,),
 }
@@ -78,6 +82,8 @@ def _root(
 
         Settings.check_names(given)
     flags = given | {"home": home, "config": config, "nats_url": nats_url}
+    if (nats_url or given.get("nats_url")) and "url" not in given:
+        os.environ.pop("MODELYARD_URL", None)  # which would win over a variable beside it
     # As variables, flags win over those that were set, and reach child processes too.
     os.environ.update({f"MODELYARD_{k.upper()}": str(v) for k, v in flags.items() if v is not None})
 
@@ -85,10 +91,13 @@ def _root(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a reply may not fit the locale
+    news = logging.getLogger("modelyard.client")
+    news.setLevel(logging.INFO)
+    news.addHandler(Saying())
     try:
         app(prog_name="modelyard")
     except ModelyardError as error:
         if "--json" in sys.argv:
             typer.echo(json.dumps({"error": {"code": error.code, "message": error.message}}))
-        typer.echo(f"Error: {error.message}", err=True)
+        say(f"Error: {error.message}")
         sys.exit(2 if error.code in _WRONG_CALLS else 1)

@@ -1,5 +1,6 @@
 """`leaderboard` and `votes`."""
 
+import gc
 import sys
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
@@ -9,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from modelyard.cli import options
-from modelyard.cli.listing import every_record
 from modelyard.cli.options import asynchronous
 from modelyard.cli.output import printable, say, show_json, show_table
 
@@ -57,26 +57,22 @@ async def votes(
     as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
 ) -> None:
     """Print every counted vote, the oldest first, as `leaderboard --battles` reads them."""
-    from modelyard.arena.export import CSV_HEADER, csv_line, json_line
-    from modelyard.bus.layout import require_layout
+    from modelyard.client.transport import open_transport
     from modelyard.settings import Settings
-    from modelyard.state import open_link
-    from modelyard.state.votes import Votes
 
-    async with open_link(Settings.load(), "client") as link:
-        await require_layout(link)
-        counted = await Votes.open(link)
-        header, line = ("", json_line) if as_json or form == "jsonl" else (CSV_HEADER, csv_line)
+    async with open_transport(Settings.load()) as transport:
         shown = printable if sys.stdout.isatty() else str
-        sys.stdout.buffer.write(header.encode())
-        async for _, vote in counted.read():
-            sys.stdout.buffer.write(shown(line(vote)).encode())
+        async for line in transport.votes("jsonl" if as_json or form == "jsonl" else "csv"):
+            sys.stdout.buffer.write(shown(line).encode())
 
 
 async def _live_rows() -> list["Row"]:
-    from modelyard.arena.leaderboard import leaderboard
+    from modelyard.client.transport import open_transport
+    from modelyard.settings import Settings
 
-    return leaderboard(await every_record())
+    gc.disable()  # it would take half the time, walking rows that are all still needed
+    async with open_transport(Settings.load()) as transport:
+        return await transport.leaderboard()
 
 
 def _rows_of_file(path: Path) -> list["Row"]:

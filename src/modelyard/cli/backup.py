@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from modelyard.cli import options
+from modelyard.cli.login import operator_settings
 from modelyard.cli.options import asynchronous
 from modelyard.cli.output import show, show_json
 from modelyard.services import NAMES
@@ -20,10 +21,9 @@ _File = Annotated[Path, typer.Argument(metavar="FILE", help="The backup, a zip f
 @asynchronous
 async def backup(file: _File, as_json: options.Json = False) -> None:
     """Copy records, events, logs, votes and keys from NATS to a file. Artifacts are not in it."""
-    from modelyard.settings import Settings
     from modelyard.state.backup import back_up
 
-    _report("Backed up", await back_up(Settings.load(), file), as_json)
+    _report("Backed up", await back_up(operator_settings("backup"), file), as_json)
 
 
 @_command
@@ -36,10 +36,9 @@ async def restore(
     as_json: options.Json = False,
 ) -> None:
     """Put a backup into a NATS on which no modelyard service runs."""
-    from modelyard.settings import Settings
     from modelyard.state.backup import put_back
 
-    _report("Restored", await put_back(Settings.load(), file, NAMES, replace), as_json)
+    _report("Restored", await put_back(operator_settings("restore"), file, NAMES, replace), as_json)
 
 
 def _report(verb: str, streams: dict[str, dict[str, Any]], as_json: bool) -> None:

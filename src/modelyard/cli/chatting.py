@@ -8,7 +8,6 @@ import typer
 
 from modelyard.cli import options
 from modelyard.cli.output import say, show, show_json
-from modelyard.errors import PermanentError
 
 
 def chat(
@@ -29,9 +28,7 @@ def chat(
     history: list[Message] = []
     noted = ""
     with SyncClient() as client:
-        record = client.status(submission_id)
-        if not record.is_serving and record.stage != "restore":  # say so before anything is typed
-            raise PermanentError("not_deployed", record.why_not_serving)
+        model_name = client.ready(submission_id)  # which refuses before anything is typed
         for text in _typed_messages() if message is None else [message]:
             history.append(Message(sender="user", message=text))
             conversation = Conversation(
@@ -48,7 +45,7 @@ def chat(
                 say(noted)
             if as_json:
                 answer = {
-                    "model_name": record.model_name,
+                    "model_name": model_name,
                     "model_input": reply.prompt.text,
                     "model_output": reply.text,
                     "reward_input": reply.reward_input,

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from modelyard.cli import options
+from modelyard.cli.login import operator_settings
 from modelyard.cli.options import asynchronous
 from modelyard.cli.output import say, show, show_json, show_table
 from modelyard.errors import PermanentError
@@ -27,9 +28,8 @@ async def doctor(
     if service is not None and service not in NAMES:
         raise typer.BadParameter(f"{service} is not a service. Choose from {', '.join(NAMES)}.")
     from modelyard.doctor.examination import examine
-    from modelyard.settings import Settings
 
-    findings = await examine(Settings.load(), NAMES, service)
+    findings = await examine(operator_settings("doctor"), NAMES, service)
     if as_json:
         show_json([asdict(finding) for finding in findings])
     else:
@@ -47,11 +47,10 @@ async def adopt(
 ) -> None:
     """Have the deleter remove the services and artifacts that another installation has left."""
     from modelyard.doctor.leftovers import find_leftovers
-    from modelyard.settings import Settings
     from modelyard.state import open_state
     from modelyard.state.adoptions import Adoptions
 
-    settings = Settings.load()
+    settings = operator_settings("adopt")
     async with open_state(settings) as state:
         if installation == state.installation:
             raise PermanentError("rejected", f"{installation} is this installation itself.")
@@ -85,10 +84,9 @@ async def manifest(
 
     from modelyard.serving import ServiceSpec
     from modelyard.serving.kubernetes.template import render
-    from modelyard.settings import Settings
     from modelyard.state import open_state
 
-    settings = Settings.load()
+    settings = operator_settings("manifest")
     async with open_state(settings) as state:
         record = await state.records.get(submission_id)
     if record is None:

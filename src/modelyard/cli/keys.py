@@ -12,11 +12,9 @@ from modelyard.cli.output import say, show, show_json, show_table
 from modelyard.errors import PermanentError
 
 if TYPE_CHECKING:
+    from modelyard.client.transport import KeyRing
     from modelyard.schemas.keys import Key
     from modelyard.settings import Settings
-    from modelyard.state.keys import Keys
-
-_PATIENCE_SECONDS = 30
 
 commands = typer.Typer()
 _keys = typer.Typer(no_args_is_help=True, help="Make, list and revoke the gateway's keys.")
@@ -34,13 +32,11 @@ async def create(
     as_json: options.Json = False,
 ) -> None:
     """Make a key, and print it. Only its hash is stored."""
-    from modelyard.settings import Settings
-
     if not name.strip() or not name.isprintable():
         raise typer.BadParameter("NAME should be printable text, such as alice.")
     if live_models is not None and role != "developer":
         raise typer.BadParameter("--live-models is for a developer's key.")
-    async with _opened(Settings.load()) as keys:
+    async with _opened() as keys:
         key, secret = await keys.create(name, role, live_models=live_models)
     if as_json:
         show_json(_as_json(key) | {"key": secret})
@@ -53,9 +49,7 @@ async def create(
 @asynchronous
 async def list_(as_json: options.Json = False) -> None:
     """List the keys, without their secrets."""
-    from modelyard.settings import Settings
-
-    async with _opened(Settings.load()) as keys:
+    async with _opened() as keys:
         _show_keys(await keys.list(), as_json)
 
 
@@ -68,9 +62,7 @@ async def revoke(
     as_json: options.Json = False,
 ) -> None:
     """Revoke a key at once, and end its open requests. Its submissions stay."""
-    from modelyard.settings import Settings
-
-    async with _opened(Settings.load()) as keys:
+    async with _opened() as keys:
         _show_keys(await keys.revoke(which), as_json)
 
 
@@ -78,14 +70,19 @@ async def revoke(
 @asynchronous
 async def link(
     url: Annotated[
-        str | None, typer.Option(help="The gateway's address. Left out, the local stack's.")
+        str | None, typer.Option(help="The gateway's address. Left out, the one in use.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Print a link that signs one browser in to the console, as an admin."""
+    from modelyard.client.login import find_gateway
     from modelyard.settings import Settings
 
-    made = await sign_in_link(Settings.load(), url)
+    if login := find_gateway(settings := Settings.load()):
+        async with _opened() as keys:
+            made = await keys.sign_in_link(url or login.url)
+    else:
+        made = await sign_in_link(settings, url)
     if as_json:
         show_json({"sign_in_url": made})
     else:
@@ -93,25 +90,27 @@ async def link(
 
 
 async def sign_in_link(settings: "Settings", gateway_url: str | None) -> str:
+    """Over NATS, whatever gateway the user has logged in to."""
+    from modelyard.client.over_nats import open_over_nats
     from modelyard.state.endpoints import Endpoints
 
-    async with _opened(settings) as keys:
+    async with open_over_nats(settings) as transport:
         local = Endpoints.read(settings.home)
         gateway_url = gateway_url or (local.gateway_url if local else None)
         if gateway_url is None:
             raise PermanentError(
                 "no_gateway", "No local stack has a gateway. Give the gateway's address in --url."
             )
-        return await keys.sign_in_link(gateway_url)
+        return await (await transport.keys()).sign_in_link(gateway_url)
 
 
 @contextlib.asynccontextmanager
-async def _opened(settings: "Settings") -> "AsyncIterator[Keys]":
-    from modelyard.state import open_link
-    from modelyard.state.keys import Keys
+async def _opened() -> "AsyncIterator[KeyRing]":
+    from modelyard.client.transport import open_transport
+    from modelyard.settings import Settings
 
-    async with open_link(settings, "keys", _PATIENCE_SECONDS) as link:
-        yield await Keys.open(link)
+    async with open_transport(Settings.load()) as transport:
+        yield await transport.keys()
 
 
 def _as_json(key: "Key") -> dict[str, Any]:

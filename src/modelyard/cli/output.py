@@ -1,6 +1,7 @@
 """Prints results for people and for programs. Whatever a user or a model wrote stays text."""
 
 import json
+import logging
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -21,6 +22,11 @@ def printable(text: object) -> str:
 def say(text: str) -> None:
     """A line of progress or advice, on stderr."""
     sys.stderr.write(printable(text) + "\n")
+
+
+class Saying(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
 
 
 def show(text: str) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -50,9 +51,7 @@ async def run(
 @asynchronous
 async def up(as_json: options.Json = False) -> None:
     """Run the local stack until Ctrl-C, restarting whatever dies."""
-    from modelyard.settings import Settings
-
-    await _until_signalled(_up(Settings.load(), as_json))
+    await _until_signalled(_up(_without_gateway(), as_json))
     say("The local stack has stopped.")
 
 
@@ -61,15 +60,24 @@ async def service(name: Annotated[str, typer.Argument(help=", ".join(NAMES))]) -
     """Run one service, as a Deployment does."""
     if name not in NAMES:
         raise typer.BadParameter(f"{name} is not a service. Choose from {', '.join(NAMES)}.")
-    from modelyard.settings import Settings
     from modelyard.worker.process import serve
 
-    settings = Settings.load()
+    settings = _without_gateway()
     module = importlib.import_module(f"modelyard.services.{name}.service")
     await serve(name, module.open_service, settings)
 
 
+def _without_gateway() -> "Settings":
+    """The settings of a stack or a service, which is no gateway's client, nor are its children."""
+    from modelyard.settings import Settings
+
+    for name in [name for name in os.environ if name.upper() in ("MODELYARD_URL", "MODELYARD_KEY")]:
+        del os.environ[name]
+    return Settings.load(url=None, key=None)
+
+
 async def _up(settings: "Settings", as_json: bool) -> None:
+    from modelyard.client.login import has_login
     from modelyard.serving.backends import check_devices
     from modelyard.stack.supervisor import local_stack
 
@@ -78,6 +86,8 @@ async def _up(settings: "Settings", as_json: bool) -> None:
     async with local_stack(settings, NAMES) as stack:
         say(f"Ready, with its data in {settings.home}. Try `modelyard submit MODEL --wait`.")
         found = stack.endpoints
+        if settings.nats_url is None and has_login(settings.home):
+            say("Commands go to the gateway that you logged in to, until `modelyard logout`.")
         link = await sign_in_link(settings, found.gateway_url)
         say(f"The console, by a link that signs you in and works once: {link}")
         if as_json:
@@ -89,6 +99,7 @@ async def _up(settings: "Settings", as_json: bool) -> None:
 async def _run(settings: "Settings", submission: "Submission", as_json: bool) -> None:
     from modelyard.cli.record_view import conclude
     from modelyard.client import Client
+    from modelyard.client.login import find_gateway
     from modelyard.serving.backends import check_devices
     from modelyard.stack.runs import Runs
     from modelyard.stack.supervisor import local_stack, until_stack_is_up
@@ -96,7 +107,8 @@ async def _run(settings: "Settings", submission: "Submission", as_json: bool) ->
 
     async with contextlib.AsyncExitStack() as resources:
         stack = None
-        if settings.nats_url is None:
+        if settings.nats_url is None and find_gateway(settings) is None:
+            settings = _without_gateway()
             say("Getting the local stack ready.")
             runs = await resources.enter_async_context(Runs.joined(settings.home))
             try:

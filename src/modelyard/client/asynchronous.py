@@ -1,4 +1,4 @@
-"""The async client, which talks straight to the bus."""
+"""The async client, which works the same over NATS and through a gateway."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,15 @@ from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from modelyard.client.submissions import Model, check_folder, make_resubmission, make_submission
+from modelyard.client.login import find_gateway
+from modelyard.client.submissions import (
+    Model,
+    check_folder,
+    local_folders,
+    make_resubmission,
+    make_submission,
+)
+from modelyard.client.transport import Transport, open_transport
 from modelyard.errors import PermanentError
 from modelyard.schemas import events
 from modelyard.schemas.mistakes import did_you_mean
@@ -15,13 +23,13 @@ from modelyard.schemas.prompting import Conversation, Message
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import EVALUATION_OF, Evaluation
 from modelyard.settings import Settings
-from modelyard.state import State, open_state
-from modelyard.state.intake import Envelope
+from modelyard.settings.remote import overruled
 from modelyard.state.journal import LogLine, Progress
 
 if TYPE_CHECKING:
     from modelyard.inference.chat import Reply
-    from modelyard.inference.models import ChatModels
+
+_HINTED_FROM = 200
 
 
 def has_verdict(record: Record) -> bool:
@@ -46,16 +54,17 @@ class Client:
         *,
         home: str | os.PathLike[str] | None = None,
         settings: Settings | None = None,
+        url: str | None = None,
+        key: str | None = None,
     ) -> None:
-        given = {"nats_url": nats_url, "home": home and Path(home)}
+        given = {"nats_url": nats_url, "home": home and Path(home), "url": url, "key": key}
         given = {name: value for name, value in given.items() if value is not None}
         if settings is None or given:
-            settings = Settings.load(**dict(settings or {}) | given)
+            settings = Settings.load(**overruled(given, dict(settings)) if settings else given)
         self._settings = settings
         self._resources = contextlib.AsyncExitStack()
         self._opening = asyncio.Lock()
-        self._state: State | None = None
-        self._models: ChatModels | None = None
+        self._transport: Transport | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -64,7 +73,7 @@ class Client:
         await self.close()
 
     async def close(self) -> None:
-        self._state = self._models = None
+        self._transport = None
         await self._resources.aclose()
 
     async def submit(
@@ -78,7 +87,7 @@ class Client:
     ) -> Record:
         """Submit a model. With `wait`, return once it is deployed or has failed."""
         created = events.SubmissionCreated(**dict(make_submission(model, fields)))
-        return await self._submit(created, hf_auth_token, wait)
+        return await self._submit(created, hf_auth_token, local_folders(created), wait)
 
     async def resubmit(
         self,
@@ -95,7 +104,7 @@ class Client:
             **dict(make_resubmission(earlier.submission, fields)),
             is_internal_developer=earlier.is_internal_developer,
         )
-        return await self._submit(created, hf_auth_token, wait)
+        return await self._submit(created, hf_auth_token, local_folders(created) & {*fields}, wait)
 
     async def retry(
         self, submission_id: str, stage: Evaluation | None = None, *, wait: bool = False
@@ -137,17 +146,16 @@ class Client:
         return await self.wait(submission_id, is_settled) if wait else record
 
     async def status(self, submission_id: str) -> Record:
-        state = await self._connected()
-        if record := await state.records.get(submission_id):
+        if record := await (await self._connected()).get(submission_id):
             return record
-        hint = did_you_mean(submission_id, (record.submission_id for record in await self.list()))
+        recent, _ = await self.newest(_HINTED_FROM)
+        hint = did_you_mean(submission_id, (record.submission_id for record in recent))
         raise PermanentError("not_found", f"There is no submission {submission_id}.{hint}")
 
     async def watch(self, submission_id: str) -> AsyncGenerator[Record]:
         """The record as it is now, and again after each change."""
         await self.status(submission_id)
-        state = await self._connected()
-        async with contextlib.aclosing(state.records.scan(submission_id, follow=True)) as records:
+        async with contextlib.aclosing((await self._connected()).watch(submission_id)) as records:
             async for record in records:
                 yield record
 
@@ -163,15 +171,15 @@ class Client:
     async def progress(self, submission_id: str) -> AsyncGenerator[Progress]:
         """How far the running stages are, a few times a second."""
         await self.status(submission_id)
-        state = await self._connected()
-        async with contextlib.aclosing(state.journal.progress(submission_id)) as reports:
+        transport = await self._connected()
+        async with contextlib.aclosing(transport.progress(submission_id)) as reports:
             async for report in reports:
                 yield report
 
     async def logs(self, submission_id: str, *, follow: bool = False) -> AsyncGenerator[LogLine]:
         await self.status(submission_id)
-        state = await self._connected()
-        async with contextlib.aclosing(state.journal.lines(submission_id, follow=follow)) as lines:
+        transport = await self._connected()
+        async with contextlib.aclosing(transport.logs(submission_id, follow=follow)) as lines:
             async for line in lines:
                 yield line
 
@@ -179,14 +187,25 @@ class Client:
         self, submission_id: str | None = None, *, from_start: bool = False
     ) -> AsyncGenerator[dict[str, Any]]:
         """Each event's fields and its `subject`, without end."""
-        state = await self._connected()
-        after = 0 if from_start else await state.events.last_sequence()
-        async with contextlib.aclosing(state.events.read(after=after, follow=True)) as messages:
-            async for message in messages:
-                sequence = message.metadata.sequence.stream
-                event = await state.intake.shown(Envelope(message.subject, message.data, sequence))
+        transport = await self._connected()
+        async with contextlib.aclosing(transport.tail(from_start=from_start)) as shown:
+            async for event in shown:
                 if submission_id in (None, event.get("submission_id")):
                     yield event
+
+    async def ready(self, submission_id: str) -> str:
+        """The model's name, once any restore is over. Raises if it cannot be chatted with."""
+        try:
+            record = await self.status(submission_id)
+        except PermanentError as error:
+            if error.code != "forbidden":  # any key may chat, and only an owner's sees the record
+                raise
+            return await (await self._connected()).model_name(submission_id)
+        if record.is_due("restore", record.generation):
+            record = await self.wait(submission_id, lambda r: not r.is_due("restore", r.generation))
+        if not record.is_serving:
+            raise PermanentError("not_deployed", record.why_not_serving)
+        return record.model_name
 
     async def chat(self, submission_id: str, conversation: str | Conversation) -> "Reply":
         """The model's reply to one message, or to a conversation."""
@@ -194,46 +213,34 @@ class Client:
             conversation = Conversation(chat_history=[Message(sender="user", message=conversation)])
         if excess := conversation.excess():
             raise PermanentError("too_large", excess)
-        record = await self.wait(submission_id, lambda r: not r.is_due("restore", r.generation))
-        if not record.is_serving:
-            raise PermanentError("not_deployed", record.why_not_serving)
-        model = await (await self._chat_models()).acquire(record)
-        return await model.reply(conversation)
+        await self.ready(submission_id)
+        return await (await self._connected()).chat(submission_id, conversation)
 
     async def newest(self, limit: int, skip: int = 0) -> tuple[list[Record], int]:
         """A page of the records, the newest first, and how many there are in all."""
-        return await (await self._connected()).records.newest(limit, skip)
+        return await (await self._connected()).newest(limit, skip)
 
     async def list(self) -> list[Record]:
-        """Every record, the oldest first."""
-        state = await self._connected()
-        latest = {record.submission_id: record async for record in state.records.scan()}
+        """Every record, the oldest first. With a developer's key, every one of their own."""
+        transport = await self._connected()
+        latest = {record.submission_id: record async for record in transport.records()}
         return sorted(latest.values(), key=lambda record: record.timestamp)
 
     async def _submit(
-        self, created: events.SubmissionCreated, token: str | None, wait: bool
+        self, created: events.SubmissionCreated, token: str | None, local: set[str], wait: bool
     ) -> Record:
-        check_folder(created, self._settings)
-        record = await (await self._connected()).requests.submit(created, token)
+        if "model_repo" in local or find_gateway(self._settings) is None:
+            check_folder(created, self._settings)
+        record = await (await self._connected()).submit(created, token, local)
         return await self.wait(record.submission_id) if wait else record
 
     async def _request_for(self, submission_id: str, request: events.Request) -> Record:
         record = await self.status(submission_id)
-        return await (await self._connected()).requests.ask(record, request)
+        return await (await self._connected()).ask(record, request)
 
-    async def _connected(self) -> State:
+    async def _connected(self) -> Transport:
         async with self._opening:
-            if self._state is None:
-                opening = open_state(self._settings, "client")
-                self._state = await self._resources.enter_async_context(opening)
-            return self._state
-
-    async def _chat_models(self) -> "ChatModels":
-        from modelyard.inference.models import open_chat_models  # slow, and only chat needs it
-
-        state = await self._connected()
-        async with self._opening:
-            if self._models is None:
-                opening = open_chat_models(self._settings, state)
-                self._models = await self._resources.enter_async_context(opening)
-            return self._models
+            if self._transport is None:
+                opening = open_transport(self._settings)
+                self._transport = await self._resources.enter_async_context(opening)
+            return self._transport

@@ -41,6 +41,11 @@ def make_resubmission(earlier: Submission, overrides: Mapping[str, Any]) -> Subm
     return make_submission(same, overrides)
 
 
+def local_folders(submission: Submission) -> set[str]:
+    """The fields that name a folder."""
+    return {field for field in _PATHS if is_folder(getattr(submission, field) or "")}
+
+
 def check_folder(submission: Submission, settings: Settings) -> None:
     """A local stack sees this machine's folders, so a mistyped one need not use up an id."""
     folder = submission.model_repo

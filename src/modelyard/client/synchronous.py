@@ -83,8 +83,10 @@ class SyncClient:
         *,
         home: str | os.PathLike[str] | None = None,
         settings: Settings | None = None,
+        url: str | None = None,
+        key: str | None = None,
     ) -> None:
-        self._runner = _Runner(Client(nats_url, home=home, settings=settings))
+        self._runner = _Runner(Client(nats_url, home=home, settings=settings, url=url, key=key))
         self._close = weakref.finalize(self, self._runner.close)
 
     def __enter__(self) -> Self:
@@ -105,6 +107,7 @@ class SyncClient:
     pin = _blocking(Client.pin)
     status = _blocking(Client.status)
     wait = _blocking(Client.wait)
+    ready = _blocking(Client.ready)
     chat = _blocking(Client.chat)
     newest = _blocking(Client.newest)
     list = _blocking(Client.list)

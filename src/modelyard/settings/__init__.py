@@ -24,6 +24,7 @@ from modelyard.settings.cluster import ClusterSettings
 from modelyard.settings.evaluation import EvaluationSettings
 from modelyard.settings.gateway import GatewaySettings
 from modelyard.settings.pipeline import PipelineSettings
+from modelyard.settings.remote import RemoteSettings, overruled
 from modelyard.settings.sections import OnCluster
 from modelyard.settings.serving import ServingSettings
 from modelyard.system.gpus import find_gpus, has_gpu
@@ -39,6 +40,7 @@ class Settings(
     ClusterSettings,
     EvaluationSettings,
     GatewaySettings,
+    RemoteSettings,
     ArenaSettings,
     BaseSettings,
 ):
@@ -94,12 +96,13 @@ class Settings(
         return max((gpu.compute_capability for gpu in gpus), default=None)
 
     def as_environment(self) -> dict[str, str]:
-        """Variables that give a child process these very settings."""
+        """Variables that give a child process these very settings, but no `url` or `key`."""
         plain = self.model_dump(mode="json", exclude_none=True)
         plain |= {name: v.get_secret_value() for name, v in self if isinstance(v, SecretStr)}
         return {
             f"{PREFIX}{name.upper()}": value if isinstance(value, str) else json.dumps(value)
             for name, value in plain.items()
+            if name not in RemoteSettings.model_fields
         }
 
     @field_validator("home", "config", "cache", "nats_server")
@@ -132,4 +135,8 @@ class Settings(
         usual = Path(given.get("home") or _DEFAULT_HOME, "config.toml").expanduser()
         file = given.get("config") or (usual if usual.exists() else None)
         from_file = read_document(Path(file).expanduser(), syntax="toml") if file else {}
-        return init_settings, env_settings, InitSettingsSource(settings_cls, from_file)
+        merged = overruled(init_settings(), env_settings())
+        merged = overruled(merged, from_file)
+        way = {name: merged[name] for name in RemoteSettings.model_fields if name in merged}
+        sources = init_settings, env_settings, InitSettingsSource(settings_cls, from_file)
+        return InitSettingsSource(settings_cls, way), *sources

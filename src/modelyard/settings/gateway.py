@@ -18,6 +18,8 @@ class GatewaySettings(Section):
     """A first admin key, of 16 characters or more. Unset, the local stack makes one."""
     live_models_per_developer: NonNegativeInt = 10
     """How many pending or deployed models a developer may have, unless their key says otherwise."""
+    upload_bytes_per_developer: ByteSize = ByteSize(200 * 10**9)
+    """How much a developer's uploaded folders may hold in all. With 0 they upload nothing."""
     requests_per_minute: PositiveInt = 6000
     """How many requests a developer's or voter's key may send to one gateway replica."""
     open_requests_per_key: PositiveInt = 256

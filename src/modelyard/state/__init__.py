@@ -26,6 +26,7 @@ from modelyard.state.journal import Journal
 from modelyard.state.records import Records
 from modelyard.state.requests import TOKEN_SECONDS, Requests, SourceToken
 from modelyard.state.services import ServiceUsage, ServiceUsers
+from modelyard.state.uploads import Shelf, Uploads
 
 
 async def create_layout(link: Link, settings: Settings) -> None:
@@ -52,6 +53,7 @@ class State:
     leases: Leases
     artifacts: ArtifactUsers
     services: ServiceUsers
+    uploads: Uploads
     activity: Activity
 
     @classmethod
@@ -64,7 +66,8 @@ class State:
         installations = await open_table(link, "installation", Installation)
         receipts = await open_table(link, "receipts", Receipt)
         versions = await open_table(link, "versions", VersionHint)
-        intake = Intake(records, journal, receipts, versions, light=settings.light)
+        uploads = Uploads(await open_table(link, "uploads", Shelf, edited=("uploads",)))
+        intake = Intake(records, journal, receipts, versions, uploads, light=settings.light)
         leases = await open_table(link, layout.LEASES, Lease, ttl=settings.lease_seconds)
         tokens = await open_table(link, "tokens", SourceToken, ttl=TOKEN_SECONDS, in_memory=True)
         return cls(
@@ -79,6 +82,7 @@ class State:
             leases=Leases(leases, settings.lease_seconds),
             artifacts=ArtifactUsers(await open_table(link, "artifacts", ArtifactUsage)),
             services=ServiceUsers(await open_table(link, "services", ServiceUsage), records),
+            uploads=uploads,
             activity=Activity(await open_table(link, "activity", LastRequest)),
         )
 

@@ -26,6 +26,7 @@ from modelyard.schemas.record import Record
 from modelyard.schemas.stages import RequestRefused, now
 from modelyard.state.journal import Journal, LogLine
 from modelyard.state.records import HEAD_START_SECONDS, Records
+from modelyard.state.uploads import Uploads
 
 
 class Receipt(BaseModel, frozen=True):
@@ -91,6 +92,7 @@ class Intake:
     journal: Journal
     receipts: Table[Receipt]
     versions: Table[VersionHint]
+    uploads: Uploads
     light: bool
 
     async def accept(self, envelope: Envelope, request: Request, *, final: bool) -> Receipt | None:
@@ -194,6 +196,7 @@ class Intake:
     async def _create(self, submission_id: str, key: str, event: SubmissionCreated) -> Record:
         record = await self.records.create(admitted(event, submission_id, key, light=self.light))
         if record.ledger.admission_key == key:
+            await self.uploads.join(record)  # so that no teardown takes it while this is queued
             line = LogLine(entry=f"Admitted {record.model_repo} as {submission_id}.")
             await self.journal.write(submission_id, line, once=f"{submission_id}.admitted")
         return record

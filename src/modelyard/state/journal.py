@@ -49,10 +49,18 @@ class Journal:
         )
 
     async def lines(self, submission_id: str, *, follow: bool = False) -> AsyncGenerator[LogLine]:
-        messages = self._stream.read(f"{LOG_SUBJECT}.{submission_id}", follow=follow)
+        async with contextlib.aclosing(self.numbered(submission_id, follow=follow)) as lines:
+            async for _, line in lines:
+                yield line
+
+    async def numbered(
+        self, submission_id: str, *, after: int = 0, follow: bool = False
+    ) -> AsyncGenerator[tuple[int, LogLine]]:
+        """Each line with its place in the stream, `after` which a reader can go on."""
+        messages = self._stream.read(f"{LOG_SUBJECT}.{submission_id}", after=after, follow=follow)
         async with contextlib.aclosing(messages):
             async for message in messages:
-                yield LogLine.model_validate_json(message.data)
+                yield message.metadata.sequence.stream, LogLine.model_validate_json(message.data)
 
     async def report(self, submission_id: str, progress: Progress) -> None:
         body = progress.model_dump_json().encode()

@@ -1,0 +1,198 @@
+"""The transport that goes through a gateway, with the rights of one key."""
+
+import contextlib
+import sys
+from collections.abc import AsyncGenerator, AsyncIterator, Collection
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import TypeAdapter
+
+from modelyard.arena.leaderboard import Row
+from modelyard.client.connection import Connection, connect, path
+from modelyard.client.login import Login
+from modelyard.client.uploading import upload
+from modelyard.errors import PermanentError
+from modelyard.schemas import events
+from modelyard.schemas.ids import is_submission_id
+from modelyard.schemas.keys import Key, Role
+from modelyard.schemas.prompting import Conversation
+from modelyard.schemas.record import Ledger, Record
+from modelyard.state.journal import LogLine, Progress
+
+if TYPE_CHECKING:
+    from modelyard.inference.chat import Reply
+
+_PAGE = 500
+_ONLY_ONCE = ("redeploy", "evaluate")
+_NO_LEDGER = Ledger(admission_key="", generation_sequence=0, request_sequence=0)
+
+
+@dataclass(frozen=True)
+class OverHttp:
+    _gateway: Connection
+
+    async def submit(
+        self, created: events.SubmissionCreated, hub_token: str | None, local: Collection[str]
+    ) -> Record:
+        if "reward_repo" in local:
+            raise PermanentError(
+                "bad_submission",
+                f"reward_repo is the folder {created.reward_repo}, and only the model is uploaded. "
+                "Put the reward model on the Hub, and give its id.",
+            )
+        if "model_repo" in local and created.revision:
+            message = f"{created.model_repo} is a folder, which has no revisions. Leave it out."
+            raise PermanentError("bad_submission", message)
+        body = created.submission.model_dump(mode="json") | {"hf_auth_token": hub_token}
+        send = partial(
+            self._gateway.call,
+            "POST",
+            "/models/submit",
+            params={"internal": str(created.is_internal_developer)},
+            repeatable=False,
+        )
+        if "model_repo" not in local:
+            return _record(await send(json=body))
+
+        async def upload_and_send() -> Record:
+            uploaded = await upload(self._gateway, Path(created.model_repo))
+            return _record(await send(json=body | {"model_repo": uploaded}))
+
+        try:
+            return await upload_and_send()
+        except PermanentError as error:
+            if error.code != "upload_gone":
+                raise
+        return await upload_and_send()  # the last user of the same files was being torn down
+
+    async def ask(self, record: Record, request: events.Request) -> Record:
+        verb, options = request.subject.removeprefix("submission."), dict[str, Any]()
+        if isinstance(request, events.StageRetry):
+            verb, options = "evaluate", {"params": {"stage": request.stage}}
+        elif isinstance(request, events.SubmissionPin):
+            options = {"json": {"pinned": request.pinned}}
+        route, repeatable = path("models", record.submission_id, verb), verb not in _ONLY_ONCE
+        return _record(await self._gateway.call("POST", route, repeatable=repeatable, **options))
+
+    async def get(self, submission_id: str) -> Record | None:
+        try:
+            if is_submission_id(submission_id):
+                return _record(await self._gateway.call("GET", _of(submission_id)))
+        except PermanentError as error:
+            if error.code != "not_found":
+                raise
+        return None
+
+    async def newest(self, limit: int, skip: int) -> tuple[list[Record], int]:
+        found: dict[str, Record] = {}  # a new submission pushes one into the next page as well
+        while True:
+            wanted = min(_PAGE, limit - len(found))
+            query = {"limit": max(1, wanted), "offset": skip}
+            page = await self._gateway.call("GET", "/records", params=query)
+            found |= {each["submission_id"]: _record(each) for each in page["records"][:wanted]}
+            skip += wanted
+            if len(found) >= limit or skip >= page["total"]:
+                return list(found.values()), page["total"]
+
+    async def records(self) -> AsyncGenerator[Record]:
+        for record in (await self.newest(sys.maxsize, 0))[0]:
+            yield record
+
+    async def watch(self, submission_id: str) -> AsyncGenerator[Record]:
+        last = None
+        async with self._following("models", submission_id, "watch") as stream:
+            async for event, data in stream:
+                if event == "record" and data != last:  # each new connection begins with one
+                    yield _record(last := data)
+
+    async def progress(self, submission_id: str) -> AsyncGenerator[Progress]:
+        async with self._following("models", submission_id, "watch") as stream:
+            async for event, data in stream:
+                if event == "progress":
+                    yield Progress.model_validate(data)
+
+    async def logs(self, submission_id: str, *, follow: bool) -> AsyncGenerator[LogLine]:
+        if not follow:
+            for line in (await self._gateway.call("GET", _of(submission_id)))["logs"]:
+                yield LogLine.model_validate(line)
+            return
+        async with self._following("models", submission_id, "logs") as stream:
+            async for _, line in stream:
+                yield LogLine.model_validate(line)
+
+    async def tail(self, *, from_start: bool) -> AsyncGenerator[dict[str, Any]]:
+        async with self._following("events", after=0 if from_start else "") as stream:
+            async for _, event in stream:
+                yield event
+
+    async def model_name(self, submission_id: str) -> str:
+        model = await self._gateway.call("GET", path("v1", "models", submission_id))
+        if not model["ready"]:
+            raise PermanentError("not_deployed", f"{submission_id} is not serving. Try another.")
+        return str(model["model_name"])
+
+    async def chat(self, submission_id: str, conversation: Conversation) -> "Reply":
+        from modelyard.inference.chat import Reply  # slow, and only chat needs it
+
+        route, body = path("models", submission_id, "reply"), conversation.model_dump(mode="json")
+        reply = await self._gateway.call("POST", route, json=body)
+        return TypeAdapter(Reply).validate_python(reply)
+
+    async def leaderboard(self) -> list[Row]:
+        rows = await self._gateway.call("GET", "/leaderboard")
+        return [Row.model_validate(row) for row in rows.values()]
+
+    async def votes(self, form: Literal["csv", "jsonl"]) -> AsyncGenerator[str]:
+        async with self._gateway.open("GET", "/votes", params={"format": form}) as response:
+            async for line in response.content:
+                yield line.decode()
+
+    async def keys(self) -> "_Keys":
+        return _Keys(self._gateway)
+
+    def _following(
+        self, *parts: str, **query: Any
+    ) -> contextlib.aclosing[AsyncGenerator[tuple[str, Any]]]:
+        return contextlib.aclosing(self._gateway.follow(path(*parts), **query))
+
+
+@dataclass(frozen=True)
+class _Keys:
+    _gateway: Connection
+
+    async def create(
+        self, name: str, role: Role, *, live_models: int | None = None
+    ) -> tuple[Key, str]:
+        body = {"name": name, "role": role, "live_models": live_models}
+        made = await self._gateway.call("POST", "/keys/create", json=body, repeatable=False)
+        return Key.model_validate(made["key"]), made["secret"]
+
+    async def revoke(self, which: str) -> list[Key]:
+        body = {"which": which}
+        revoked = await self._gateway.call("POST", "/keys/revoke", json=body, repeatable=False)
+        return [Key.model_validate(key) for key in revoked]
+
+    async def sign_in_link(self, gateway_url: str) -> str:
+        made = await self._gateway.call("POST", "/keys/link", json={"gateway_url": gateway_url})
+        return str(made["sign_in_url"])
+
+    async def list(self) -> list[Key]:
+        return [Key.model_validate(key) for key in await self._gateway.call("GET", "/keys")]
+
+
+@contextlib.asynccontextmanager
+async def open_over_http(login: Login) -> AsyncIterator[OverHttp]:
+    async with connect(login) as connection:
+        yield OverHttp(connection)
+
+
+def _of(submission_id: str) -> str:
+    return path("models", submission_id)
+
+
+def _record(public: dict[str, Any]) -> Record:
+    """The ledger is the services' own, and no gateway shows it."""
+    return Record.model_validate(public | {"ledger": _NO_LEDGER}, extra="ignore")

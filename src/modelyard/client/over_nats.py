@@ -1,0 +1,109 @@
+"""The transport that talks straight to the bus, with the operator's rights."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Collection
+from typing import TYPE_CHECKING, Any, Literal
+
+from modelyard.errors import PermanentError
+from modelyard.schemas import events
+from modelyard.schemas.prompting import Conversation
+from modelyard.schemas.record import Record
+from modelyard.settings import Settings
+from modelyard.state import State, open_state
+from modelyard.state.intake import Envelope
+from modelyard.state.journal import LogLine, Progress
+from modelyard.state.keys import Keys
+
+if TYPE_CHECKING:
+    from modelyard.arena.leaderboard import Row
+    from modelyard.inference.chat import Reply
+    from modelyard.inference.models import ChatModels
+
+
+class OverNats:
+    def __init__(
+        self, settings: Settings, state: State, resources: contextlib.AsyncExitStack
+    ) -> None:
+        self._settings = settings
+        self._state = state
+        self._resources = resources
+        self._opening = asyncio.Lock()
+        self._models: ChatModels | None = None
+
+    async def submit(
+        self, created: events.SubmissionCreated, hub_token: str | None, local: Collection[str]
+    ) -> Record:
+        return await self._state.requests.submit(created, hub_token)
+
+    async def ask(self, record: Record, request: events.Request) -> Record:
+        return await self._state.requests.ask(record, request)
+
+    async def get(self, submission_id: str) -> Record | None:
+        return await self._state.records.get(submission_id)
+
+    async def newest(self, limit: int, skip: int) -> tuple[list[Record], int]:
+        return await self._state.records.newest(limit, skip)
+
+    def records(self) -> AsyncGenerator[Record]:
+        return self._state.records.scan()
+
+    def watch(self, submission_id: str) -> AsyncGenerator[Record]:
+        return self._state.records.scan(submission_id, follow=True)
+
+    def progress(self, submission_id: str) -> AsyncGenerator[Progress]:
+        return self._state.journal.progress(submission_id)
+
+    def logs(self, submission_id: str, *, follow: bool) -> AsyncGenerator[LogLine]:
+        return self._state.journal.lines(submission_id, follow=follow)
+
+    async def tail(self, *, from_start: bool) -> AsyncGenerator[dict[str, Any]]:
+        state = self._state
+        after = 0 if from_start else await state.events.last_sequence()
+        async with contextlib.aclosing(state.events.read(after=after, follow=True)) as messages:
+            async for message in messages:
+                sequence = message.metadata.sequence.stream
+                yield await state.intake.shown(Envelope(message.subject, message.data, sequence))
+
+    async def model_name(self, submission_id: str) -> str:
+        return (await self._serving(submission_id)).model_name
+
+    async def chat(self, submission_id: str, conversation: Conversation) -> "Reply":
+        from modelyard.inference.models import open_chat_models  # slow, and only chat needs it
+
+        async with self._opening:
+            if self._models is None:
+                opening = open_chat_models(self._settings, self._state)
+                self._models = await self._resources.enter_async_context(opening)
+        model = await self._models.acquire(await self._serving(submission_id))
+        return await model.reply(conversation)
+
+    async def leaderboard(self) -> list["Row"]:
+        from modelyard.arena.leaderboard import ranked, row_of
+
+        return ranked({r.submission_id: row_of(r) async for r in self.records()}.values())
+
+    async def votes(self, form: Literal["csv", "jsonl"]) -> AsyncGenerator[str]:
+        from modelyard.arena.export import CSV_HEADER, csv_line, json_line
+        from modelyard.state.votes import Votes
+
+        header, line = (CSV_HEADER, csv_line) if form == "csv" else ("", json_line)
+        yield header
+        async for _, vote in (await Votes.open(self._state.link)).read():
+            yield line(vote)
+
+    async def keys(self) -> Keys:
+        return await Keys.open(self._state.link)
+
+    async def _serving(self, submission_id: str) -> Record:
+        record = await self.get(submission_id)
+        assert record is not None, "the client has seen it, and records are never deleted"
+        if not record.is_serving:
+            raise PermanentError("not_deployed", record.why_not_serving)
+        return record
+
+
+@contextlib.asynccontextmanager
+async def open_over_nats(settings: Settings) -> AsyncIterator[OverNats]:
+    async with open_state(settings, "client") as state, contextlib.AsyncExitStack() as resources:
+        yield OverNats(settings, state, resources)

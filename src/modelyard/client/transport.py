@@ -1,0 +1,77 @@
+"""What a client needs of an installation, which it reaches over NATS or over HTTP."""
+
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Collection
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from modelyard.client.login import find_gateway
+from modelyard.client.over_nats import open_over_nats
+from modelyard.schemas import events
+from modelyard.schemas.keys import Key, Role
+from modelyard.schemas.prompting import Conversation
+from modelyard.schemas.record import Record
+from modelyard.settings import Settings
+from modelyard.state.journal import LogLine, Progress
+
+if TYPE_CHECKING:
+    from modelyard.arena.leaderboard import Row
+    from modelyard.inference.chat import Reply
+
+
+class KeyRing(Protocol):
+    async def create(
+        self, name: str, role: Role, *, live_models: int | None = None
+    ) -> tuple[Key, str]: ...
+
+    async def revoke(self, which: str) -> list[Key]: ...
+
+    async def sign_in_link(self, gateway_url: str) -> str: ...
+
+    async def list(self) -> list[Key]: ...
+
+
+class Transport(Protocol):
+    async def submit(
+        self, created: events.SubmissionCreated, hub_token: str | None, local: Collection[str]
+    ) -> Record:
+        """`local` names the fields that are folders of this machine."""
+
+    async def ask(self, record: Record, request: events.Request) -> Record: ...
+
+    async def get(self, submission_id: str) -> Record | None: ...
+
+    async def newest(self, limit: int, skip: int) -> tuple[list[Record], int]: ...
+
+    def records(self) -> AsyncGenerator[Record]:
+        """Every record, in any order. One may come again."""
+
+    def watch(self, submission_id: str) -> AsyncGenerator[Record]: ...
+
+    def progress(self, submission_id: str) -> AsyncGenerator[Progress]: ...
+
+    def logs(self, submission_id: str, *, follow: bool) -> AsyncGenerator[LogLine]: ...
+
+    def tail(self, *, from_start: bool) -> AsyncGenerator[dict[str, Any]]: ...
+
+    async def model_name(self, submission_id: str) -> str:
+        """That of anybody's model. Raises unless it is serving."""
+
+    async def chat(self, submission_id: str, conversation: Conversation) -> "Reply": ...
+
+    async def leaderboard(self) -> list["Row"]: ...
+
+    def votes(self, form: Literal["csv", "jsonl"]) -> AsyncGenerator[str]: ...
+
+    async def keys(self) -> KeyRing: ...
+
+
+@contextlib.asynccontextmanager
+async def open_transport(settings: Settings) -> AsyncIterator[Transport]:
+    if (login := find_gateway(settings)) is None:
+        async with open_over_nats(settings) as over_nats:
+            yield over_nats
+    else:
+        from modelyard.client.over_http import open_over_http  # only a gateway's users pay for it
+
+        async with open_over_http(login) as over_http:
+            yield over_http
