@@ -16,6 +16,7 @@ PAGE = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
 FOR_GOOD = {"max_age": 0, "max_msgs": -1, "max_bytes": -1, "storage": "file", "retention": "limits"}
 MEANINGS = {
     "for good": {},
+    "until it is gone": {},  # the deleter removes the entry
     "its last 2,000 lines, and 2,000,000 in all": {"max_msgs_per_subject": 2000, "max_msgs": 2e6},
     "`lease_seconds`": {"max_age": 5},
     "a day": {"max_age": 86_400},
