@@ -73,10 +73,8 @@ async def measure(size: int, battled: int) -> dict[str, float]:
     async with stubbed_stack() as stack:
         await fill(stack, size, battled)
         figures = {}
-        for service in ("gateway", "manager"):
-            start = time.perf_counter()
-            await stack.start([service])
-            figures[f"{service} ready, s"] = time.perf_counter() - start
+        await stack.start(["gateway", "manager"])
+        assert await stack.listed() == size
 
         async def is_rated() -> bool:
             return (await stack.bus.records.get(name(size - 1))).rating is not None

@@ -183,6 +183,15 @@ class Stack:
         async with aiohttp.request("GET", url, headers=headers, raise_for_status=True) as response:
             return await response.read()
 
+    async def listed(self) -> int:
+        """How many submissions the gateway lists, once it has read them after its start."""
+        while True:
+            try:
+                return json.loads(await self.get("/submissions"))["total"]
+            except aiohttp.ClientResponseError as error:
+                if error.status != 504:
+                    raise
+
 
 @contextlib.asynccontextmanager
 async def stubbed_stack(**given: Any) -> AsyncIterator[Stack]:

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import json
 from datetime import timedelta
 
@@ -28,7 +29,8 @@ async def listing(yard):
             return [record["submission_id"] for record in json.loads(result.stdout)], result.stderr
         return [line.split()[0] for line in result.stdout.splitlines()[1:]], result.stderr
 
-    return run
+    yield run
+    gc.enable()  # the command counts on its process ending
 
 
 async def test_a_person_gets_a_page_of_the_newest_and_is_told_of_the_rest(listing):

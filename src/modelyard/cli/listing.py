@@ -30,8 +30,11 @@ async def list_(
     every: Annotated[bool, typer.Option("--all", help="All of them, on one page.")] = False,
 ) -> None:
     """List submissions, the newest first. --json alone gives them all, the oldest first."""
+    gc.disable()  # imports are most of the time, and walking what they made is a quarter of that
     from modelyard.client import Client
 
+    gc.freeze()
+    gc.enable()
     if every and (limit or page):
         raise typer.BadParameter("--all has no pages. Leave it out, or --limit and --page.")
     paged = bool(limit or page) or not (every or as_json)
