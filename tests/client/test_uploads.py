@@ -6,6 +6,7 @@ import json
 import logging
 import os
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 
@@ -97,6 +98,25 @@ async def test_an_upload_gives_the_folders_artifact_and_goes_with_its_last_user(
                 assert (code, "Submit the folder again" in message) == ("upload_gone", True)
             failed = await yard.client.redeploy("run-7_v2", wait=True)
             assert failed.error.code == "upload_gone"
+
+
+async def test_a_gateway_needs_only_the_right_to_put_objects_besides_reading(
+    nats_server, folder, tmp_path
+):
+    with running_s3(tmp_path) as s3:
+        where, reading = s3.settings(), ("s3:ListBucket", "s3:GetObject")
+        s3.client.create_bucket(Bucket=where["s3_bucket"])
+        async with Yard(nats_server.url, tmp_path / "home", **where) as yard:
+
+            async def submit(*rights):
+                with mock.patch.dict(os.environ, s3.keys_for(*rights)):
+                    async with Site(yard) as site, Client(url=site.url, key=site.bob.key) as bob:
+                        await site.start_intake()
+                        return await bob.submit(folder)
+
+            with pytest.raises(ModelyardError, match=r"store_forbidden.*Ask the operator"):
+                await submit(*reading)
+            assert (await submit(*reading, "s3:PutObject")).submission_id == "checkpoint-500_v1"
 
 
 async def test_an_upload_outlasts_a_cut_and_a_restart_across_replicas(site, folder):

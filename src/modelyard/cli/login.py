@@ -32,11 +32,12 @@ def login(
     from modelyard.client.login import Login
     from modelyard.settings import Settings
 
-    url = Settings.load(url=url).url or url  # a mistake in it is refused before a key is typed
+    given = Settings.load(url=url)  # which has no key that was set beside another URL
+    url, key = given.url or url, given.key if os.environ.get("MODELYARD_KEY") else None
     parts = urlsplit(url)
     if parts.scheme == "http" and parts.hostname not in ("localhost", "127.0.0.1", "::1"):
         say(f"{url} is plain HTTP, so the key can be read on its way there.")
-    key = Settings.load(url=url, key=os.environ.get("MODELYARD_KEY") or _typed_key(url)).key
+    key = key or Settings.load(url=url, key=_typed_key(url)).key
     if key is None:
         message = "No key was given. Type it, pipe it in, or set MODELYARD_KEY."
         raise PermanentError("bad_settings", message)

@@ -24,7 +24,6 @@ LONG_PATIENCE_SECONDS = 600.0
 _UNREACHABLE, _CUT = "gateway_unreachable", "gateway_cut"
 _NOTHING_DONE = (_UNREACHABLE, "rate_limited", "bus_unreachable")
 _MAY_PASS = (*_NOTHING_DONE, _CUT, "gateway_timeout", "store_unreachable", "store_failed")
-_REQUEST = aiohttp.ClientTimeout(total=900, sock_connect=10)
 _STREAM = aiohttp.ClientTimeout(sock_connect=10, sock_read=50)  # a gateway writes every 15 s
 _LONGEST_LINE = 2 * 2**20  # a record fits one NATS message
 
@@ -47,14 +46,18 @@ class Connection:
         route: str,
         *,
         repeatable: bool = True,
+        seconds: float = 60,
         patience: float = SHORT_PATIENCE_SECONDS,
         **options: Any,
     ) -> Any:
-        """The JSON answer. Unless it is `repeatable`, a request that may have arrived is final."""
-        since = None
+        """The JSON answer. An attempt may take `seconds`, and failures go on for `patience`.
+
+        Unless it is `repeatable`, a request that may have arrived is not sent again.
+        """
+        since, timeout = None, aiohttp.ClientTimeout(total=seconds, sock_connect=10)
         while True:
             try:
-                async with self.open(method, route, timeout=_REQUEST, **options) as response:
+                async with self.open(method, route, timeout=timeout, **options) as response:
                     if response.content_type != "application/json":
                         raise self._stranger(response)
                     return await response.json()

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from modelyard.inference.chat import Reply
 
 _PAGE = 500
+_CHAT_SECONDS = 3600  # the gateway's own limit comes first
 _ONLY_ONCE = ("redeploy", "evaluate")
 _NO_LEDGER = Ledger(admission_key="", generation_sequence=0, request_sequence=0)
 
@@ -131,14 +132,14 @@ class OverHttp:
     async def model_name(self, submission_id: str) -> str:
         model = await self._gateway.call("GET", path("v1", "models", submission_id))
         if not model["ready"]:
-            raise PermanentError("not_deployed", f"{submission_id} is not serving. Try another.")
+            raise PermanentError("not_deployed", f"{submission_id} is not serving right now.")
         return str(model["model_name"])
 
     async def chat(self, submission_id: str, conversation: Conversation) -> "Reply":
         from modelyard.inference.chat import Reply  # slow, and only chat needs it
 
         route, body = path("models", submission_id, "reply"), conversation.model_dump(mode="json")
-        reply = await self._gateway.call("POST", route, json=body)
+        reply = await self._gateway.call("POST", route, json=body, seconds=_CHAT_SECONDS)
         return TypeAdapter(Reply).validate_python(reply)
 
     async def leaderboard(self) -> list[Row]:

@@ -1,6 +1,7 @@
 """What a client needs of an installation, which it reaches over NATS or over HTTP."""
 
 import contextlib
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -68,6 +69,8 @@ class Transport(Protocol):
 @contextlib.asynccontextmanager
 async def open_transport(settings: Settings) -> AsyncIterator[Transport]:
     if (login := find_gateway(settings)) is None:
+        if settings.key is not None and settings.nats_url is None:
+            logging.getLogger(__name__).warning("The setting key is not used, as url is not set.")
         async with open_over_nats(settings) as over_nats:
             yield over_nats
     else:

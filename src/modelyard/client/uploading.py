@@ -34,6 +34,7 @@ from modelyard.system.threads import off_loop
 log = logging.getLogger(__name__)
 
 _AT_ONCE = 4
+_PIECE_SECONDS = 300
 _SECONDS_BETWEEN_LINES = 5
 _MOST_NAMED = 8
 _LARGEST_JSON = 128 * 2**20
@@ -45,7 +46,7 @@ async def upload(gateway: Connection, folder: Path) -> str:
         sizes = await off_loop(partial(_needed, folder))
         await gateway.call("GET", "/me")  # a wrong URL or key need not wait for the hashing
         offer = await _offer(folder, sizes)
-        call = partial(gateway.call, patience=LONG_PATIENCE_SECONDS)
+        call = partial(gateway.call, seconds=_PIECE_SECONDS, patience=LONG_PATIENCE_SECONDS)
         begun = Missing.model_validate(await call("POST", "/uploads", json=offer.model_dump()))
         pieces = [(name, number) for name in sizes for number in begun.missing.get(name, ())]
         left = sum(piece_size(sizes[name], number) for name, number in pieces)

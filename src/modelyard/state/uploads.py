@@ -130,8 +130,8 @@ class Uploads:
                 raise PermanentError(
                     "quota_reached",
                     f"With this folder the uploads of {owner.name} would have {excess}. Tear down "
-                    "an uploaded submission first, failed and inactive ones included. An "
-                    f"unfinished upload gives way after {_YIELDS_AFTER.seconds // 60} minutes.",
+                    "an uploaded submission, be it failed or inactive, or ask for a higher quota. "
+                    f"An unfinished upload gives way after {_YIELDS_AFTER.seconds // 60} minutes.",
                 )
             return shelf
 
