@@ -20,17 +20,16 @@ def load_reference(artifact: Path) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(artifact)
+    plain = {"dtype": torch.float32, "use_kernels": False}
     if not hasattr(config, "quantization_config"):
-        return transformers.AutoModelForCausalLM.from_pretrained(artifact, dtype=torch.float32)
+        return transformers.AutoModelForCausalLM.from_pretrained(artifact, **plain)
     # `dequantize=True` would round to bfloat16. This decompresses in float32 on the first pass.
     with contextlib.redirect_stderr(io.StringIO()):  # progress bars
-        stock = transformers.AutoModelForCausalLM.from_pretrained(artifact, dtype=torch.float32)
+        stock = transformers.AutoModelForCausalLM.from_pretrained(artifact, **plain)
         stock(torch.tensor([[0]]))
     # A fresh model has none of the hooks that imitate quantized activations and slow it down.
     del config.quantization_config
-    return type(stock).from_pretrained(
-        None, config=config, state_dict=stock.state_dict(), dtype=torch.float32
-    )
+    return type(stock).from_pretrained(None, config=config, state_dict=stock.state_dict(), **plain)
 
 
 def generate_seconds(reference: Any, prompt: list[int], n: int, tokens: int) -> float:

@@ -18,7 +18,7 @@ from typing import Any
 import aiohttp
 from tokenizers import Tokenizer
 
-START_SECONDS = 300
+START_SECONDS, REQUEST_SECONDS = 300, 1200
 
 
 class Prompts:
@@ -70,8 +70,12 @@ class Server:
             await asyncio.sleep(0.02)
 
 
-def predictor(artifact: Path) -> AbstractAsyncContextManager[Server]:
-    return _serve([sys.executable, "-m", "modelyard.services.predictor", str(artifact)])
+def predictor(
+    artifact: Path, *flags: str, source: Path | None = None
+) -> AbstractAsyncContextManager[Server]:
+    """`source` is the `src` folder of another version of modelyard."""
+    python = ["env", f"PYTHONPATH={source}", sys.executable] if source else [sys.executable]
+    return _serve([*python, "-m", "modelyard.services.predictor", str(artifact), *flags])
 
 
 def llama_server(
@@ -96,6 +100,7 @@ async def _serve(command: list[str]) -> AsyncIterator[Server]:
             async with aiohttp.ClientSession(
                 f"http://127.0.0.1:{port}",
                 raise_for_status=True,
+                timeout=aiohttp.ClientTimeout(total=REQUEST_SECONDS),
                 connector=aiohttp.TCPConnector(force_close=True),
             ) as http:
                 while not await _is_healthy(http):

@@ -16,6 +16,7 @@ DEFAULT_CONTEXT = 8192  # for a model with no limit of its own, and the least th
 # A step reads as many prompt tokens as keep its activations and its masks within these.
 _ACTIVATION_BYTES, _MASK_BYTES = 2**29, 2**28
 _STEP_TOKENS = {"cpu": 256, "cuda": 2048}
+_SLACK_BYTES = {"cpu": 0, "cuda": 2**28}  # cuBLAS's workspaces, and gaps between blocks
 _BYTES_PER_CHANNEL = 24  # a token's gate and up as 32-bit sums, scaled, and rounded
 _BYTES_PER_LOGIT = 32  # its copies while it is penalized, sorted and drawn from
 _BYTES_PER_PAIR = 16  # the distance and the tests behind one entry of a mask
@@ -81,14 +82,15 @@ def choose_fit(
         if (room := memory - weights - work) >= tokens * token_bytes:
             spare = max(0, room - 2 * tokens * token_bytes)  # running requests come first
             prefixes = min(options.prefix_cache_mb * 2**20, spare // 4)
-            context = min(needs.context, (room - prefixes) // token_bytes)
+            caches = room - 2 * prefixes  # a new prefix is copied before an old one is dropped
+            context = min(needs.context, caches // token_bytes)
             return Fit(
                 way,
                 context,
                 is_cut=context < needs.context,
                 weights=weights,
                 widened=_widened_bytes(checkpoint, needs, way),
-                caches=room - prefixes,
+                caches=caches,
                 prefixes=prefixes,
                 step_tokens=step_tokens,
                 step_pairs=step_pairs,
@@ -123,7 +125,7 @@ def _step(checkpoint: Checkpoint, needs: Needs, way: Way, options: Options) -> t
     block = min(2 * largest, stored.block_weights(way.device)) * (way.dtype.itemsize + 2)
     forward = tokens * token_bytes + pairs * pair_bytes + block
     sampling = options.max_num_seqs * needs.vocab_size * _BYTES_PER_LOGIT
-    return tokens, pairs, max(forward, sampling)
+    return tokens, pairs, max(forward, sampling) + _SLACK_BYTES[way.device.type]
 
 
 def _weight_bytes(checkpoint: Checkpoint, needs: Needs, way: Way) -> int:

@@ -60,7 +60,7 @@ def plain_model(folder):
             stored["weight_scale"] = stored["weight_scale"].float()
             weights[f"{module}weight"] = compressor.decompress(stored, scheme)["weight"]
     model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
-        None, config=config, state_dict=weights, dtype=torch.float32
+        None, config=config, state_dict=weights, dtype=torch.float32, use_kernels=False
     )
     return model.requires_grad_(False)
 

@@ -143,11 +143,11 @@ def test_samples_take_turns_within_a_limit_and_say_the_same(llama):
     options = {"max_model_len": 200, "weights": "stored"}
     roomy = Stepper(llama, memory_bytes=GIB, **options)
     fit = load(llama, memory_bytes=GIB, **options).fit
-    limit = GIB - fit.caches - fit.prefixes + 3 * 200 * 1024
+    limit = GIB - fit.caches - 2 * fit.prefixes + 3 * 200 * 1024
     tight = Stepper(llama, memory_bytes=limit, **options)
     prompt, fields = some_tokens(40), {"n": 16, "seed": 1, "max_tokens": 60, "stream": False}
     call = tight.complete(prompt, **fields)
-    assert (call.jobs[0].n, call.jobs[0].reused) == (8, 0)
+    assert (call.jobs[0].n, call.jobs[0].reused) == (7, 0)
     assert call.tokens == roomy.complete(prompt, **fields).tokens
 
 

@@ -48,7 +48,8 @@ class SharedCache:
         owners = self.owners[self.filled : self.used]
         kept = torch.isin(owners, owners.new_tensor(samples)).nonzero()[:, 0] + self.filled
         self.used = self.filled + len(kept)
-        self.slots[:, :, :, self.filled : self.used] = self.slots.index_select(3, kept)
+        for layer in self.slots:  # a copy of all layers at once might not fit
+            layer[:, :, self.filled : self.used] = layer.index_select(2, kept)
         self.owners[self.filled : self.used] = self.owners[kept]
         self.positions[self.filled : self.used] = self.positions[kept]
         self.replies = {sample: self.replies[sample] for sample in samples}

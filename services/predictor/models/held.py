@@ -43,6 +43,8 @@ class HeldWeight:
         return function(*_widened(args), **{name: _widened(v) for name, v in kwargs.items()})
 
     def __getattr__(self, name: str) -> Any:
+        if not hasattr(Tensor, name):  # a mere `hasattr` should not widen anything
+            raise AttributeError(name)
         return getattr(self.dense(), name)
 
     def __getitem__(self, index: Any) -> Tensor:
