@@ -92,6 +92,11 @@ def rotary_embedding(positions, query, key, width, angles, neox):
         a[:], b[:] = a * cos - b * sin, b * cos + a * sin
 
 
+@_operator("(Tensor logits) -> Tensor")
+def greedy_argmax(logits):
+    return logits.argmax(dim=1)
+
+
 @_operator("(Tensor logits, Tensor seeds) -> Tensor")
 def fused_gumbel_argmax(logits, seeds):
     noise = torch.empty_like(logits)
