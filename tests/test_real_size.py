@@ -3,16 +3,19 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 from benchmarks.real_size.checkpoint import Size, make_tokenizer
-from benchmarks.real_size.report import BenchmarkError, check_record
+from benchmarks.real_size.memory import MemoryWatch
+from benchmarks.real_size.report import GIB, BenchmarkError, check_record, judge_targets
 from modelyard.schemas.lifecycle.edits import with_fields
 from modelyard.schemas.profile import Profile
 from modelyard.schemas.service import ServiceFacts
+from tests.fake_gpus import GB, FakeGpus
 from tests.records import deployed
 
 
@@ -58,7 +61,7 @@ def test_a_small_model_goes_through_every_stage_and_is_timed_beside_transformers
 def test_a_stage_that_fails_ends_the_run_with_its_cause(run_small):
     result = run_small(MODELYARD_MAX_MODEL_BYTES="1MB")
     assert result.returncode == 1
-    assert "The stage quantize is failed" in result.stderr
+    assert "The stage quantize failed" in result.stderr
     assert "The end of the submission's log" in result.stdout
 
 
@@ -76,6 +79,28 @@ def test_the_cpu_is_a_failure_only_on_a_machine_with_a_gpu(serving, profiling, f
     check_record(record("cuda:0", "cuda:1"), has_gpu=True)
     with pytest.raises(BenchmarkError, match=fault):
         check_record(record(serving, profiling), has_gpu=True)
+
+
+async def test_a_stages_gpu_memory_is_its_own_peak_above_the_start(tmp_path, monkeypatch):
+    gpus = FakeGpus(tmp_path, monkeypatch)
+    gpus.have(75)
+    watch, peaks = MemoryWatch(), []
+    for free_in_turn in ((30, 70), (55, 75)):
+        began = time.time()
+        for free in free_in_turn:
+            gpus.have(free)
+            peak = await watch.peak(began)
+        peaks.append(peak.gpu / GB)
+    assert peaks == pytest.approx([45, 20], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("figures", "verdicts"),
+    [((21.6 * GIB, 1.4, 400), "Met MISSED Met"), ((23 * GIB, 1.56, 500), "MISSED Met MISSED")],
+)
+def test_each_target_is_met_or_missed_on_its_own(figures, verdicts):
+    lines = judge_targets(*figures).splitlines()
+    assert [line.partition(":")[0] for line in lines] == verdicts.split()
 
 
 def test_the_full_size_has_mistral_nemos_parameters_and_vocabulary():

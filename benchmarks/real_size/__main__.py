@@ -15,11 +15,11 @@ from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from benchmarks.predictor.servers import _serve
+from benchmarks.predictor.servers import predictor
 from benchmarks.real_size.checkpoint import WIDTH_STEP, Size, generate
 from benchmarks.real_size.memory import MemoryWatch
 from benchmarks.real_size.rates import AT_ONCE, Rates, peer_rates, server_rates
-from benchmarks.real_size.report import GIB, BenchmarkError, Table, describe_rates
+from benchmarks.real_size.report import BenchmarkError, Table, describe_rates, judge_targets
 from benchmarks.real_size.stages import NAME, run_stages
 from modelyard import ModelyardError, Settings
 from modelyard.schemas.artifact import Scheme
@@ -28,8 +28,6 @@ from modelyard.serving.engines import describe_engine
 from modelyard.stack.nats_binary import find_nats_server
 from modelyard.tasks import guarded
 from modelyard.threads import off_loop
-
-MOST_STORED_GIB, LEAST_STORED_RATE, MOST_SECONDS = 22, 1.5, 480
 
 _SMALL_REQUEST = {"max_input_tokens": 256, "best_of": 2, "max_output_tokens": 8}
 
@@ -67,19 +65,9 @@ async def benchmark(size: Size, scheme: Scheme | None, scratch: Path, table: Tab
     for name, rates in (("The live service", live), ("--weights stored", stored)):
         ratios = (f"{rates[count] / peer[count]:.2f}x at {count}" for count in AT_ONCE)
         print(f"{name} beside transformers' generate: {', '.join(ratios)}.")
-    seconds, rate = time.time() - began, stored[AT_ONCE[-1]]
+    seconds = time.time() - began
     print(f"The run took {seconds:.0f} s.")
-    targets = (
-        f"at most {MOST_STORED_GIB} GiB under --weights stored",
-        f"at least {LEAST_STORED_RATE} requests/s there at {AT_ONCE[-1]} at once",
-        f"at most {MOST_SECONDS} s in all",
-    )
-    if not size.is_full or peak.gpu is None:
-        print(f"The targets hold only for the full size on a GPU: {', '.join(targets)}.")
-        return
-    met = peak.gpu <= MOST_STORED_GIB * GIB, rate >= LEAST_STORED_RATE, seconds <= MOST_SECONDS
-    for target, is_met in zip(targets, met, strict=True):
-        print(f"{'Met' if is_met else 'MISSED'}: {target}.")
+    print(judge_targets(peak.gpu if size.is_full else None, stored[AT_ONCE[-1]], seconds))
 
 
 def _settings(size: Size, home: Path, judge: Path, device: str) -> Settings:
@@ -122,8 +110,7 @@ async def _stored_rates(
     """Also the predictor's process id, and the seconds that it took to start."""
     tokens = params.max_input_tokens + params.max_output_tokens
     flags = "--weights=stored", f"--device={device}", f"--max-model-len={tokens}"
-    command = sys.executable, "-m", "modelyard.services.predictor", str(artifact)
-    async with _serve([*command, *flags, f"--served-model-name={NAME}"]) as server:
+    async with predictor(artifact, *flags, f"--served-model-name={NAME}") as server:
         async with server.http.get("/health") as response:
             url = str(response.url.origin())
         return await server_rates(url, NAME, artifact, params), server.pid, server.start_seconds

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from dataclasses import dataclass
 from typing import NoReturn
@@ -39,17 +40,14 @@ class MemoryWatch:
     async def peak(self, since: float, pid: int | None = None) -> Memory:
         """From that time until now: of the process `pid`, or of all descendants together."""
         await off_loop(self._sample)  # so that the briefest stage has one
-        own = psutil.Process().pid
-        hosts, gpus = [], []
+        own, hosts, gpus = os.getpid(), [], []
         for when, resident, gpu in list(self._samples):
             if when >= since:
-                hosts.append(
-                    resident.get(pid, 0) if pid else sum(resident.values()) - resident[own]
-                )
-                gpus.append(gpu)
-        return Memory(
-            max(hosts), None if self._gpu_before is None else max(gpus) - self._gpu_before
-        )
+                descendants = sum(resident.values()) - resident[own]
+                hosts.append(resident.get(pid, 0) if pid else descendants)
+                if gpu is not None and self._gpu_before is not None:
+                    gpus.append(gpu - self._gpu_before)
+        return Memory(max(hosts), max(gpus, default=None))
 
     def _sample(self) -> None:
         when, own, resident = time.time(), psutil.Process(), {}

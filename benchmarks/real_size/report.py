@@ -8,6 +8,8 @@ from modelyard.schemas.record import Record
 
 GIB = 2**30
 
+_MOST_STORED_GIB, _LEAST_STORED_RATE, _MOST_SECONDS = 22, 1.5, 480
+
 
 class BenchmarkError(Exception):
     """The run proves nothing, so it ends with this message."""
@@ -46,11 +48,29 @@ def describe_rates(rates: dict[int, float]) -> str:
     return ", ".join(f"{rate:.2f} requests/s at {at_once}" for at_once, rate in rates.items())
 
 
+def judge_targets(stored_gpu_bytes: int | None, stored_rate: float, seconds: float) -> str:
+    """`stored_gpu_bytes` is None unless the full size ran on a GPU."""
+    targets = (
+        f"at most {_MOST_STORED_GIB} GiB of GPU memory under --weights stored",
+        f"at least {_LEAST_STORED_RATE} requests/s there at 8 at once",
+        f"at most {_MOST_SECONDS} s in all",
+    )
+    if stored_gpu_bytes is None:
+        return "The targets hold only for the full size on a GPU."
+    fits = stored_gpu_bytes <= _MOST_STORED_GIB * GIB
+    met = fits, stored_rate >= _LEAST_STORED_RATE, seconds <= _MOST_SECONDS
+    verdicts = ("Met" if each else "MISSED" for each in met)
+    return "\n".join(map("{}: {}.".format, verdicts, targets))
+
+
 def check_record(record: Record, *, has_gpu: bool) -> None:
     """Raise as soon as the record shows that the run cannot succeed."""
     for run in record.stages:
-        if run.state == "failed" or run.blocked_by or run.code == "no_capacity":
-            raise BenchmarkError(f"The stage {run.name} is {run.state}. {run.note}")
+        if run.state == "failed":
+            raise BenchmarkError(f"The stage {run.name} failed. {run.note}")
+        # Nothing else is on this stack, so nothing will end and make room.
+        if run.blocked_by or (run.name, run.state) == ("deploy", "waiting"):
+            raise BenchmarkError(f"The stage {run.name} cannot go on. {run.note}")
     if record.family_friendly and record.family_friendly.score is None:
         raise BenchmarkError(f"The stage score gave no score. {record.family_friendly.reason}")
     for work, result in (("served", record.service), ("profiled", record.profile)):
