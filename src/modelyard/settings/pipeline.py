@@ -17,7 +17,7 @@ class PipelineSettings(Section):
     compute_capability: PositiveFloat | None = None
     """That of the serving GPUs, if it is not detected. From 8.9 the default scheme is `fp8`."""
     quantize_device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where the quantizer computes."""
+    """Where the quantizer computes. `auto` takes a GPU only to merge a LoRA and to verify."""
     quantize_jobs: PositiveInt = 1
     """How many models one quantizer works on at once."""
     verify: bool | None = None
