@@ -3,14 +3,18 @@
     async with VllmStandin(reply="Hello there.", latency=0.1) as server:
         ...  # server.endpoint, server.requests, server.peak_concurrency
 
-It follows vLLM's source, and has never been compared with a running vLLM:
+tests/completions_behaviour.py holds it to what the real vLLM does:
 
 - `best_of`, like any unknown field, is ignored.
 - More than four stop strings, `n` > 1 when greedy, a temperature over 2, an empty prompt and
-  a request beyond the context are each a 400. Another model's name is a 404.
+  one that fills the context are each a 400. Another model's name is a 404.
+- A reply that reaches the end of the context ends there, with `length`.
+- A `top_k` of 2**64 or more is a 500 with no message.
 - Special tokens are left out of the text, so as stop strings they never fire.
 - Log-probabilities cover the token that ended the sample, though the text does not.
-- A failure in mid-stream is an event, after a status of 200.
+
+By vLLM's source, a failure in mid-stream is an event, after a status of 200. A text prompt
+counts a token for each word, and sampling parameters change nothing in a reply.
 """
 
 import asyncio
@@ -69,12 +73,14 @@ class VllmStandin:
         self.port = port
         self.healthy = True
         self.requests = []
+        self.connections = set()
         self.in_flight = self.peak_concurrency = 0
 
     async def __aenter__(self):
         app = web.Application()
         app.router.add_post("/v1/completions", self._completions)
         app.router.add_get("/health", self._health)
+        app.router.add_get("/v1/models", self._models)
         self._runner = web.AppRunner(
             app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01
         )
@@ -95,6 +101,10 @@ class VllmStandin:
     async def _health(self, _):
         return web.Response(status=200 if self.healthy else 503)
 
+    async def _models(self, _):
+        model = {"id": self.name, "object": "model", "max_model_len": self.max_model_len}
+        return web.json_response({"object": "list", "data": [model] if self.name else []})
+
     async def _completions(self, request):
         body = await request.json()
         reply, latency, fault = (
@@ -102,11 +112,14 @@ class VllmStandin:
             for script in (self.reply, self.latency, self.fault)
         )
         self.requests.append(body)
+        self.connections.add(request.transport)
         self.in_flight += 1
         self.peak_concurrency = max(self.peak_concurrency, self.in_flight)
         try:
             if refusal := self._refusal(body):
                 return web.json_response(_error(refusal), status=refusal.status)
+            if body.get("top_k", 0) >= 2**64:
+                fault = Fault(message="", after=0)
             await asyncio.sleep(latency)
             if fault and (fault.after is None or not body.get("stream")):
                 if fault.drop:
@@ -124,7 +137,7 @@ class VllmStandin:
 
     def _refusal(self, body):
         temperature = body.get("temperature", 1)
-        if self.name not in (None, body.get("model")):
+        if self.name not in (None, body.get("model", self.name)):
             return Fault(404, f"The model `{body.get('model')}` does not exist.")
         rules = {
             "stop may have at most 4 items.": len(_stop_strings(body)) > 4,
@@ -132,8 +145,10 @@ class VllmStandin:
             f"temperature must be in [0, 2], got {temperature}.": not 0 <= temperature <= 2,
             "The prompt cannot be empty.": not body.get("prompt"),
             f"This model's maximum context length is {self.max_model_len} tokens.": (
-                _prompt_tokens(body) + body.get("max_tokens", 16) > self.max_model_len
+                _prompt_tokens(body) >= self.max_model_len
+                or body.get("max_tokens", 16) > self.max_model_len
             ),
+            "seed must fit 64 bits.": not -(2**63) <= body.get("seed", 0) < 2**63,
         }
         return next((Fault(400, message) for message, broken in rules.items() if broken), None)
 
@@ -147,9 +162,10 @@ class VllmStandin:
         source = cycle(tokens or ["."]) if body.get("ignore_eos") else [*tokens, None]
         stops = _stop_strings(body)
         held = max(map(len, stops), default=1) - 1
+        most = min(body.get("max_tokens", 16), self.max_model_len - _prompt_tokens(body))
         steps, text, sent = [], "", 0
         for token in source:
-            finish = "length" if len(steps) + 1 == body.get("max_tokens", 16) else None
+            finish = "length" if len(steps) + 1 == most else None
             if token is None or self.special_tokens.get(token) in body.get("stop_token_ids", []):
                 finish = "stop"
             elif token not in self.special_tokens:

@@ -7,7 +7,7 @@ from pathlib import Path
 import aiohttp
 
 from modelyard.errors import PermanentError
-from modelyard.prompts.completions import CompletionsClient
+from modelyard.prompts.completions import CompletionsClient, open_session
 from modelyard.prompts.tokenizer import TOKENIZER_FILES, ChatTokenizer
 from modelyard.schemas.profile import LatencyLevel, Profile
 from modelyard.schemas.prompting import GenerationParams
@@ -39,8 +39,7 @@ async def profile_server(
         if level is not None:
             say(describe_level(level))
 
-    connector = aiohttp.TCPConnector(limit=0)
-    async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
+    async with open_session(headers) as session:
         context = await _context_length(session, endpoint, model)
         try:
             params = params.resolved(light=False, context_length=context)

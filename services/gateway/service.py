@@ -6,7 +6,6 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
-import aiohttp
 import structlog
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
@@ -18,6 +17,7 @@ from modelyard.bus.keys import Keys
 from modelyard.bus.votes import Votes
 from modelyard.chat_models import open_chat_models
 from modelyard.errors import BlockedError
+from modelyard.prompts.completions import open_session
 from modelyard.services.gateway.callers import Callers
 from modelyard.services.gateway.calls import Gateway
 from modelyard.services.gateway.catalog import Catalog
@@ -56,9 +56,8 @@ async def open_service(settings: Settings, bus: Bus) -> AsyncIterator[Service]:
 @asynccontextmanager
 async def open_gateway(settings: Settings, bus: Bus) -> AsyncIterator[Gateway]:
     keys, thumbs = await Keys.open(bus.link), await Thumbs.open(bus.link)
-    # The pool has no limit, so that one stuck model cannot use up the others' connections.
     async with (
-        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
+        open_session() as session,
         open_chat_models(settings, bus) as models,
         aclosing(Index()) as index,
     ):

@@ -11,6 +11,7 @@ from modelyard.bus import Bus
 from modelyard.bus.rewards import RewardLine
 from modelyard.errors import TemporaryError
 from modelyard.prompts.chat import ChatModel, Ranker
+from modelyard.prompts.completions import open_session
 from modelyard.prompts.tokenizer_cache import TokenizerCache
 from modelyard.schemas.record import Record
 from modelyard.settings import Settings
@@ -59,9 +60,8 @@ class ChatModels:
 
 @asynccontextmanager
 async def open_chat_models(settings: Settings, bus: Bus) -> AsyncIterator[ChatModels]:
-    # The pool has no limit, so that one stuck model cannot use up the others' connections.
     async with (
-        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
+        open_session() as session,
         open_store(settings, bus.installation) as store,
     ):
         yield ChatModels(session, store, await RewardLine.open(bus.link), settings)

@@ -1,5 +1,6 @@
 import asyncio
 
+import aiohttp
 import openai
 import pytest
 
@@ -96,6 +97,37 @@ async def test_the_openai_client_streams_a_chat(site, client):
     [choice] = whole.choices
     assert (choice.message.role, choice.finish_reason) == ("assistant", "stop")
     assert whole.usage.completion_tokens == 5
+
+
+async def test_a_streamed_chat_has_its_usage_with_five_stop_words(site, client):
+    await site.deploy("m", reply="One two three four.")
+    asked = {"model": "m", "messages": HI, "stop": ["A:", "B:", "C:", "D:", "three"]}
+    chunks = await client.chat.completions.create(
+        **asked, stream=True, stream_options={"include_usage": True}
+    )
+    usage = [chunk.usage async for chunk in chunks][-1]
+    assert (usage.prompt_tokens > 0, usage.completion_tokens) == (True, 3)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [("/models/m/chat", HELLO), ("/v1/completions", {"model": "m", "prompt": "Hi"})],
+)
+async def test_a_connection_is_not_used_again_when_vllm_is_about_to_close_it(
+    site, monkeypatch, path, body
+):
+    server = await site.deploy("m")
+    opened = []
+    for seconds in (0, 1, 5.5):
+        monkeypatch.setattr(aiohttp.connector, "monotonic", lambda seconds=seconds: seconds)
+        await site.bob.post(path, body)
+        opened.append(len(server.connections))
+    assert opened == [1, 1, 2]
+
+
+async def test_a_stored_top_k_that_vllm_cannot_take_is_served(site):
+    await site.deploy("m", params={"top_k": 10**30})
+    assert (await site.bob.post("/models/m/chat", HELLO))["model_output"] == "Good morning."
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

@@ -1,7 +1,5 @@
 """The client's contract with vLLM, on a stand-in that has its quirks."""
 
-import asyncio
-
 import aiohttp
 import pytest
 from hypothesis import given, settings
@@ -18,6 +16,7 @@ from modelyard.prompts.completions import (
 from modelyard.prompts.stop_words import StopFilter, find_stop
 from modelyard.schemas.prompting import GenerationParams
 from tests.vllm_standin import Fault, Sample, VllmStandin
+from tests.waiting import eventually
 
 SEVEN = ["\n", "</s>", "###", "Bot:", "User:", "You:", "<|im_end|>"]
 
@@ -49,19 +48,6 @@ async def streamed(client, request):
 
 def text_of(events, index=0):
     return "".join(e.text for e in events if isinstance(e, Delta) and e.index == index)
-
-
-async def test_the_standin_has_the_quirks_that_break_a_naive_client(server, session):
-    async def post(**fields):
-        body = {"model": "m", "prompt": [1]} | fields
-        async with session.post(f"{server.endpoint}/v1/completions", json=body) as response:
-            return (await response.json()).get("choices", response.status)
-
-    server.reply = "One<|im_end|> two"
-    assert len(await post(best_of=8)) == 1
-    assert await post(stop=SEVEN) == await post(n=2, temperature=0) == 400
-    assert (await post(stop=["<|im_end|>"]))[0]["text"] == "One two"
-    assert (await post(stop_token_ids=[4]))[0]["text"] == "One"
 
 
 async def test_every_parameter_reaches_the_server(client, server):
@@ -103,13 +89,13 @@ async def test_a_stream_gives_each_sample_and_then_the_usage(client, server):
     assert events[-1] == Usage(prompt_tokens=3, completion_tokens=7)
 
 
-async def test_a_stream_leaves_the_server_once_it_has_met_a_stop_word(client, server):
-    server.reply, server.token_latency = "Hi You:" + " more" * 5000, 0.01
-    events = await streamed(client, ask(stopping_words=SEVEN, max_output_tokens=5000))
-    assert (text_of(events), events[-1].finish_reason) == ("Hi ", "stop")
-    async with asyncio.timeout(20):
-        while server.in_flight:
-            await asyncio.sleep(0.01)
+@pytest.mark.parametrize("other", ["Oh You:" + " more" * 5000, "A b c d e f"], ids=["cut", "eos"])
+async def test_a_stream_leaves_the_server_once_every_sample_has_ended(client, server, other):
+    server.reply, server.token_latency = ["Hi You:" + " more" * 5000, other], 0.01
+    events = await streamed(client, ask(best_of=2, stopping_words=SEVEN, max_output_tokens=5000))
+    assert text_of(events) == "Hi "
+    assert events[-1] == Usage(prompt_tokens=3, completion_tokens=6 if "You" in other else 10)
+    await eventually(lambda: not server.in_flight, seconds=20)
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from tests.predictor.harness import quantize
-from tests.real_vllm.servers import COMMAND, start_vllm
+from tests.real_vllm.servers import COMMAND, VENV, start_vllm
 from tests.tiny_models import build_model
 
 
 def pytest_collection_modifyitems(items):
-    """Each start of vLLM takes half a minute, and the first of all a few minutes."""
+    """A test may start vLLM several times, and the first start of all takes minutes."""
     for item in items:
         if item.path.is_relative_to(Path(__file__).parent):
             item.add_marker(pytest.mark.timeout(900))
@@ -21,8 +21,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def vllm_command(_isolated):
     """Puts the real `vllm` first on PATH, for modelyard to find."""
-    installed = COMMAND.parents[3] / ".venv/vllm/installed"
-    assert installed.exists(), "vLLM is not set up. Run `make install-vllm`."
+    assert (VENV / "installed").exists(), "vLLM is not set up. Run `make install-vllm`."
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", str(COMMAND.parent), prepend=os.pathsep)
         yield COMMAND

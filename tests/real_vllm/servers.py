@@ -4,19 +4,22 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
+
+import requests
 
 from modelyard.processes import free_port
 from modelyard.serving import ServiceId, ServiceSpec
 from modelyard.serving.kserve.template import render
 from modelyard.settings import Settings
+from tests.completions_behaviour import CONTEXT, NAME
 from tests.predictor.harness import Predictor, wait_until
 from tests.records import ARTIFACT, FACTS
 
 COMMAND = Path(__file__).resolve().parent / "bin" / "vllm"
-NAME = "tiny"
-CONTEXT = 256
+VENV = COMMAND.parents[3] / ".venv" / "vllm"
 
 _ON_A_CPU = ("--enforce-eager", "--kv-cache-memory-bytes", "200000000")
 
@@ -33,7 +36,14 @@ def pod_command(folder, port):
 
 
 class Vllm(Predictor):
-    """It takes the same calls as the predictor, but wants to be told that a body is JSON."""
+    @property
+    def endpoint(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    def complete(self, **body):
+        response = requests.post(f"{self.endpoint}/v1/completions", json=body, timeout=120)
+        assert response.ok, response.text
+        return response.json()
 
     def health(self):
         assert self.process.poll() is None, self.log.read_text()
@@ -57,5 +67,6 @@ def start_vllm(folder):
             wait_until(lambda: server.health() == 200, seconds=600)
             yield server
         finally:
+            sys.stdout.write(Path(log.name).read_text()[-20_000:])  # shown if a test has failed
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # with the engine's process

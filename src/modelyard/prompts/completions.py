@@ -3,8 +3,8 @@
 import contextlib
 import json
 from bisect import bisect_left
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 from itertools import accumulate
 from statistics import fmean
@@ -15,45 +15,28 @@ from aiohttp.http_exceptions import HttpProcessingError
 from pydantic import BaseModel, ValidationError
 
 from modelyard.errors import ModelyardError, PermanentError, TemporaryError
+from modelyard.prompts.request import CompletionRequest as CompletionRequest
 from modelyard.prompts.stop_words import StopFilter, find_stop
-from modelyard.schemas.prompting import GenerationParams
 
 UNREACHABLE = "service_unreachable"
 """The code of the TemporaryError for a connection that was refused or dropped."""
 
+IDLE_SECONDS = 3
+"""vLLM closes a connection after 5 idle seconds, and a request sent just then would be lost."""
+
 _HEALTH_SECONDS = 10
-_SERVER_STOP_STRINGS = 4  # vLLM refuses a request with more
-_GREEDY_BELOW = 1e-5  # vLLM refuses n > 1 under this temperature
-_SAMPLING = {
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-}
 
 
-@dataclass(frozen=True)
-class CompletionRequest:
-    """`params.best_of` samples are asked for, or one if decoding is greedy."""
-
-    prompt: Sequence[int] | str
-    params: GenerationParams
-    stop_token_ids: Sequence[int] = ()
-    seed: int | None = None
-    ignore_eos: bool = False
-
-    @property
-    def samples(self) -> int:
-        return 1 if self.params.temperature < _GREEDY_BELOW else self.params.best_of
+def open_session(headers: Mapping[str, str] | None = None) -> aiohttp.ClientSession:
+    """Connections to inference services. With no limit, a stuck model cannot use them all up."""
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS)
+    return aiohttp.ClientSession(connector=connector, headers=headers)
 
 
 class Usage(BaseModel, frozen=True):
     prompt_tokens: int
     completion_tokens: int
-    """Over all samples, with what the server generated beyond a stop word."""
+    """Over all samples, each up to and with the token that ended it."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +75,13 @@ class _Choice(BaseModel):
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
 
+    def extend(self, more: "_Choice") -> None:
+        self.text += more.text
+        self.finish_reason = more.finish_reason
+        if more.logprobs is not None:
+            self.logprobs = self.logprobs or _Logprobs()
+            self.logprobs.tokens += more.logprobs.tokens
+
 
 class _Answer(BaseModel):
     choices: list[_Choice]
@@ -118,21 +108,30 @@ class CompletionsClient:
         if not answer.choices:
             raise self._garbled("it holds no choices")
         choices = sorted(answer.choices, key=lambda choice: choice.index)
-        words = request.params.stopping_words
-        return Completion([_candidate(choice, words) for choice in choices], answer.usage)
+        candidates = [_candidate(choice, request.params.stopping_words) for choice in choices]
+        return Completion(candidates, _usage(request, answer.usage, candidates))
 
     async def stream(self, request: CompletionRequest) -> AsyncGenerator[Delta | Usage]:
-        """Each sample's text as it comes, then the usage.
+        """Each sample's text as it comes, then the usage. Close the generator to leave early.
 
-        Once every sample has met a stop word that the server does not know, the request is
-        dropped, which frees the server, and no usage follows. Close the generator to leave early.
+        Once every sample has ended, one of them at a stop word that the server does not know,
+        the request is dropped, which frees the server.
         """
         words = request.params.stopping_words
         running = {index: StopFilter(words) for index in range(request.samples)}
-        options = {"include_usage": True}
-        async with self._post(request, stream=True, stream_options=options) as response:
+        heard = {index: _Choice(text="") for index in running}
+        usage, dropped = None, False
+        async with self._post(
+            request,
+            stream=True,
+            stream_options={"include_usage": True},
+            logprobs=1 if request.stops_on_client else None,  # for the tokens, to count them
+        ) as response:
             async for answer in self._events(response):
+                usage = answer.usage or usage
                 for choice in answer.choices:
+                    if choice.index in heard:
+                        heard[choice.index].extend(choice)
                     if (stops := running.get(choice.index)) is None:
                         continue
                     text = stops.feed(choice.text, last=choice.finish_reason is not None)
@@ -140,12 +139,23 @@ class CompletionsClient:
                     yield Delta(choice.index, text, finish_reason)
                     if finish_reason is not None:
                         del running[choice.index]
-                    if not running and choice.finish_reason is None:
-                        return
-                if answer.usage is not None and not running:
-                    yield answer.usage
+                if dropped := not running and not all(c.finish_reason for c in heard.values()):
+                    break
         if running:
             raise self._unreachable("the stream ended before the reply did")
+        candidates = [_candidate(choice, words) for choice in heard.values()]
+        if dropped:
+            counted = all(each.tokens for each in candidates)
+            usage = await self._usage_of_prompt(request) if counted else None
+        if usage := _usage(request, usage, candidates):
+            yield usage
+
+    async def _usage_of_prompt(self, request: CompletionRequest) -> Usage | None:
+        if not isinstance(request.prompt, str):
+            return Usage(prompt_tokens=len(request.prompt), completion_tokens=0)
+        # Only the server knows how it splits a text, and it has this one in its prefix cache.
+        brief = request.params.model_copy(update={"max_output_tokens": 1, "best_of": 1})
+        return (await self.complete(replace(request, params=brief))).usage
 
     async def is_healthy(self) -> bool:
         timeout = aiohttp.ClientTimeout(total=_HEALTH_SECONDS)
@@ -167,19 +177,7 @@ class CompletionsClient:
     async def _post(
         self, request: CompletionRequest, **more: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        params = request.params
-        body = {
-            "model": self._name,
-            "prompt": request.prompt if isinstance(request.prompt, str) else list(request.prompt),
-            "n": request.samples,
-            "max_tokens": params.max_output_tokens,
-            "stop": params.stopping_words[:_SERVER_STOP_STRINGS],
-            "stop_token_ids": list(request.stop_token_ids),
-            "seed": request.seed,
-            "ignore_eos": request.ignore_eos,
-            **params.model_dump(include=_SAMPLING),
-            **more,
-        }
+        body = {"model": self._name, **request.body(), **more}
         try:
             async with self._session.post(
                 f"{self._endpoint}/v1/completions",
@@ -259,3 +257,12 @@ def _candidate(choice: _Choice, words: Sequence[str]) -> Candidate:
         count = bisect_left(list(accumulate(map(len, logprobs.tokens))), end) + 1
     known = [value for value in logprobs.token_logprobs[:count] if value is not None]
     return Candidate(text, logprobs.tokens[:count], fmean(known) if known else None, finish_reason)
+
+
+def _usage(
+    request: CompletionRequest, told: Usage | None, candidates: Sequence[Candidate]
+) -> Usage | None:
+    """The usage as it would be from a server that knew every stop word."""
+    if told is None or not request.stops_on_client or not all(c.tokens for c in candidates):
+        return told
+    return told.model_copy(update={"completion_tokens": sum(len(c.tokens) for c in candidates)})
