@@ -9,7 +9,7 @@ _UNLESS_GIVEN = {"--host": "127.0.0.1", "--kv-cache-memory-bytes": "200000000"}
 
 
 def main():
-    gc.set_threshold(100_000)  # at the default, collections take a third of the imports' time
+    gc.set_threshold(100_000)  # frequent collections only slow the imports
     import operators  # noqa: F401
     import torch
 
@@ -20,9 +20,12 @@ def main():
     torch.cpu._is_amx_tile_supported = lambda: False
 
     from vllm.entrypoints.cli.main import main as vllm
+    from vllm.model_executor.models import registry
     from vllm.v1.engine import utils
 
-    # A forked engine process has the operators, and need not import everything again.
+    # vLLM would import everything twice more, in new interpreters that keep CUDA's state apart:
+    # one to look at the model's class, and one for the engine, which needs the operators too.
+    registry._run_in_subprocess = lambda look: look()
     utils.get_mp_context = lambda: multiprocessing.get_context("fork")
     if sys.argv[1:2] == ["serve"]:
         given = {argument.partition("=")[0] for argument in sys.argv}
