@@ -18,7 +18,7 @@ from typing import Any
 import aiohttp
 from tokenizers import Tokenizer
 
-START_SECONDS, REQUEST_SECONDS = 300, 1200
+START_SECONDS, REQUEST_SECONDS = 900, 1800
 
 
 class Prompts:

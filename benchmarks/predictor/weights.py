@@ -23,8 +23,12 @@ from tests.tiny_models import VOCAB_SIZE, build_model
 
 SCHEMES = ["w8a8", "fp8", "w4a16"]
 PROMPT, SAMPLES, REPLY = 1024, 8, 32
+SHORT_PROMPT, SHORT_REPLY = (
+    128,
+    8,
+)  # many short turns even out a busy machine better than a few long
 MOST_MEMORY = 1.25
-NOISE = 1.05  # two runs of the same code differ by this much
+NOISE = 1.05  # the allowance for timing noise
 RELEASE = "4fe0f1d"
 CPU = ("--device", "cpu")
 
@@ -36,10 +40,10 @@ class Reply:
     tokens: list[list[int]]
 
 
-async def ask(server: Server, prompt: list[int]) -> Reply:
+async def ask(server: Server, prompt: list[int], length: int = REPLY) -> Reply:
     process = psutil.Process(server.pid)
     started, spent = time.perf_counter(), sum(process.cpu_times()[:2])
-    reply = await server.complete(prompt, SAMPLES, REPLY, temperature=0, return_token_ids=True)
+    reply = await server.complete(prompt, SAMPLES, length, temperature=0, return_token_ids=True)
     tokens = [choice["token_ids"] for choice in reply["choices"]]
     return Reply(time.perf_counter() - started, sum(process.cpu_times()[:2]) - spent, tokens)
 
@@ -50,37 +54,40 @@ def peak_bytes(server: Server) -> int:
     return int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) * 1024
 
 
+async def cpu_ratio(ours: Server, theirs: Server, prompts: Prompts, repeats: int) -> float:
+    """The two take turns, so that a slow spell of the machine hits both."""
+    ratios = []
+    for number in range(repeats):
+        prompt, order = prompts.fresh(SHORT_PROMPT), (1, -1)[number % 2]
+        replies = [await ask(server, prompt, SHORT_REPLY) for server in [ours, theirs][::order]]
+        ratios.append((replies[0].cpu_seconds / replies[1].cpu_seconds) ** order)
+    return statistics.median(ratios)
+
+
 async def measure(artifact: Path, floor: int, release: Path, repeats: int) -> bool:
     """Print one artifact's figures, and return whether they meet the targets."""
     size = sum(file.stat().st_size for file in artifact.glob("*.safetensors"))
-    source = Prompts(artifact)
-    prompts = [source.fresh(PROMPT) for _ in range(repeats)]
-    async with predictor(artifact, *CPU, "--weights", "stored") as server:
-        replies = {"stored": [await ask(server, prompts[0])], "fast": [], RELEASE: []}
-        peaks = {"stored": peak_bytes(server)}
-    async with (
-        predictor(artifact, *CPU, "--weights", "fast") as fast,
-        predictor(artifact, *CPU, source=release) as old,
-    ):
-        turns = [("fast", fast), (RELEASE, old)]
-        for prompt in prompts:  # in turns, so that a slow spell of the machine hits both
-            for name, server in turns:
-                replies[name].append(await ask(server, prompt))
-                peaks.setdefault(name, peak_bytes(server))
-            turns.reverse()
-
+    prompts = Prompts(artifact)
+    prompt = prompts.fresh(PROMPT)
     print(f"{artifact.name}, {size / 1e6:.0f} MB")
-    cpu = {name: statistics.median(r.cpu_seconds for r in each) for name, each in replies.items()}
-    for name, each in replies.items():
-        above, seconds = peaks[name] - floor, statistics.median(r.seconds for r in each)
+
+    async def report(way: str, server: Server) -> tuple[Reply, float]:
+        reply, above = await ask(server, prompt), peak_bytes(server) - floor
         memory = f"{above / 1e6:5.0f} MB above the tiny model, {above / size:.2f}x"
-        print(f"  {name:8}{memory}; {seconds:5.1f} s a request, {cpu[name]:5.1f} s of CPU")
+        time_taken = f"{reply.seconds:5.1f} s a request, {reply.cpu_seconds:5.1f} s of CPU"
+        print(f"  {way:8}{memory}; {time_taken}", flush=True)
+        return reply, above / size
+
+    async with predictor(artifact, *CPU, "--weights", "stored") as server:
+        stored, memory = await report("stored", server)
+    async with predictor(artifact, *CPU, "--weights", "fast") as server:
+        fast, _ = await report("fast", server)
+        async with predictor(artifact, *CPU, source=release) as old:
+            ratio = await cpu_ratio(server, old, prompts, repeats)
     targets = {
-        f"stored takes at most {MOST_MEMORY}x": peaks["stored"] - floor <= MOST_MEMORY * size,
-        "stored says what fast says": replies["stored"][0].tokens == replies["fast"][0].tokens,
-        f"fast takes {cpu['fast'] / cpu[RELEASE]:.2f}x the release's CPU, at most {NOISE}x": (
-            cpu["fast"] <= NOISE * cpu[RELEASE]
-        ),
+        f"stored takes at most {MOST_MEMORY}x": memory <= MOST_MEMORY,
+        "stored says what fast says": stored.tokens == fast.tokens,
+        f"fast takes {ratio:.2f}x the release's CPU time, at most {NOISE}x": ratio <= NOISE,
     }
     for target, met in targets.items():
         print(f"  {target}: {'met' if met else 'MISSED'}", flush=True)
@@ -110,7 +117,7 @@ async def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.predictor.weights", description=__doc__)
     parser.add_argument("work", type=Path, help="a folder for the models, which are kept")
     parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=SCHEMES)
-    parser.add_argument("--repeats", type=int, default=3, help="requests to fast and the release")
+    parser.add_argument("--repeats", type=int, default=5, help="requests to fast and the release")
     parser.add_argument(
         "--transformers",
         action="store_true",

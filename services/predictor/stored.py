@@ -29,6 +29,7 @@ def widening(matrix: Matrix, dtype: torch.dtype) -> Product:
     if matrix.scale is None and matrix.values.dtype == dtype:
         return lambda x: linear(x, matrix.values)
     blocks = matrix.blocks(block_weights(matrix.values.device))
+    heights = [block.shape[0] for block in blocks]
     # A row's scale can wait for the output, which is far smaller than the weight.
     scale = matrix.scale if matrix.is_plain else None
     widen: Callable[[Matrix, torch.dtype], Tensor] = _cast if matrix.is_plain else Matrix.dense
@@ -36,8 +37,11 @@ def widening(matrix: Matrix, dtype: torch.dtype) -> Product:
         widen, scale = _cast_fp8_over_256, scale * 256
 
     def product(x: Tensor) -> Tensor:
-        parts = [linear(x, widen(block, dtype)) for block in blocks]
-        output = torch.cat(parts, dim=-1) if len(parts) > 1 else parts[0]
+        # Outputs that were allocated between the blocks would keep the heap from reusing them.
+        rows, output = x.reshape(-1, x.shape[-1]), x.new_empty(*x.shape[:-1], matrix.shape[0])
+        parts = output.view(len(rows), -1).split_with_sizes(heights, dim=1)
+        for block, part in zip(blocks, parts, strict=True):
+            torch.mm(rows, widen(block, dtype).T, out=part)
         return output if scale is None else output.mul_(scale)
 
     return product
