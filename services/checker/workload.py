@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from modelyard.errors import ModelyardError, PermanentError
-from modelyard.inference.completions import CompletionRequest, CompletionsClient, Usage
+from modelyard.inference.completions import CompletionsClient, Usage
+from modelyard.inference.request import CompletionRequest
 from modelyard.inference.tokenizer import ChatTokenizer
 from modelyard.schemas.profile import Profile
 from modelyard.schemas.prompting import GenerationParams

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from modelyard.services.predictor.protocol import CompletionRequest, Delta, Logprobs
+from modelyard.services.predictor.protocol import CompletionRequest, Logprobs, TokenChunk
 from modelyard.services.predictor.sampling import Sampling, penalize
 from modelyard.services.predictor.text import Detokenizer, StopStrings, Vocabulary
 
@@ -41,7 +41,7 @@ class Job:
         first_index: int,
         vocabulary: Vocabulary,
         device: torch.device,
-        deliver: Callable[[list[Delta]], None],
+        deliver: Callable[[list[TokenChunk]], None],
         at_once: int | None = None,
     ) -> None:
         self.prompt, self.n, self.max_tokens = prompt, at_once or request.n, max_tokens
@@ -49,7 +49,7 @@ class Job:
         self.reused = 0
         self.cancelled = False
         self._request, self._first_index, self._deliver = request, first_index, deliver
-        self._unsent: list[Delta] = []
+        self._unsent: list[TokenChunk] = []
 
         # A special token is usually left out of the text, so as a stop string it goes by its id.
         self._stop_reasons: dict[int, str | int | None] = {
@@ -122,7 +122,7 @@ class Job:
         rows = zip(ids.tolist(), values.tolist(), strict=True)
         return [dict(zip(*row, strict=True)) for row in rows]
 
-    def _extend(self, sample: Sample, token: int, scores: dict[int, float]) -> Delta:
+    def _extend(self, sample: Sample, token: int, scores: dict[int, float]) -> TokenChunk:
         logprobs = _describe(sample, token, scores) if scores else None
         sample.tokens.append(token)
         is_stop = token in self._stop_reasons
@@ -138,7 +138,7 @@ class Job:
             finish = "stop" if is_stop or sample.stops.matched else "length"
             text += sample.stops.flush()
         reason = sample.stops.matched or self._stop_reasons.get(token)
-        return Delta(self._first_index + sample.number, token, text, logprobs, finish, reason)
+        return TokenChunk(self._first_index + sample.number, token, text, logprobs, finish, reason)
 
 
 def _describe(sample: Sample, token: int, scores: dict[int, float]) -> Logprobs:

@@ -15,8 +15,8 @@ from aiohttp.typedefs import Handler
 
 from modelyard.services.predictor.protocol import (
     CompletionRequest,
-    Delta,
     RequestError,
+    TokenChunk,
     render_choice,
 )
 
@@ -66,9 +66,9 @@ class Server:
             raise RequestError(404, message, "model")
         engine = self._loaded_engine()
         loop = asyncio.get_running_loop()
-        inbox: asyncio.Queue[list[Delta]] = asyncio.Queue()
+        inbox: asyncio.Queue[list[TokenChunk]] = asyncio.Queue()
 
-        def deliver(deltas: list[Delta]) -> None:
+        def deliver(deltas: list[TokenChunk]) -> None:
             loop.call_soon_threadsafe(inbox.put_nowait, deltas)
 
         jobs = await asyncio.to_thread(engine.prepare, request, deliver)
@@ -88,7 +88,7 @@ class _Reply:
         model: str,
         request: CompletionRequest,
         jobs: "list[Job]",
-        inbox: asyncio.Queue[list[Delta]],
+        inbox: asyncio.Queue[list[TokenChunk]],
     ) -> None:
         self._request, self._jobs, self._inbox = request, jobs, inbox
         self._tokens = 0
@@ -120,7 +120,7 @@ class _Reply:
             await response.write_eof(b"data: [DONE]\n\n")
         return response
 
-    async def _arrivals(self) -> AsyncIterator[list[Delta]]:
+    async def _arrivals(self) -> AsyncIterator[list[TokenChunk]]:
         unfinished = len(self._jobs) * self._request.n
         while unfinished:
             deltas = await self._inbox.get()

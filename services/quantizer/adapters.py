@@ -32,7 +32,7 @@ _WRAPPERS = re.compile(r"^base_model\.model\.|base_layer\.|modules_to_save\.(def
 
 
 @dataclass(frozen=True)
-class Delta:
+class LoraUpdate:
     """Adds `scale * b @ a` to a weight, or its transpose."""
 
     a: Stored
@@ -44,7 +44,7 @@ class Delta:
 @dataclass(frozen=True)
 class Adapter:
     config: dict[str, Any]
-    deltas: dict[str, Delta]
+    deltas: dict[str, LoraUpdate]
     replacements: dict[str, Stored]
     """Whole tensors, from `modules_to_save` and trained biases."""
 
@@ -89,7 +89,7 @@ async def read_adapter(source: Source) -> Adapter:
     return Adapter(config, deltas, replacements)
 
 
-async def read_factors(delta: Delta) -> tuple[Floats, Floats]:
+async def read_factors(delta: LoraUpdate) -> tuple[Floats, Floats]:
     """Two matrices whose product is the change."""
     a, b = await read_bits(delta.a), await read_bits(delta.b)
 
@@ -101,7 +101,7 @@ async def read_factors(delta: Delta) -> tuple[Floats, Floats]:
     return await off_loop(widen)
 
 
-def check_fit(name: str, delta: Delta, weight: Stored | None) -> None:
+def check_fit(name: str, delta: LoraUpdate, weight: Stored | None) -> None:
     shape = (delta.b.shape[0], delta.a.shape[1])[:: -1 if delta.transposed else 1]
     if weight is None or weight.shape != shape or weight.dtype not in FLOAT_NAMES:
         found = f"it as {weight.dtype} {list(weight.shape)}" if weight else "no such tensor"
@@ -114,7 +114,7 @@ def wrong_base(cause: str) -> PermanentError:
 
 def _delta(
     config: dict[str, Any], module: str, pair: dict[str, Stored], *, embedding: bool
-) -> Delta:
+) -> LoraUpdate:
     a, b = pair.get("A"), pair.get("B")
     if a is None or b is None:
         raise _bad(f"The adapter has only one of lora_A and lora_B for {module}. Save it again.")
@@ -134,7 +134,7 @@ def _delta(
         ) from error
     # PEFT sets fan_in_fan_out for Conv1D layers, and a model with those has a Linear head.
     conv = bool(config.get("fan_in_fan_out")) and not module.endswith("lm_head")
-    return Delta(a, b, scale, transposed=embedding or conv)
+    return LoraUpdate(a, b, scale, transposed=embedding or conv)
 
 
 def _refuse_other_kinds(config: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from modelyard.stores import ArtifactStore
 JOURNAL_NAME = "modelyard-journal.json"
 
 
-class Journal(pydantic.BaseModel):
+class StoredShards(pydantic.BaseModel):
     """The shards already stored. The digest covers the format version."""
 
     digest: str
@@ -21,10 +21,10 @@ class Journal(pydantic.BaseModel):
 
 async def resume(
     plan: Plan, store: ArtifactStore, key: str, shards: list[Shard], device: str
-) -> Journal:
-    fresh = Journal(digest=plan.digest, device=device)
+) -> StoredShards:
+    fresh = StoredShards(digest=plan.digest, device=device)
     try:
-        journal = Journal.model_validate_json(await store.read(key, JOURNAL_NAME) or b"")
+        journal = StoredShards.model_validate_json(await store.read(key, JOURNAL_NAME) or b"")
     except pydantic.ValidationError:
         return fresh
     # Devices round alike, but may sum a merge's products in different orders.

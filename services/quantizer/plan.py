@@ -21,7 +21,7 @@ from modelyard.services.quantizer.tokenizing import (
     read_tokenizer_files,
 )
 from modelyard.services.quantizer.weights import (
-    Model,
+    ArtifactDraft,
     Weight,
     assign_encodings,
     check_model,
@@ -168,7 +168,7 @@ def _tokenizer_hints(config: dict[str, object]) -> dict[str, object]:
     return {key: config[key] for key in ("model_type", "tokenizer_class") if config.get(key)}
 
 
-def _check_size(model: Model, name: str, max_bytes: int | None) -> int:
+def _check_size(model: ArtifactDraft, name: str, max_bytes: int | None) -> int:
     size = sum(weight.stored.nbytes for weight in model.weights.values())
     if max_bytes is not None and size > max_bytes:
         raise PermanentError(
@@ -179,7 +179,7 @@ def _check_size(model: Model, name: str, max_bytes: int | None) -> int:
     return size
 
 
-def _check_vocabulary(model: Model, tokens: int) -> None:
+def _check_vocabulary(model: ArtifactDraft, tokens: int) -> None:
     if model.vocabulary is not None and tokens > model.vocabulary:
         raise PermanentError(
             "tokenizer_too_large",
@@ -189,7 +189,7 @@ def _check_vocabulary(model: Model, tokens: int) -> None:
         )
 
 
-def _apply_scheme(model: Model, scheme: Scheme) -> str:
+def _apply_scheme(model: ArtifactDraft, scheme: Scheme) -> str:
     if existing := model.config.get("quantization_config"):
         model.notes.append("The checkpoint is already in compressed-tensors, and is kept as it is.")
         return scheme_of(existing)

@@ -7,7 +7,7 @@ from typing import Any
 
 from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import Scheme
-from modelyard.services.quantizer.adapters import Adapter, Delta, check_fit, wrong_base
+from modelyard.services.quantizer.adapters import Adapter, LoraUpdate, check_fit, wrong_base
 from modelyard.services.quantizer.families import known_layout
 from modelyard.services.quantizer.headers import FLOAT_NAMES, ITEM_BYTES, Shape, Stored
 from modelyard.services.quantizer.layout import Layout, Shapes
@@ -26,7 +26,7 @@ _COMPANION = re.compile(r"\.(weight|input|output|[qkv])_(\w*scale|zero_point|sha
 class Weight:
     name: str
     stored: Stored
-    delta: Delta | None = None
+    delta: LoraUpdate | None = None
     encoding: Encoding | None = None
 
     @property
@@ -46,7 +46,7 @@ class Weight:
 
 
 @dataclass
-class Model:
+class ArtifactDraft:
     """The artifact's config and weights, while they are being worked out."""
 
     config: dict[str, Any]
@@ -72,7 +72,7 @@ class Model:
         return total
 
 
-def check_model(config: dict[str, Any], tensors: dict[str, Stored]) -> Model:
+def check_model(config: dict[str, Any], tensors: dict[str, Stored]) -> ArtifactDraft:
     """The checkpoint as it is, once its tensors are known to fit its architecture."""
     compressed = bool(config.get("quantization_config"))
     shapes: Shapes = (
@@ -101,10 +101,10 @@ def check_model(config: dict[str, Any], tensors: dict[str, Stored]) -> Model:
     if not (config.get("dtype") or config.get("torch_dtype")) and layout.embedding in weights:
         # Else a loader guesses from the first tensor, which may now be a code.
         config["dtype"] = FLOAT_NAMES.get(weights[layout.embedding].stored.dtype, "float32")
-    return Model(config, layout, weights, list(layout.notes))
+    return ArtifactDraft(config, layout, weights, list(layout.notes))
 
 
-def merge_adapter(model: Model, adapter: Adapter) -> None:
+def merge_adapter(model: ArtifactDraft, adapter: Adapter) -> None:
     if model.config.get("quantization_config"):
         raise wrong_base(f"{adapter.base} is already quantized, so nothing can be merged into it")
     layout, weights = model.layout, model.weights
@@ -136,7 +136,7 @@ def merge_adapter(model: Model, adapter: Adapter) -> None:
         weights[name] = dataclasses.replace(weights[name], delta=delta)
 
 
-def assign_encodings(model: Model, scheme: Scheme) -> None:
+def assign_encodings(model: ArtifactDraft, scheme: Scheme) -> None:
     layout, weights = model.layout, model.weights
     if layout.only_schemes and scheme not in layout.only_schemes:
         raise PermanentError(
@@ -176,10 +176,10 @@ def assign_encodings(model: Model, scheme: Scheme) -> None:
 
 
 def _untie(
-    model: Model,
+    model: ArtifactDraft,
     head: str,
     replacements: dict[str, Stored],
-    deltas: dict[str, Delta],
+    deltas: dict[str, LoraUpdate],
     adapter: Adapter,
 ) -> None:
     """PEFT trains the two ends of a tied model apart, unless it is told to keep them tied."""

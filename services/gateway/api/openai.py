@@ -10,13 +10,8 @@ from typing import Any
 from aiohttp import web
 
 from modelyard.errors import ModelyardError
-from modelyard.inference.completions import (
-    Candidate,
-    CompletionRequest,
-    CompletionsClient,
-    Delta,
-    Usage,
-)
+from modelyard.inference.completions import Candidate, CompletionsClient, Delta, Usage
+from modelyard.inference.request import CompletionRequest
 from modelyard.schemas.lifecycle.edits import with_fields
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import now

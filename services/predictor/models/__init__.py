@@ -40,7 +40,7 @@ class Feed(Generic[C]):
         return cls(cache, list(tokens.values()), list(tokens), len(tokens))
 
 
-class Model(Protocol[C]):
+class LanguageModel(Protocol[C]):
     fit: Fit
     device: torch.device
     vocab_size: int

@@ -8,14 +8,9 @@ from dataclasses import dataclass, replace
 import aiohttp
 
 from modelyard.errors import ModelyardError
-from modelyard.inference.completions import (
-    Candidate,
-    CompletionRequest,
-    CompletionsClient,
-    Delta,
-    Usage,
-)
+from modelyard.inference.completions import Candidate, CompletionsClient, Delta, Usage
 from modelyard.inference.prompts import Prompt, build_prompt
+from modelyard.inference.request import CompletionRequest
 from modelyard.inference.tokenizer import ChatTokenizer
 from modelyard.schemas.prompting import Conversation, Formatter, GenerationParams
 from modelyard.schemas.score import Ranking
