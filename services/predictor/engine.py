@@ -12,10 +12,10 @@ from modelyard.services.predictor.checkpoint import Checkpoint
 from modelyard.services.predictor.cores import CoreShare, usable_cores
 from modelyard.services.predictor.job import Job
 from modelyard.services.predictor.memory import free_memory, return_free_memory
-from modelyard.services.predictor.models import Cache, Feed, Model
+from modelyard.services.predictor.models import Cache, Feed, LanguageModel
 from modelyard.services.predictor.models.loading import load_model
 from modelyard.services.predictor.options import Options
-from modelyard.services.predictor.protocol import CompletionRequest, Delta, RequestError
+from modelyard.services.predictor.protocol import CompletionRequest, RequestError, TokenChunk
 from modelyard.services.predictor.sampling import sample
 from modelyard.services.predictor.text import Vocabulary
 
@@ -28,7 +28,7 @@ class Engine:
     """`run` and `step` belong to one thread. The other methods may be called from any."""
 
     def __init__(
-        self, model: Model[Any], vocabulary: Vocabulary, options: Options, most_threads: int
+        self, model: LanguageModel[Any], vocabulary: Vocabulary, options: Options, most_threads: int
     ) -> None:
         self.context = model.context
         self._model, self._vocabulary, self._options = model, vocabulary, options
@@ -59,7 +59,7 @@ class Engine:
         return len(self._waiting)
 
     def prepare(
-        self, request: CompletionRequest, deliver: Callable[[list[Delta]], None]
+        self, request: CompletionRequest, deliver: Callable[[list[TokenChunk]], None]
     ) -> list[Job]:
         """Tokenize and check a request, and return a job for each of its prompts."""
         if request.n > self._options.max_num_seqs:

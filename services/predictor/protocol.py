@@ -113,7 +113,7 @@ class Logprobs:
 
 
 @dataclass(frozen=True)
-class Delta:
+class TokenChunk:
     """One more token of one choice, with the text that has become safe to show."""
 
     index: int
@@ -124,7 +124,7 @@ class Delta:
     stop_reason: str | int | None
 
 
-def render_choice(deltas: Sequence[Delta], request: CompletionRequest) -> dict[str, Any]:
+def render_choice(deltas: Sequence[TokenChunk], request: CompletionRequest) -> dict[str, Any]:
     """Join consecutive deltas of one choice: all of them for a reply, one for a stream's event."""
     scores = [delta.logprobs for delta in deltas if delta.logprobs]
     logprobs = {

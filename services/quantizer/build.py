@@ -14,7 +14,7 @@ from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import MANIFEST_NAME, Fidelity, Manifest, StoredFile
 from modelyard.services.quantizer.adapters import read_factors
 from modelyard.services.quantizer.devices import Device, pick_device, working_on
-from modelyard.services.quantizer.journal import JOURNAL_NAME, Journal, resume
+from modelyard.services.quantizer.journal import JOURNAL_NAME, StoredShards, resume
 from modelyard.services.quantizer.plan import Plan
 from modelyard.services.quantizer.shards import INDEX_NAME, Shard, ShardWriter, divide, make_index
 from modelyard.services.quantizer.sources import dump_json, hash_bytes, hash_file
@@ -133,7 +133,7 @@ class _Pipeline:
         key: str,
         scratch: Path,
         device: str,
-        journal: Journal,
+        journal: StoredShards,
         meter: _Meter,
     ) -> None:
         self._store, self._key, self._scratch = store, key, scratch

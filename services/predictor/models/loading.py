@@ -8,7 +8,7 @@ from modelyard.services.predictor import devices, stored
 from modelyard.services.predictor.checkpoint import Checkpoint
 from modelyard.services.predictor.fit import DEFAULT_CONTEXT, Fit, Needs, choose_fit
 from modelyard.services.predictor.memory import free_memory, return_free_memory
-from modelyard.services.predictor.models import Feed, Model
+from modelyard.services.predictor.models import Feed, LanguageModel
 from modelyard.services.predictor.models.native import Layout, NativeNetwork
 from modelyard.services.predictor.models.shared import SharedModel
 from modelyard.services.predictor.options import Options
@@ -18,9 +18,9 @@ _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions
 
 
 @torch.no_grad()
-def load_model(checkpoint: Checkpoint, options: Options) -> Model[Any]:
+def load_model(checkpoint: Checkpoint, options: Options) -> LanguageModel[Any]:
     """Load the model, and see that it gives numbers."""
-    model: Model[Any]
+    model: LanguageModel[Any]
     if layout := Layout.of(checkpoint.config):
         context = min(layout.context, options.max_model_len or layout.context)
         fit = fit_model(checkpoint, layout.needs(checkpoint, context), options)
@@ -52,7 +52,7 @@ def fit_model(
     return choose_fit(checkpoint, needs, ways, memory, options)
 
 
-def _through_transformers(checkpoint: Checkpoint, options: Options) -> Model[Any]:
+def _through_transformers(checkpoint: Checkpoint, options: Options) -> LanguageModel[Any]:
     # These import transformers, which takes longer than all the rest of a small model's start.
     from modelyard.services.predictor.models.copied import CopiedModel
     from modelyard.services.predictor.models.hooked import HookedNetwork, can_hook

@@ -10,6 +10,7 @@ import aiohttp
 
 from modelyard.errors import ModelyardError, TemporaryError
 from modelyard.inference.chat import ChatModel, Ranker
+from modelyard.inference.completions import open_session
 from modelyard.inference.rewards import RewardLine
 from modelyard.inference.tokenizer_cache import TokenizerCache
 from modelyard.schemas.record import Record
@@ -75,9 +76,8 @@ class ChatModels:
 
 @asynccontextmanager
 async def open_chat_models(settings: Settings, state: State) -> AsyncIterator[ChatModels]:
-    # The pool has no limit, so that one stuck model cannot use up the others' connections.
     async with (
-        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
+        open_session() as session,
         open_store(settings, state.installation) as store,
     ):
         rewards = await RewardLine.open(state.link)
