@@ -7,7 +7,7 @@ from modelyard.errors import TemporaryError
 from modelyard.schemas.events import SubmissionTorndown
 from modelyard.schemas.record import Record
 from modelyard.schemas.service import ServiceId
-from modelyard.schemas.stages import StageFinished
+from modelyard.schemas.stages import BUILDING_STAGES, STAGES, StageFinished
 from modelyard.serving import Serving
 from modelyard.state.artifacts import ArtifactUsers
 from modelyard.state.services import ServiceUsers
@@ -64,7 +64,8 @@ class Remover:
             )
 
     async def _remove_service(self, job: Job) -> None:
-        await job.builders_stopped()
+        later = [run.name for run in job.record.stages if run.name not in STAGES]  # they may build
+        await job.builders_stopped([*BUILDING_STAGES, *later])
         live, replica = ServiceId.of(job.record), ServiceId.of(job.record, profiler=True)
         await each_for_itself(map(self.remove_if_unwanted, (live, replica)))
         if job.record.run_of("deploy") is not None and not await self.services.wanting(live):

@@ -31,14 +31,6 @@ EXCEPTIONS = {
                 "Internal. It held all weights in float32, which the class Pretrained avoids."
             ),
         },
-        "definitions": {
-            r"modelyard\.worker:Job \.__init__ ": (
-                "Only the worker makes a Job, and by place. Its first argument is now `state`."
-            ),
-            r"modelyard\.worker:Job \.builders_stopped no longer gets stages=": (
-                "The default still means every stage that builds, and is read from the stage table."
-            ),
-        },
         "chart": {
             r"With no values, Deployment/modelyard-quantizer\.spec\."
             r"(strategy|template\.spec\.tolerations|.*\.limits\.nvidia\.com/gpu)": (

@@ -10,7 +10,7 @@ from modelyard.errors import PermanentError
 from modelyard.schemas.events import MAX_EVENT_BYTES, read_body
 from modelyard.schemas.lifecycle import Refusal
 from modelyard.schemas.record import Record
-from modelyard.schemas.stages import STAGES, Change, ProgressSaved, Stage
+from modelyard.schemas.stages import BUILDING_STAGES, Change, ProgressSaved, Stage
 from modelyard.state import State
 from modelyard.state.journal import Level, LogLine, Progress
 
@@ -29,10 +29,10 @@ class WithdrawnError(Exception):
 
 
 class Job:
-    def __init__(self, state: State, record: Record, stage: Stage) -> None:
+    def __init__(self, bus: State, record: Record, stage: Stage) -> None:
         self.record = record
         self.stage = stage
-        self._state = state
+        self._state = bus
         self._progress: Progress | None = None
 
     async def say(self, entry: str, level: Level = "INFO") -> None:
@@ -72,11 +72,9 @@ class Job:
             raise PermanentError("result_too_large", message) from error
         return change
 
-    async def builders_stopped(self, stages: Iterable[Stage] = ()) -> None:
+    async def builders_stopped(self, stages: Iterable[Stage] = BUILDING_STAGES) -> None:
         """Wait until no worker can still be making something for this submission."""
-        unknown = (run.name for run in self.record.stages if run.name not in STAGES)
-        builders = (name for name, kind in STAGES.items() if kind.work == "builds")
-        for stage in stages or (*builders, *unknown):
+        for stage in stages:
             lease = stage_lease(self.record.submission_id, stage)
             while await self._state.leases.is_held(lease):  # noqa: ASYNC110 (a lapse sends no signal)
                 await asyncio.sleep(0.05)
