@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from functools import partial
 
-import aiohttp
 from pydantic import ValidationError
 
 from modelyard.errors import BusyError, ModelyardError, PermanentError, TemporaryError
+from modelyard.inference.completions import open_session
 from modelyard.inference.models import ChatModels, open_chat_models
 from modelyard.inference.rewards import RewardLine, RewardRequest
 from modelyard.schemas.events import ModelScored, SubmissionDeployed
@@ -39,7 +39,7 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
     line = await RewardLine.open(state.link)
     async with (
         open_chat_models(settings, state) as models,
-        aiohttp.ClientSession() as session,
+        open_session() as session,
         contextlib.aclosing(Rewards(settings)) as rewards,
     ):
         remote = ModerationJudge(session, settings) if settings.judge == "moderation" else None

@@ -46,6 +46,8 @@ def load(folder, **options):
 def plain_model(folder):
     """Stock transformers in float32, with compressed-tensors doing any dequantizing."""
     config = transformers.AutoConfig.from_pretrained(folder)
+    if config.model_type == "gemma2":  # in transformers 5.20 its default ignores the soft cap
+        config._attn_implementation = "eager"
     weights = {}
     for shard in folder.glob("*.safetensors"):
         weights |= load_file(shard)

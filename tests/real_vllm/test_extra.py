@@ -1,5 +1,8 @@
 """The `vllm` extra names the vLLM under test, and agrees with modelyard's own requirements."""
 
+import os
+import subprocess
+import sys
 import tomllib
 from importlib.metadata import Distribution
 from pathlib import Path
@@ -11,7 +14,8 @@ from packaging.utils import canonicalize_name
 from modelyard.settings import Settings
 from tests.real_vllm.servers import VENV
 
-PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+ROOT = Path(__file__).parents[2]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
 @pytest.fixture
@@ -39,3 +43,16 @@ def test_each_package_that_both_require_has_a_version_that_suits_both(installed)
         pinned = [each.version for each in theirs[name] if each.operator == "=="]
         [version] = pinned or [installed[name].version]
         assert version in ours[name] & theirs[name], name
+
+
+def test_the_predictor_works_on_the_transformers_that_the_extra_brings(installed, tmp_path):
+    (tmp_path / "transformers").symlink_to(installed["transformers"].locate_file("transformers"))
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-x", "tests/predictor/test_models.py"],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT / "src")])},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr

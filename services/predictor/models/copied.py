@@ -12,7 +12,7 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from modelyard.services.predictor.fit import Fit
 from modelyard.services.predictor.models import Feed
-from modelyard.services.predictor.models.pretrained import rope_switch
+from modelyard.services.predictor.models.pretrained import cache_name, rope_switch
 from modelyard.services.predictor.prefixes import Prefixes
 
 _PROBE_TOKENS = 12
@@ -46,6 +46,7 @@ class CopiedModel:
         self._model = model
         self._switch = rope_switch(config)
         self._takes = inspect.signature(model.forward).parameters
+        self._cache_name = cache_name(model)
         self._prefixes: Prefixes[Any] = Prefixes(0, divisible=False)
         for self._caching in Caching:
             if self._caching is Caching.NONE or self._matches_a_plain_pass():
@@ -102,13 +103,13 @@ class CopiedModel:
         arguments: dict[str, Any] = {"use_cache": self._caching is not Caching.NONE}
         if cache.state is not None:
             positions = torch.arange(cache.seen, length, device=self.device).expand(len(rows), -1)
-            arguments |= {"cache": cache.state, "position_ids": positions}
+            arguments |= {self._cache_name: cache.state, "position_ids": positions}
         arguments["logits_to_keep"] = 1
         output = self._model(
             input_ids=torch.tensor([row[cache.seen :] for row in rows], device=self.device),
             **{name: value for name, value in arguments.items() if name in self._takes},
         )
-        cache.state = output.get("cache") if arguments["use_cache"] else None
+        cache.state = output.get(self._cache_name) if arguments["use_cache"] else None
         cache.seen = length
         logits: Tensor = output.logits[:, -1].float()
         return logits

@@ -7,7 +7,7 @@ import transformers
 from torch import Tensor
 
 from modelyard.services.predictor.models.attention import Batch, Rule
-from modelyard.services.predictor.models.pretrained import rope_switch
+from modelyard.services.predictor.models.pretrained import cache_name, rope_switch
 
 # In these families, tokens meet only in attention, and only as `Rule` can describe.
 # The tests compare each with a plain forward pass.
@@ -58,7 +58,7 @@ class HookedNetwork:
     def _measure_cache(self) -> tuple[int, int, int]:
         """Look at a real cache, since a config may hold sizes that its family ignores."""
         token = torch.zeros(1, 1, dtype=torch.long, device=self._model.device)
-        layers = self._model(input_ids=token, use_cache=True).cache.layers
+        layers = self._model(input_ids=token, use_cache=True)[cache_name(self._model)].layers
         _, heads, _, channels = layers[0].keys.shape
         return len(layers), heads, channels
 

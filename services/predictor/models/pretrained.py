@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -197,3 +198,9 @@ class _Unread:
 
     def __getitem__(self, index: Any) -> Tensor:
         return self._checkpoint.tensor(self._name)[index]
+
+
+def cache_name(model: Any) -> str:
+    """The cache's name in a model's arguments and output. The vllm extra brings the older names."""
+    takes = inspect.signature(model.forward).parameters
+    return next((name for name in ("past_key_values", "cache_params") if name in takes), "cache")
