@@ -69,7 +69,7 @@ async def submit(stack: Stack, numbers: range, in_flight: int) -> None:
             room.release()
             settled.release()
 
-    subscriptions = [await stack.bus.link.nats.subscribe(each, cb=note) for each in subjects]
+    subscriptions = [await stack.state.link.nats.subscribe(each, cb=note) for each in subjects]
     for number in numbers:
         await room.acquire()
         fields = {"model_repo": f"org/{name(number)}", "developer_uid": f"dev-{number % 50}"}

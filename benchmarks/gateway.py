@@ -52,7 +52,7 @@ def rating(number: int) -> Rating:
 
 
 async def fill(yard: Yard, endpoint: str, count: int) -> None:
-    async with open_store(yard.settings, yard.bus.installation) as store:
+    async with open_store(yard.settings, yard.state.installation) as store:
         for name in ("tokenizer.json", "tokenizer_config.json"):
             await store.write(
                 ARTIFACT.key, name, Path(hf_hub_download(TOKENIZER, name)).read_bytes()
@@ -66,7 +66,7 @@ async def fill(yard: Yard, endpoint: str, count: int) -> None:
 
     for first in range(0, count, 100):
         numbers = range(first, min(count, first + 100))
-        await asyncio.gather(*(yard.bus.records.create(record(number)) for number in numbers))
+        await asyncio.gather(*(yard.state.records.create(record(number)) for number in numbers))
 
 
 @contextlib.asynccontextmanager
@@ -74,7 +74,7 @@ async def gateway(yard: Yard, nats_url: str) -> AsyncIterator[aiohttp.ClientSess
     """A developer's session with a gateway that is ready."""
     port = free_port()
     home = Home(yard.settings.home, nats_url=nats_url, gateway_port=port, requests_per_minute=10**6)
-    _, key = await (await Keys.open(yard.bus.link)).create("ada", "developer")
+    _, key = await (await Keys.open(yard.state.link)).create("ada", "developer")
     headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
     process, start = home.spawn("service", "gateway", stderr=subprocess.DEVNULL), time.monotonic()
     try:
@@ -143,7 +143,7 @@ async def lists(session: aiohttp.ClientSession, yard: Yard) -> None:
     for path in ("/models/", "/submissions?search=v12", "/leaderboard?limit=500", "/leaderboard"):
         call, times = partial(fetch, session, path), []
         for number in range(1, 10):
-            await yard.bus.records.commit(MODEL, Rated(rating=rating(number)))
+            await yard.state.records.commit(MODEL, Rated(rating=rating(number)))
             times.append((await milliseconds(call), await milliseconds(call)))
         changed, again = map(statistics.median, zip(*times, strict=True))
         print(f"{path:30}{changed:16.1f}{again:8.1f}")

@@ -37,8 +37,8 @@ def name(number: int) -> str:
 async def fill(stack: Stack, size: int, battled: int) -> None:
     """Each model is torn down and has a thumb. The first `battled` have met one of the first 50."""
     votes, thumbs = (
-        await Votes.open(stack.bus.link),
-        await open_table(stack.bus.link, "thumbs", Thumb),
+        await Votes.open(stack.state.link),
+        await open_table(stack.state.link, "thumbs", Thumb),
     )
     battles = [
         Vote(
@@ -58,7 +58,7 @@ async def fill(stack: Stack, size: int, battled: int) -> None:
 
     async def store(number: int) -> None:
         own = {"submission_id": name(number), "rating": ratings.get(name(number))}
-        await stack.bus.records.create(usual.model_copy(update=own | {"status": "torndown"}))
+        await stack.state.records.create(usual.model_copy(update=own | {"status": "torndown"}))
         await thumbs.create(f"{name(number)}.{number:024x}", Thumb(up=True))
 
     await for_each(range(size), store, 100)
@@ -77,7 +77,7 @@ async def measure(size: int, battled: int) -> dict[str, float]:
         assert await stack.listed() == size
 
         async def is_rated() -> bool:
-            return (await stack.bus.records.get(name(size - 1))).rating is not None
+            return (await stack.state.records.get(name(size - 1))).rating is not None
 
         sides = {"model_a": name(size - 1), "model_b": name(0)}
         await stack.publish("battle.voted", battle_id="last", winner="tie", **sides)

@@ -21,7 +21,7 @@ async def seconds_to_drain(replicas: int, jobs: int, job_seconds: float) -> floa
             await stack.publish("submission.created", model_repo=f"org/model-{number}")
         await stack.drained()
         seconds = time.perf_counter() - start
-        runs = [record.run_of("quantize") async for record in stack.bus.records.scan()]
+        runs = [record.run_of("quantize") async for record in stack.state.records.scan()]
         ends = Counter((run.state, run.attempts) for run in runs)
         assert ends == {("done", 1): jobs}, f"each job should be done once: {ends}"
         return seconds

@@ -40,8 +40,8 @@ class Side:
 
     async def fill(self) -> None:
         """One in ten is inactive, the rest are torn down, and a few more wait in the queue."""
-        usual, publish = deployed_record("usual", ENDPOINT), self.stack.bus.link.jetstream.publish
-        await Thumbs.open(self.stack.bus.link)
+        usual, publish = deployed_record("usual", ENDPOINT), self.stack.state.link.jetstream.publish
+        await Thumbs.open(self.stack.state.link)
 
         async def store(number: int) -> None:
             own = {
@@ -55,7 +55,7 @@ class Side:
 
         await for_each(range(self.size), store, 100)
         for number in range(QUEUED):
-            await self.stack.bus.records.create(pending(f"queued-{number}"))
+            await self.stack.state.records.create(pending(f"queued-{number}"))
 
     async def spawn(self, *arguments: str) -> asyncio.subprocess.Process:
         environment = os.environ | self.stack.settings.as_environment() | {"HF_HUB_OFFLINE": "1"}
@@ -95,7 +95,7 @@ class Side:
     async def time_first_start(self) -> None:
         """With no checkpoint yet, as on data from release 0.1.0."""
         async with self.started("manager", "no checkpoint: manager ready") as start:
-            await eventually(self.stack.bus.records.checkpoint, seconds=600)
+            await eventually(self.stack.state.records.checkpoint, seconds=600)
             self.samples["no checkpoint: one is saved, s"].append(time.perf_counter() - start)
 
     async def time_starts(self, services: list[str], *, whole: bool) -> None:

@@ -165,14 +165,14 @@ class Stack:
                 await asyncio.sleep(0.05)
 
     async def publish(self, subject: str, **fields: object) -> None:
-        await self.bus.link.jetstream.publish(subject, json.dumps(fields).encode())
+        await self.state.link.jetstream.publish(subject, json.dumps(fields).encode())
 
     async def drained(self) -> None:
-        await eventually(partial(all_acked, self.bus), seconds=600)
+        await eventually(partial(all_acked, self.state), seconds=600)
 
     async def records_at_rest(self) -> None:
         """Wait until no record has been written for a while."""
-        records, written = Stream(self.bus.link, "KV_modelyard_records"), 0
+        records, written = Stream(self.state.link, "KV_modelyard_records"), 0
         while written != (written := await records.last_sequence()):
             await asyncio.sleep(3)
 

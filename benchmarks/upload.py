@@ -62,7 +62,7 @@ def cpu_seconds(process: psutil.Process) -> float:
 
 async def upload(stack: Stack, weights: Path) -> dict[str, float]:
     size = weights.stat().st_size
-    _, key = await (await Keys.open(stack.bus.link)).create("alice", "developer")
+    _, key = await (await Keys.open(stack.state.link)).create("alice", "developer")
     await stack.start(["manager", "gateway"])
     gateway, gateway_peak, command_peak = stack.processes[-1][1], 0.0, 0.0
     cpu = -cpu_seconds(gateway)
@@ -102,7 +102,7 @@ async def quantize(stack: Stack, folder: Path) -> dict[str, float]:
     quiet = {"env": environment, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
     async def ended() -> bool:
-        return (await stack.bus.records.get("checkpoint_v1")).stage != "quantize"
+        return (await stack.state.records.get("checkpoint_v1")).stage != "quantize"
 
     with psutil.Popen([*COMMAND, "service", "quantizer"], **quiet) as quantizer:
         try:
@@ -110,7 +110,7 @@ async def quantize(stack: Stack, folder: Path) -> dict[str, float]:
             peak = peak_megabytes(quantizer)
         finally:
             quantizer.terminate()
-    record = await stack.bus.records.get("checkpoint_v1")
+    record = await stack.state.records.get("checkpoint_v1")
     assert record.artifact is not None, record.error
     made, direct = Path(record.artifact.uri.removeprefix("file://")), folder.with_name("direct")
     subprocess.run([*COMMAND, "quantize", folder, direct, "--scheme", "w8a8"], check=True, **quiet)

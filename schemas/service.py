@@ -1,6 +1,6 @@
 """An inference service: its identity, and what a record says of it."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.dataclasses import dataclass
@@ -9,8 +9,6 @@ from modelyard.schemas.ids import service_name
 
 if TYPE_CHECKING:
     from modelyard.schemas.record import Record
-
-Engine = Literal["predictor", "vllm"]
 
 
 @dataclass(frozen=True, config=ConfigDict(validate_by_name=True, serialize_by_alias=True))

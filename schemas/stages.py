@@ -38,6 +38,8 @@ STAGES = {
         "deploy", "deployer", ("model.quantized",), "service.ready", "quantize", "builds"),
     "check": StageKind(
         "check", "checker", ("service.ready",), _DEPLOYED, "deploy"),
+    "restore": StageKind(
+        "restore", "deployer", ("service.lost",), "service.ready", work="builds"),
     "deploy_profiler": StageKind(
         "deploy profiler", "deployer", (_DEPLOYED, "stage.retry", "service.lost"),
         "profiler.ready", work="builds", evaluation="profile"),
@@ -49,8 +51,6 @@ STAGES = {
         "removes"),
     "score": StageKind(
         "score", "scorer", (_DEPLOYED, "stage.retry"), "model.scored", evaluation="score"),
-    "restore": StageKind(
-        "restore", "deployer", ("service.lost",), "service.ready", work="builds"),
     "release": StageKind(
         "release", "deleter", ("submission.deactivated", "stage.failed"), work="removes"),
     "teardown": StageKind(

@@ -283,14 +283,14 @@ async def test_the_largest_submission_fits_into_a_record_at_its_fullest(yard):
         records.checked(),
     )
     results = 5 * events.MAX_EVENT_BYTES  # stress, profile and score, and the last in the outbox
-    assert len(record.model_dump_json()) + results < yard.bus.link.nats.max_payload
+    assert len(record.model_dump_json()) + results < yard.state.link.nats.max_payload
 
 
 async def test_a_value_too_large_for_nats_is_refused_and_the_connection_lives(yard):
     record = records.pending()
-    room = yard.bus.link.nats.max_payload - len(record.model_dump_json())
+    room = yard.state.link.nats.max_payload - len(record.model_dump_json())
     with pytest.raises(ModelyardError, match="in the bucket modelyard_records would have 1,048"):
-        await yard.bus.records.create(record.model_copy(update={"status_reason": "x" * room}))
+        await yard.state.records.create(record.model_copy(update={"status_reason": "x" * room}))
     with pytest.raises(ModelyardError, match="max_payload"):
-        await yard.bus.events.append("model.scored", bytes(2**20), message_id="a")
-    assert await yard.bus.records.create(record) == record
+        await yard.state.events.append("model.scored", bytes(2**20), message_id="a")
+    assert await yard.state.records.create(record) == record

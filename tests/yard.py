@@ -43,14 +43,14 @@ class Yard:
     async def __aenter__(self):
         link = await Link.connect(self.settings, self._url, name="test")
         await create_layout(link, self.settings)
-        self.bus = await State.open(link, self.settings)
+        self.state = await State.open(link, self.settings)
         return self
 
     async def __aexit__(self, *_):
         ended = [replica.task for replica in self._replicas if replica.task.done()]
         await stop(replica.task for replica in self._replicas)
         await self.client.close()
-        await self.bus.link.close()
+        await self.state.link.close()
         end_all(self.settings.home)
         for task in ended:
             task.result()  # a service that crashed fails the test
@@ -85,21 +85,21 @@ class Yard:
     async def publish(self, subject, body):
         """Publish as an outsider would. Returns the event's sequence."""
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        return (await self.bus.link.jetstream.publish(subject, data)).seq
+        return (await self.state.link.jetstream.publish(subject, data)).seq
 
     async def events(self, subject=None):
         """Every event in the stream so far that is JSON, each with its `subject`."""
         return [
             {"subject": message.subject, **json.loads(message.data)}
-            async for message in self.bus.events.read(subject)
+            async for message in self.state.events.read(subject)
             if message.data.startswith(b"{") and message.data.endswith(b"}")
         ]
 
     async def subjects(self):
-        return [message.subject async for message in self.bus.events.read()]
+        return [message.subject async for message in self.state.events.read()]
 
     async def log(self, submission_id):
-        return [line.entry async for line in self.bus.journal.lines(submission_id)]
+        return [line.entry async for line in self.state.journal.lines(submission_id)]
 
     async def until(self, submission_id, condition, seconds=90):
         """The record, once it exists and `condition` holds."""
@@ -107,7 +107,7 @@ class Yard:
 
         async def holds():
             nonlocal record
-            record = await self.bus.records.get(submission_id)
+            record = await self.state.records.get(submission_id)
             return record is not None and condition(record)
 
         try:
@@ -118,7 +118,7 @@ class Yard:
         return record
 
     async def drained(self):
-        await eventually(lambda: all_acked(self.bus))
+        await eventually(lambda: all_acked(self.state))
 
     def artifacts(self):
         return sorted(self.settings.home.glob("artifacts/*/*"))

@@ -14,7 +14,7 @@ from benchmarks.real_size.report import BenchmarkError, Table, check_record, des
 from modelyard import Client, Settings
 from modelyard.schemas.artifact import MANIFEST_NAME, Manifest
 from modelyard.schemas.record import Record
-from modelyard.schemas.service import ENGINE_NAMES
+from modelyard.schemas.service import engine_label
 from modelyard.schemas.stages import Stage
 from modelyard.services import NAMES
 from modelyard.stack.supervisor import local_stack
@@ -85,7 +85,7 @@ class _Stages:
             devices = sorted(set(Manifest.model_validate_json(text).devices.values()))
             return "+".join(devices) or "-", f"{artifact.scheme}, {artifact.bytes / 1e9:.2f} GB"
         if stage == "deploy" and service:
-            return service.device, ENGINE_NAMES[service.engine]
+            return service.device, engine_label(service.engine)
         if stage == "check" and service and record.stress:
             return service.device, f"{record.stress.mean:.2f} s a reply"
         if stage == "deploy_profiler":

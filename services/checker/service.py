@@ -8,11 +8,7 @@ from functools import partial
 from pydantic import ValidationError
 
 from modelyard.inference.models import ChatModels, open_chat_models
-from modelyard.schemas.events import (
-    ModelProfiled,
-    StageFailed,
-    SubmissionDeployed,
-)
+from modelyard.schemas.events import ModelProfiled, StageFailed, SubmissionDeployed
 from modelyard.schemas.profile import CHAIVERSE_SLO_SECONDS, LatencyLevel
 from modelyard.services.checker.profile import describe_level, run_sweep
 from modelyard.services.checker.stress import stress_check

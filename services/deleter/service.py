@@ -3,9 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from modelyard.schemas.events import (
-    SubmissionAudit,
-)
+from modelyard.schemas.events import SubmissionAudit
 from modelyard.services.deleter.leftovers import AdoptedLeftovers
 from modelyard.services.deleter.removal import Remover, each_for_itself
 from modelyard.services.deleter.sweep import OrphanSweep

@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from modelyard.errors import BusyError
+from modelyard.schemas.events import ProfilerReady, ServiceReady
 from modelyard.schemas.service import ServiceId
+from modelyard.schemas.stages import STAGES
 from modelyard.schemas.wanted import wanted_services
 from modelyard.serving import NoRoomError, Serving
 from modelyard.state import State
@@ -65,6 +67,7 @@ class Capacity:
         users = await self.state.services.of(service)
         if any(wanted.place == service.place for wanted in wanted_services(users)):
             return True
-        builders = ["deploy_profiler"] if service.is_profiler else ["deploy", "restore"]
+        ready = ProfilerReady if service.is_profiler else ServiceReady
+        builders = [name for name, kind in STAGES.items() if kind.ends_with == ready.subject]
         leases = [stage_lease(user.submission_id, stage) for user in users for stage in builders]
         return any([await self.state.leases.is_held(lease) for lease in leases])

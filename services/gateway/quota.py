@@ -54,7 +54,9 @@ class Quota:
 
     @classmethod
     async def open(cls, state: State, catalog: Catalog, usual: int) -> Self:
-        return cls(state, catalog, await open_table(state.link, "quotas", Holds), usual)
+        return cls(
+            state, catalog, await open_table(state.link, "quotas", Holds, edited=["holds"]), usual
+        )
 
     def limit(self, key: Key) -> int | None:
         if key.role != "developer":

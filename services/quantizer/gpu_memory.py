@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 import torch
 
-from modelyard.errors import TemporaryError
+from modelyard.errors import BusyError, ModelyardError, PermanentError, TemporaryError
 from modelyard.system.threads import off_loop
 
 # The allocator, a new context and cuBLAS each have their own way to say it.
@@ -42,7 +42,8 @@ def require_room(work: str, needed: int) -> None:
     if needed > free:
         raise _no_room(
             f"{work} needs about {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB of its "
-            f"{total / 1e6:,.0f} MB are free"
+            f"{total / 1e6:,.0f} MB are free",
+            BusyError if needed < total else PermanentError,
         )
 
 
@@ -65,8 +66,8 @@ def _leave(borrower: object) -> None:
         torch.accelerator.empty_host_cache()
 
 
-def _no_room(cause: str) -> TemporaryError:
-    return TemporaryError(
+def _no_room(cause: str, kind: type[ModelyardError] = TemporaryError) -> ModelyardError:
+    return kind(
         "gpu_full",
         f"The GPU has no room for the quantizer: {cause}. Free some of its memory, or work on "
         "the CPU with --device cpu or the quantize_device setting.",

@@ -12,12 +12,12 @@ from tests.waiting import eventually
 
 async def test_a_reader_misses_and_repeats_nothing_across_a_server_restart(yard, nats_server):
     async def append(number):
-        await yard.bus.events.append("submission.audit", b"%d" % number, message_id=str(number))
+        await yard.state.events.append("submission.audit", b"%d" % number, message_id=str(number))
 
     for number in range(600):
         await append(number)
     seen = []
-    async with contextlib.aclosing(yard.bus.events.read(follow=True)) as messages:
+    async with contextlib.aclosing(yard.state.events.read(follow=True)) as messages:
         async for message in messages:
             seen.append(int(message.data))
             if len(seen) == 300:
@@ -47,7 +47,7 @@ async def test_a_reader_outlives_a_connection_lost_just_as_a_message_comes(
     yard, monkeypatch, turns
 ):
     """The loss is signalled so many turns of the event loop after the message."""
-    connection, loop = yard.bus.link.nats, asyncio.get_running_loop()
+    connection, loop = yard.state.link.nats, asyncio.get_running_loop()
     process = connection._process_msg
 
     def lose(left):
@@ -64,7 +64,7 @@ async def test_a_reader_outlives_a_connection_lost_just_as_a_message_comes(
     seen = []
 
     async def read():
-        async for message in yard.bus.events.read(follow=True):
+        async for message in yard.state.events.read(follow=True):
             seen.append(message.data)  # noqa: PERF401 - the test watches it grow
 
     reader = asyncio.create_task(read())

@@ -81,7 +81,7 @@ class Faults:
 
     async def repeat_and_reorder(self, rng):
         """Send old events again, in any order, with nothing for the stream to know them by."""
-        bus = self._stack.bus
+        bus = self._stack.state
         last = await bus.events.last_sequence()
         recent = [message async for message in bus.events.read(after=max(0, last - 60))]
         for message in rng.sample(recent, min(len(recent), 12)):

@@ -53,7 +53,7 @@ class Run:
             if self.sabotage:
                 (stack.armed / self.sabotage).touch()
             async with stack.running():
-                self._bus, self._session = stack.bus, session
+                self._bus, self._session = stack.state, session
                 self._users = Users(stack, models, session)
                 await guarded(self._act(Faults(stack, world, self._records)), self._observe())
                 if self._report.broken:

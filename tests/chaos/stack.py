@@ -91,8 +91,8 @@ class Stack:
         self.deaths = deaths  # one that was still starting has died of the signal
 
     async def nats_leader(self):
-        link = self.bus.link
-        info = await link.patiently(lambda: link.jetstream.stream_info(self.bus.events.name))
+        link = self.state.link
+        info = await link.patiently(lambda: link.jetstream.stream_info(self.state.events.name))
         return info.cluster.leader
 
     async def _supervise(self):
@@ -124,7 +124,7 @@ class Stack:
 
     async def _keep_every_revision(self, link):
         """So that the verdict sees each change of status, and not just those that it catches."""
-        self.bus = await State.open(link, self.settings)
+        self.state = await State.open(link, self.settings)
         info = await link.patiently(lambda: link.jetstream.stream_info("KV_modelyard_records"))
         config = info.config.evolve(max_msgs_per_subject=1_000_000)
         await link.patiently(lambda: link.jetstream.update_stream(config))

@@ -24,7 +24,7 @@ class Users:
     def __init__(self, stack, models, session):
         self.submitted, self.open = [], []
         self.votes_sent, self.votes_accepted = set(), set()
-        self._stack, self._bus, self._models, self._session = stack, stack.bus, models, session
+        self._stack, self._bus, self._models, self._session = stack, stack.state, models, session
         self._last_model = models[0]
 
     async def submit(self, how, rng):

@@ -36,8 +36,8 @@ async def test_a_bad_file_is_a_wrong_call(tmp_path):
 
 async def test_the_exported_votes_give_the_live_leaderboard(yard, nats_server, tmp_path):
     for model in ("a", "b", "unrated"):
-        await yard.bus.records.create(pending(model))
-    votes = await Votes.open(yard.bus.link)
+        await yard.state.records.create(pending(model))
+    votes = await Votes.open(yard.state.link)
     for winner in ("model_b", "model_b", "tie"):
         await votes.count(vote("a", "b", winner, voter="=cmd"))
     await yard.start("manager")

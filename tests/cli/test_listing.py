@@ -19,7 +19,7 @@ async def listing(yard):
     for number, name in reversed(list(enumerate(NAMES))):
         record = after(pending(name), failure("quantize")) if number % 2 else pending(name)
         time = record.timestamp + timedelta(hours=number)
-        await yard.bus.records.create(record.model_copy(update={"timestamp": time}))
+        await yard.state.records.create(record.model_copy(update={"timestamp": time}))
     environment = {"MODELYARD_NATS_URL": yard.settings.nats_url.get_secret_value()}
 
     async def run(*flags, status=0):

@@ -53,10 +53,10 @@ async def refusal(call):
 async def test_submissions_are_stored_read_and_listed_as_they_were_given(site, client, monkeypatch):
     monkeypatch.setattr(over_http, "_PAGE", 2)
     first = await client.submit("org/a@v2", generation_params={"top_k": 7}, hf_auth_token="hf_x")
-    stored = await site.yard.bus.records.get("org-a_v1")
+    stored = await site.yard.state.records.get("org-a_v1")
     assert first.as_json() == (await client.status("org-a_v1")).as_json() == stored.as_json()
     assert stored.submission.generation_params.model_fields_set == {"top_k"}
-    assert (await site.yard.bus.source_tokens.get(stored.ledger.admission_key)).token == "hf_x"
+    assert (await site.yard.state.source_tokens.get(stored.ledger.admission_key)).token == "hf_x"
 
     again = await client.resubmit("org-a_v1", generation_params={"top_p": 0.5})
     assert again.submission.source == ("org/a", "v2")
@@ -90,14 +90,14 @@ async def test_a_model_is_chatted_with_pinned_deactivated_retried_and_torn_down(
     resting = "m is inactive. Redeploy it first."
     assert await refusal(client.chat("m", "Hi")) == ("not_deployed", resting)
     assert (await client.redeploy("m")).generation == 2
-    await site.yard.bus.records.commit("m", records.failure("quantize", generation=2))
+    await site.yard.state.records.commit("m", records.failure("quantize", generation=2))
     assert (await client.retry("m")).generation == 3
     await site.yard.start("deleter")
     assert (await client.teardown("m", wait=True)).status == "torndown"
 
 
 async def test_records_lines_progress_and_events_are_followed(site, client):
-    bus = site.yard.bus
+    bus = site.yard.state
     await client.submit("org/other")
     await client.submit("org/a", submission_id="a")
     async with (
@@ -124,7 +124,7 @@ async def test_records_lines_progress_and_events_are_followed(site, client):
 
 async def test_the_leaderboard_votes_and_keys_are_the_same(site, settings):
     await site.deploy("a")
-    await site.yard.bus.records.create(with_ledger(records.pending("b"), outbox=()))
+    await site.yard.state.records.create(with_ledger(records.pending("b"), outbox=()))
     await site.yard.start("manager")
     vote = {"battle_id": "one", "model_a": "a", "model_b": "b", "winner": "model_b"}
     await site.yard.publish("battle.voted", vote)
@@ -151,7 +151,7 @@ async def test_the_leaderboard_votes_and_keys_are_the_same(site, settings):
 
 
 async def test_following_outlasts_a_cut_and_a_restart_with_no_line_lost_or_repeated(site):
-    bus, port = site.yard.bus, int(site.url.rpartition(":")[2])
+    bus, port = site.yard.state, int(site.url.rpartition(":")[2])
     await site.alice.post("/models/submit", {"model_repo": "org/a", "submission_id": "a"})
 
     async def write(number):

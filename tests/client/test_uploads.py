@@ -45,12 +45,12 @@ async def alice(site):
 
 
 async def stored(yard):
-    async with open_store(yard.settings, yard.bus.installation) as store:
+    async with open_store(yard.settings, yard.state.installation) as store:
         return {key for key in await store.keys() if key.startswith("upload-")}
 
 
 async def files_of(yard, record):
-    return (await yard.bus.uploads.get(record.submission.upload_id)).files
+    return (await yard.state.uploads.get(record.submission.upload_id)).files
 
 
 def offer(data=b"weights", name="model.safetensors"):
@@ -74,7 +74,7 @@ async def test_an_upload_gives_the_folders_artifact_and_goes_with_its_last_user(
             Yard(nats_server.url, tmp_path / "home", allow_folders=False, **where) as yard,
             Site(yard) as site,
             Client(url=site.url, key=site.alice.key) as alice,
-            open_store(yard.settings, yard.bus.installation) as artifacts,
+            open_store(yard.settings, yard.state.installation) as artifacts,
         ):
             await site.start_intake()
             first = await alice.submit(model, scheme="w8a8")

@@ -37,10 +37,10 @@ class Cluster:
     def serving(self, service, installation=None, **overrides):
         """The back end itself, with the rights of `service`."""
         settings = self.settings(service, **overrides)
-        return open_serving(settings, installation or self.yard.bus.installation)
+        return open_serving(settings, installation or self.yard.state.installation)
 
     def store(self, installation=None):
-        return open_store(self.yard.settings, installation or self.yard.bus.installation)
+        return open_store(self.yard.settings, installation or self.yard.state.installation)
 
     async def start(self, *services, **overrides):
         for service in services:
@@ -50,7 +50,7 @@ class Cluster:
 
     async def quantized(self, submission_id):
         """Do the quantizer's part, with an artifact of one small file."""
-        bus = self.yard.bus
+        bus = self.yard.state
         await bus.records.create(records.pending(submission_id))
         await bus.records.commit(submission_id, ArtifactClaimed(generation=1, digest="abc"))
         key = await bus.artifacts.join("abc", submission_id, 1)
@@ -64,7 +64,7 @@ class Cluster:
         await self.quantized(submission_id)
         await self.yard.until(submission_id, lambda record: record.stage == "check")
         checked = records.checked().model_copy(update=fields)
-        return await self.yard.bus.records.commit(submission_id, checked)
+        return await self.yard.state.records.commit(submission_id, checked)
 
     async def tear_down(self, submission_id):
         await self.yard.publish("submission.teardown", {"submission_id": submission_id})

@@ -4,6 +4,7 @@ import asyncio
 import http.server
 import ssl
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -85,7 +86,7 @@ async def test_every_override_passes_strict_validation_and_gpu_counts_reach_the_
 
 
 async def test_applying_twice_changes_nothing_and_an_earlier_generation_touches_nothing(cluster):
-    later = ServiceSpec.of(records.deployed(ID).model_copy(update={"generation": 2}))
+    later = replace(SPEC, id=replace(SPEC.id, generation=2))
     async with cluster.serving("deployer") as deploying, cluster.serving("deleter") as deleting:
         for spec in (later, later, SPEC):
             await deploying.apply(spec)
@@ -145,7 +146,7 @@ async def test_the_checks_name_a_missing_right_and_each_service_has_just_its_own
 )
 async def test_the_deadline_carries_the_true_cause(starting, status, code, words):
     async with starting.serving("deployer") as serving:
-        await serving.apply(ServiceSpec.of(await starting.yard.bus.records.get(ID)))
+        await serving.apply(ServiceSpec.of(await starting.yard.state.records.get(ID)))
     await eventually(starting.pods)
     change = starting.standin.set_container if "waiting" in status else starting.standin.set_pod
     change(NAME, status)
@@ -180,7 +181,7 @@ async def test_a_pod_that_crashes_twice_fails_with_its_own_words(
         return any(words in line for line in await starting.yard.log(ID))
 
     await eventually(warned)
-    assert (await starting.yard.bus.records.get(ID)).status == "pending"
+    assert (await starting.yard.state.records.get(ID)).status == "pending"
     starting.standin.set_container(NAME, looping, container, lastState=ended, restartCount=1)
     starting.standin.set_status(NAME, ready=False, transition="BlockedByFailedLoad", failure="x")
     error = await the_failure(starting)

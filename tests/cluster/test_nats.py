@@ -129,9 +129,9 @@ async def test_a_creds_file_lets_in_however_it_was_saved(serve, tmp_path):
 async def test_a_service_says_once_that_it_waits_for_nats(yard, nats_server, monkeypatch):
     monkeypatch.setattr("modelyard.bus.link._SILENCE_SECONDS", 0.2)
     nats_server.kill()
-    await eventually(lambda: not yard.bus.link.nats.is_connected)
+    await eventually(lambda: not yard.state.link.nats.is_connected)
     with structlog.testing.capture_logs() as lines:
-        reads = asyncio.gather(*(yard.bus.records.get(name) for name in "abc"))
+        reads = asyncio.gather(*(yard.state.records.get(name) for name in "abc"))
         await eventually(lambda: lines)
         nats_server.start()
         assert await reads == [None] * 3

@@ -10,6 +10,7 @@ import yaml
 
 from modelyard import Settings
 from modelyard.services import NAMES
+from modelyard.serving.kubernetes.kserve import RIGHTS
 from modelyard.worker.checks import NEEDS
 from tests.cluster.chart import DEPLOY, pod_of, render
 from tests.cluster.pods import slim_environment
@@ -47,10 +48,10 @@ def test_a_service_gets_only_the_credentials_and_rights_that_it_needs(chart):
         assert ("MODELYARD_ADMIN_KEY" in variables) == (service == "gateway")
         pod = pod_of(chart, service)
         has_token = pod["automountServiceAccountToken"] or "serviceAccountToken" in str(pod)
-        assert has_token == bool(needs.rights)
+        assert has_token == bool(needs.serving)
         rules = chart.get(("Role", f"modelyard-{service}"), {}).get("rules", [])
         rights = {f"{v} {r}" for rule in rules for v in rule["verbs"] for r in rule["resources"]}
-        assert rights == set(needs.rights)
+        assert rights == set(RIGHTS.get(needs.serving, ()))
 
 
 def test_values_of_every_kind_arrive_as_settings(monkeypatch):

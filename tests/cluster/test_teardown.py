@@ -27,7 +27,7 @@ async def the_one_alert(cluster):
     yard = cluster.yard
     await eventually(lambda: yard.events("teardown.blocked"))
     for _ in range(3):
-        spent = (await yard.bus.records.get(ID)).run_of("teardown").seconds
+        spent = (await yard.state.records.get(ID)).run_of("teardown").seconds
         record = await yard.until(ID, lambda r, spent=spent: r.run_of("teardown").seconds != spent)
     assert (record.status, record.stage) == ("deployed", "teardown")
     (alert,) = await yard.events("teardown.blocked")
@@ -133,11 +133,11 @@ async def test_a_teardown_waits_for_an_apply_that_is_still_on_its_way(cluster, m
     await cluster.tear_down(ID)
     await cluster.yard.until(ID, lambda record: record.is_being_torn_down)
     lease = f"stage.{ID}.deploy"
-    renewals = cluster.yard.bus.leases._table.entries(lease, follow=True)
+    renewals = cluster.yard.state.leases._table.entries(lease, follow=True)
     for _ in range(3):  # long after the deployer has seen the teardown, it still holds on
         await anext(renewals)
     await renewals.aclose()
-    assert (await cluster.yard.bus.records.get(ID)).status == "pending"
+    assert (await cluster.yard.state.records.get(ID)).status == "pending"
     arrive.set()
     await cluster.until_torn_down(ID)
     assert order[:2] == ["patch", "delete"]
@@ -158,7 +158,7 @@ async def test_a_service_that_died_is_out_of_use_until_its_pod_is_back(live):
     live.standin.set_container(NAME, ending, restartCount=7)
     live.standin.set_status(NAME, ready=False, transition="BlockedByFailedLoad", failure="Xid 79")
     await eventually(lambda: logged(live, "Xid 79"))
-    assert not (await live.yard.bus.records.get(ID)).is_serving
+    assert not (await live.yard.state.records.get(ID)).is_serving
     live.standin.set_status(NAME, ready=True)
     await live.yard.until(ID, lambda record: record.is_serving)
 
@@ -169,7 +169,7 @@ async def logged(cluster, words):
 
 async def test_a_stale_profiling_replica_is_cleared_before_the_new_one_counts(live):
     name = f"{NAME}-profiler"
-    stale = ServiceSpec.of(await live.yard.bus.records.get(ID), profiler=True)
+    stale = ServiceSpec.of(await live.yard.state.records.get(ID), profiler=True)
     await live.start("manager")
     async with live.serving("deployer") as serving:
         await serving.apply(stale)
@@ -187,7 +187,7 @@ async def test_a_stale_profiling_replica_is_cleared_before_the_new_one_counts(li
 
 
 async def test_the_sweep_removes_our_orphans_after_their_grace_and_nothing_foreign(live):
-    settings, ours = live.yard.settings, live.yard.bus.installation
+    settings, ours = live.yard.settings, live.yard.state.installation
     plain, copy = (render(spec_of("orphan_v1"), settings, ours) for _ in range(2))
     plain["metadata"] = {"name": "handmade", "namespace": live.namespace}
     copy["metadata"]["name"] = "copy-of-ours"
@@ -218,7 +218,7 @@ async def test_the_sweep_removes_our_orphans_after_their_grace_and_nothing_forei
 
 async def test_an_orphaned_service_goes_even_while_the_store_refuses(cluster, monkeypatch):
     settings = cluster.yard.settings
-    cluster.plane.apply(render(spec_of("orphan_v1"), settings, cluster.yard.bus.installation))
+    cluster.plane.apply(render(spec_of("orphan_v1"), settings, cluster.yard.state.installation))
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "no-longer-the-password")
     await cluster.start("deleter", orphan_grace_seconds=0)
     await eventually(lambda: not cluster.services())
@@ -240,7 +240,7 @@ async def test_a_foreign_service_with_our_name_is_neither_overwritten_nor_delete
 
 
 async def test_what_a_lost_bus_left_is_listed_and_removed_once_adopted(cluster):
-    bus, settings = cluster.yard.bus, cluster.settings("deleter")
+    bus, settings = cluster.yard.state, cluster.settings("deleter")
     cluster.plane.apply(render(spec_of(ID), settings, OTHER_INSTALLATION))
     async with cluster.store(OTHER_INSTALLATION) as store:
         await store.write("old-0", "weights", b"x")

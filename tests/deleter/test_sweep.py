@@ -15,12 +15,12 @@ from tests.records import ARTIFACT, FACTS, after, deployed
 
 @pytest.fixture
 async def remover(yard):
-    installation = yard.bus.installation
+    installation = yard.state.installation
     async with (
         open_serving(yard.settings, installation) as serving,
         open_store(yard.settings, installation) as store,
     ):
-        yield Remover(serving, store, yard.bus.artifacts, yard.bus.services)
+        yield Remover(serving, store, yard.state.artifacts, yard.state.services)
 
 
 async def start(serving, name, generation=1):
@@ -32,15 +32,15 @@ async def names(serving):
 
 
 async def test_only_this_installations_unwanted_services_are_swept(yard, remover):
-    await yard.bus.records.create(deployed("wanted"))
-    await yard.bus.records.create(after(deployed("inactive"), SubmissionDeactivate(sequence=2)))
+    await yard.state.records.create(deployed("wanted"))
+    await yard.state.records.create(after(deployed("inactive"), SubmissionDeactivate(sequence=2)))
     async with open_serving(yard.settings, "another") as foreign:
         await start(foreign, "foreign")
         for name in ("wanted", "inactive", "unknown"):
             await start(remover.serving, name)
-        await OrphanSweep(yard.bus, remover, grace_seconds=3600).run()
+        await OrphanSweep(yard.state, remover, grace_seconds=3600).run()
         assert await names(remover.serving) == ["unknown", "wanted"]
-        await OrphanSweep(yard.bus, remover, grace_seconds=0).run()
+        await OrphanSweep(yard.state, remover, grace_seconds=0).run()
         assert await names(remover.serving) == ["wanted"]
         assert await names(foreign) == ["foreign"]
 
@@ -64,17 +64,17 @@ async def test_a_late_deployer_or_deleter_cannot_touch_a_later_generation(remove
 
 
 async def test_artifacts_that_nobody_uses_are_swept(yard, remover):
-    artifacts, store = yard.bus.artifacts, remover.store
+    artifacts, store = yard.state.artifacts, remover.store
     gone = after(deployed("gone"), SubmissionTeardown(sequence=2), SubmissionTorndown(generation=1))
-    await yard.bus.records.create(gone)
-    await yard.bus.records.create(deployed("here"))
+    await yard.state.records.create(gone)
+    await yard.state.records.create(deployed("here"))
     used = await artifacts.join("used", "here", 1)
     joined_late = await artifacts.join("late", "gone", 1)
     written_late = await artifacts.join("retired", "gone", 1)
     await artifacts.leave("retired", "gone", 1)
     for key in (used, joined_late, written_late, "stray"):
         await store.write(key, "config.json", b"{}")
-    await OrphanSweep(yard.bus, remover, grace_seconds=3600).run()
+    await OrphanSweep(yard.state, remover, grace_seconds=3600).run()
     assert await store.keys() == {used, "stray"}
-    await OrphanSweep(yard.bus, remover, grace_seconds=0).run()
+    await OrphanSweep(yard.state, remover, grace_seconds=0).run()
     assert await store.keys() == {used}

@@ -13,8 +13,8 @@ async def deployer(yard, **settings):
 async def submit(yard, *names, **quantized):
     """Returns once each has a service, waits for one, or has failed."""
     for name in names:
-        await yard.bus.records.create(records.pending(name))
-        await yard.bus.records.commit(name, records.quantized(**quantized))
+        await yard.state.records.create(records.pending(name))
+        await yard.state.records.commit(name, records.quantized(**quantized))
         await yard.until(name, lambda r: r.ledger.saved or r.endpoint or r.run_of("deploy").code)
 
 
@@ -25,11 +25,11 @@ async def ready(yard, name):
 async def pass_the_check(yard, name):
     await ready(yard, name)
     checked = records.checked().model_copy(update={"evaluations": ("profile",)})
-    await yard.bus.records.commit(name, checked)
+    await yard.state.records.commit(name, checked)
 
 
 async def running(yard):
-    async with open_serving(yard.settings, yard.bus.installation) as serving:
+    async with open_serving(yard.settings, yard.state.installation) as serving:
         found = await serving.services()
     return sorted(each.id.submission_id + "*" * each.id.is_profiler for each in found)
 

@@ -20,7 +20,7 @@ async def test_beyond_the_cap_submissions_wait_in_order_say_so_and_hold_up_no_wo
     await yard.start("deleter")
     await submit(yard, "a", "b", "c")
     assert await running(yard) == ["a"]
-    assert "number 2 in the queue" in (await yard.bus.records.get("c")).run_of("deploy").note
+    assert "number 2 in the queue" in (await yard.state.records.get("c")).run_of("deploy").note
 
     await yard.client.teardown("a")
     assert (await ready(yard, "b")).run_of("deploy").attempts == 1
@@ -34,9 +34,9 @@ async def test_a_slot_is_free_only_once_its_service_is_gone(yard):
     await submit(yard, "a", "b")
     await ready(yard, "a")
     await yard.publish("submission.teardown", {"submission_id": "a"})
-    await yard.bus.records.commit("a", records.failure("check"))
+    await yard.state.records.commit("a", records.failure("check"))
     for _ in range(3):
-        spent = (await yard.bus.records.get("b")).run_of("deploy").seconds
+        spent = (await yard.state.records.get("b")).run_of("deploy").seconds
         await yard.until("b", lambda record, spent=spent: record.run_of("deploy").seconds != spent)
     assert await running(yard) == ["a"]
     await yard.start("deleter")
@@ -53,7 +53,7 @@ async def test_a_submission_that_gives_up_its_place_holds_up_nobody(yard):
 
 
 async def test_racing_deployers_never_pass_the_cap(yard):
-    slots = await Slots.open(yard.bus.link, yard.settings.model_copy(update={"max_services": 3}))
+    slots = await Slots.open(yard.state.link, yard.settings.model_copy(update={"max_services": 3}))
     claims = [ServiceId(submission_id=f"m{number}", generation=1) for number in range(12)]
     answers = await asyncio.gather(*map(slots.ask, claims))
     assert sum(answer.holds(claim) for answer, claim in zip(answers, claims, strict=True)) == 3
@@ -84,7 +84,7 @@ async def test_profiling_replicas_count_and_are_not_starved_by_live_models(yard)
     assert await running(yard) == ["a", "a*", "b"]
 
     profiled = ModelProfiled(generation=1, profile=Profile(latencies=[]))
-    await yard.bus.records.commit("a", profiled)
+    await yard.state.records.commit("a", profiled)
     await yard.until("b", lambda record: record.profiler_endpoint)
     assert await running(yard) == ["a", "b", "b*"]
 
@@ -114,20 +114,20 @@ async def test_a_deployer_killed_with_a_slot_in_hand_leaks_none(yard, nats_serve
     await submit(yard, "b")
     await yard.client.teardown("a")
     await ready(yard, "b")
-    allocation = await (await Slots.open(yard.bus.link, yard.settings)).allocation()
+    allocation = await (await Slots.open(yard.state.link, yard.settings)).allocation()
     assert ([claim.submission_id for claim in allocation.held], allocation.waiting) == (["b"], ())
 
 
 async def test_restarting_the_deployer_does_not_restart_the_deadline(yard, loading, monkeypatch):
     monkeypatch.setattr("modelyard.services.deployer.starting._LAST_LOOK_SECONDS", 0.01)
     loading.touch()
-    await yard.bus.records.create(records.pending("a"))
-    await yard.bus.records.commit("a", records.quantized())
+    await yard.state.records.create(records.pending("a"))
+    await yard.state.records.commit("a", records.quantized())
     for _ in range(30):  # each works for a fifth of the deadline
         replica = await deployer(yard, deploy_timeout_seconds=1.5, stop_grace_seconds=0.3)
         await yard.until("a", lambda record: record.error or record.run_of("deploy").running_since)
         await replica.stop()
-        if error := (await yard.bus.records.get("a")).error:
+        if error := (await yard.state.records.get("a")).error:
             break
     assert error.code == "deploy_timeout"
 

@@ -1,13 +1,15 @@
 """Which device a service gets, and when. The GPUs' figures are faked."""
 
 import asyncio
+import os
+import signal
 from types import SimpleNamespace
 
 import pytest
 
 from tests.deployer.deploying import deployer, inside, pass_the_check, ready, running, said, submit
 from tests.records import NEMO
-from tests.waiting import eventually
+from tests.waiting import eventually, is_gone
 
 
 async def test_the_record_and_the_log_say_which_engine_and_device_serve(yard, gpus):
@@ -45,7 +47,7 @@ async def test_a_model_waits_for_memory_that_another_program_holds(yard, gpus):
     gpus.have(10)
     await deployer(yard, max_attempts=1)
     await submit(yard, "a", **NEMO)
-    run = (await yard.bus.records.get("a")).run_of("deploy")
+    run = (await yard.state.records.get("a")).run_of("deploy")
     assert (run.code, await running(yard)) == ("no_memory", [])
     assert "needs 16.3 GB" in run.note
     assert "cuda:0 has 9 GB of its 80.0 GB left. Other programs" in run.note
@@ -74,6 +76,26 @@ async def test_services_that_start_at_once_are_never_given_the_same_memory(yard,
         await ready(yard, name)
 
 
+async def test_a_newcomer_does_not_take_the_memory_of_a_service_that_is_to_be_restored(yard, gpus):
+    gpus.have(24, total_gb=24)
+    await deployer(yard)
+    await submit(yard, "a", **NEMO)
+    pid = inside((await ready(yard, "a")).endpoint)["pid"]
+    os.kill(pid, signal.SIGKILL)
+    await eventually(lambda: is_gone(pid))
+    await submit(yard, "b", **NEMO)
+    await yard.start("manager")
+    await yard.until("a", lambda record: record.run_of("restore") and record.endpoint)
+    assert (await yard.state.records.get("b")).run_of("deploy").code == "no_memory"
+
+
+async def test_memory_that_is_taken_during_a_start_is_tried_for_again(yard):
+    await deployer(yard, vllm_arguments=("--die-saying", "ValueError: Free memory on device"))
+    await submit(yard, "a")
+    record = await yard.until("a", lambda record: record.error)
+    assert record.run_of("deploy").attempts == yard.settings.max_attempts
+
+
 async def test_a_profiling_replica_gets_just_what_the_live_service_has(yard, gpus):
     gpus.have(80, 60)
     await deployer(yard)
@@ -89,7 +111,7 @@ async def test_a_profiling_replica_gets_just_what_the_live_service_has(yard, gpu
 async def test_with_no_memory_for_a_replica_the_live_service_is_profiled(
     yard, gpus, monkeypatch, short_of
 ):
-    gpus.have(40, total_gb=40 if short_of == "gpu" else 80)
+    gpus.have(44, total_gb=44 if short_of == "gpu" else 80)  # two fit, but not the judge too
     if short_of == "host":
         monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
     await deployer(yard)
@@ -104,5 +126,5 @@ async def test_a_gpu_that_cannot_be_read_blocks_the_deploy(yard, gpus):
     gpus.prints("Failed to initialize NVML: Driver/library version mismatch", status=18)
     await deployer(yard)
     await submit(yard, "a")
-    assert "version mismatch" in (await yard.bus.records.get("a")).run_of("deploy").blocked_by
+    assert "version mismatch" in (await yard.state.records.get("a")).run_of("deploy").blocked_by
     assert await running(yard) == []

@@ -47,6 +47,18 @@ async def test_an_engine_process_that_outlives_its_api_process_is_ended(yard, th
     assert is_gone(seen["engine"])
 
 
+async def test_a_service_of_a_later_release_stops_no_other_and_is_left_alone(yard):
+    later = yard.settings.home / "services" / yard.state.installation / "later" / "service.json"
+    later.parent.mkdir(parents=True)
+    later.write_text('{"format_version": 2}')
+    await deployer(yard)
+    await yard.start("deleter", orphan_grace_seconds=0)
+    await submit(yard, "a")
+    await ready(yard, "a")
+    await yard.client.teardown("a", wait=True)
+    assert later.exists()
+
+
 async def test_a_profile_of_the_live_service_follows_it_when_it_is_restored(yard):
     await deployer(yard, max_services=1)
     await yard.start("manager")

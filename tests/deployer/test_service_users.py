@@ -37,25 +37,25 @@ async def test_a_service_keeps_its_slot_and_its_process_until_its_last_user_has_
     await deployer(yard, max_services=1)
     await yard.start("deleter", sweep_seconds=0.05, orphan_grace_seconds=0)
     await submit(yard, "a")
-    await yard.bus.records.create(guest("b", (await ready(yard, "a")).endpoint))
-    await yard.bus.services.join(SERVICE, "b")
+    await yard.state.records.create(guest("b", (await ready(yard, "a")).endpoint))
+    await yard.state.services.join(SERVICE, "b")
 
     await yard.client.teardown("a", wait=True)
     await submit(yard, "c")
-    assert (await running(yard), await yard.bus.services.wanting(SERVICE)) == (["a"], ["b"])
+    assert (await running(yard), await yard.state.services.wanting(SERVICE)) == (["a"], ["b"])
     assert not await said(yard, "a", "The inference service is gone.")
 
     await yard.client.teardown("b", wait=True)
     await ready(yard, "c")
     assert await running(yard) == ["c"]
-    assert await yard.bus.services.table.get(SERVICE.place) is None
+    assert await yard.state.services.table.get(SERVICE.place) is None
 
 
 async def test_a_running_service_with_no_stored_users_is_taken_over(yard):
     await deployer(yard)
     await submit(yard, "a")
     await ready(yard, "a")
-    await yard.bus.services.forget(SERVICE)
+    await yard.state.services.forget(SERVICE)
     await yard.start("deleter", orphan_grace_seconds=0)
-    usage = await eventually(lambda: yard.bus.services.table.get(SERVICE.place))
+    usage = await eventually(lambda: yard.state.services.table.get(SERVICE.place))
     assert (usage.id, usage.users, await running(yard)) == (SERVICE, ("a",), ["a"])

@@ -60,7 +60,7 @@ async def test_silent_services_and_blocked_submissions_are_named(yard):
     blocked = StagePaused(
         generation=1, stage="quantize", state="waiting", note="Fix it.", blocked=True
     )
-    await yard.bus.records.create(after(pending("a"), blocked))
+    await yard.state.records.create(after(pending("a"), blocked))
     await yard.start("deleter")
     await yard.drained()
     found = await troubles(yard.settings)
@@ -89,8 +89,8 @@ async def test_leftovers_are_listed_and_stay_until_they_are_adopted(yard, home):
 
 
 async def test_the_dry_run_prints_the_manifest_of_a_quantized_submission(yard, home):
-    await yard.bus.records.create(deployed("org-m_v1"))
-    await yard.bus.records.create(pending("early"))
+    await yard.state.records.create(deployed("org-m_v1"))
+    await yard.state.records.create(pending("early"))
     printed = await home.run("-s", "vllm_image=mine:1", "manifest", "org-m_v1")
     manifest = yaml.safe_load(printed.stdout)
     assert manifest["metadata"]["name"] == "org-m-v1"

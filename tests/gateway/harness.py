@@ -111,7 +111,7 @@ class Site:
 
     async def __aenter__(self):
         self._session = await self._resources.enter_async_context(aiohttp.ClientSession())
-        self.keys = await Keys.open(self.yard.bus.link)
+        self.keys = await Keys.open(self.yard.state.link)
         self.url, self.replica = await self.start_gateway()
         self.admin, self.nobody = self.caller(ADMIN), self.caller(None)
         self.alice, self.bob = await self.new_key("alice"), await self.new_key("bob")
@@ -142,10 +142,10 @@ class Site:
         """A deployed model. Returns the stand-in that answers for it."""
         server = VllmStandin(reply=reply, name=submission_id)
         await self._resources.enter_async_context(server)
-        async with open_store(self.yard.settings, self.yard.bus.installation) as store:
+        async with open_store(self.yard.settings, self.yard.state.installation) as store:
             for name, data in tokenizer_files().items():
                 await store.write(records.ARTIFACT.key, name, data)
-        await self.yard.bus.records.create(
+        await self.yard.state.records.create(
             deployed_record(submission_id, server.endpoint, developer_uid=developer_uid, **fields)
         )
         await self.admin.get("/me")  # which has the gateway catch up

@@ -52,7 +52,7 @@ BODIES = {
 
 
 async def real_routes(yard):
-    async with open_gateway(yard.settings, yard.bus) as gateway:
+    async with open_gateway(yard.settings, yard.state) as gateway:
         router = application(gateway, ROUTES).router
         return [f"{route.method} {route.resource.canonical}" for route in router.routes()]
 
@@ -81,7 +81,7 @@ async def walk(site):
                     assert response.ok or (await response.json())["error"]
                 else:
                     assert response.ok
-        record = await site.yard.bus.records.get("hers")
+        record = await site.yard.state.records.get("hers")
         assert (record.is_serving, record.is_settled) == (True, True)
         assert await site.yard.events("battle.voted") == []
         return statuses

@@ -47,7 +47,7 @@ async def test_a_battle_is_blind_and_shuffled_until_its_vote_says_who_was_who(si
     assert (event["voter"], event["ranking_group"]) == ("vera", "single")
     assert all(event[key] == verdict[key] for key in ("battle_id", "model_a", "model_b", "winner"))
     for name in REPLIES:
-        await eventually(lambda name=name: site.yard.bus.activity.last_request(name))
+        await eventually(lambda name=name: site.yard.state.activity.last_request(name))
 
 
 async def test_a_battle_needs_two_models_of_one_group(site):
@@ -87,7 +87,7 @@ async def test_a_vote_whose_gateway_died_before_publishing_it_is_published_by_th
 
     battle, _ = await begin(site.vera)
     await site.replica.stop()
-    battles = await Battles.open(site.yard.bus.link, Dying())
+    battles = await Battles.open(site.yard.state.link, Dying())
     with pytest.raises(SystemError):
         await battles.vote(battle["battle_id"], "vera", "tie")
     assert await site.yard.subjects() == []
@@ -131,7 +131,7 @@ async def test_a_vote_reaches_the_leaderboard_through_the_manager(site, pair):
 async def test_the_leaderboard_is_current_and_can_be_narrowed(site, pair):
     assert list(await site.vera.get("/leaderboard")) == ["alpha", "beta"]
     rating = Rating(celo_rating=1100, celo_interval=(1000, 1200), num_battles=4, num_wins=3)
-    await site.yard.bus.records.commit("beta", Rated(rating=rating))
+    await site.yard.state.records.commit("beta", Rated(rating=rating))
     board = await site.vera.get("/leaderboard")
     assert (list(board), board["beta"]["celo_interval"]) == (["beta", "alpha"], [1000, 1200])
     schemas = (await site.nobody.get("/openapi.json"))["components"]["schemas"]
@@ -150,7 +150,7 @@ async def test_the_leaderboard_is_current_and_can_be_narrowed(site, pair):
 
 async def test_the_leaderboard_shows_no_path_of_the_server(site):
     record = deployed("local", model_repo="/srv/secret/checkpoint-500", reward_repo="/srv/reward")
-    await site.yard.bus.records.create(record)
+    await site.yard.state.records.create(record)
     row = (await site.vera.get("/leaderboard"))["local"]
     assert (row["model_repo"], row["reward_repo"]) == ("./checkpoint-500", "./reward")
 
@@ -172,7 +172,7 @@ async def test_a_thumb_counts_once_and_only_the_owner_reads_its_conversation(sit
 
 async def test_an_admin_exports_the_votes(site):
     sides = {"model_a": "alpha", "model_b": "beta", "winner": "tie", "ranking_group": "single"}
-    votes = await Votes.open(site.yard.bus.link)
+    votes = await Votes.open(site.yard.state.link)
     await votes.count(Vote(battle_id="b1", voter="=cmd", time=now(), **sides))
     [row] = csv.DictReader((await site.admin.send("GET", "/votes?format=csv")).text.splitlines())
     assert (row["winner"], row["voter"]) == ("tie", "'=cmd")

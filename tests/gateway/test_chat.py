@@ -33,7 +33,7 @@ async def test_chat_uses_the_submissions_formatter_and_counts_as_use(site):
         "model_name": "Mia",
         "ranking_note": None,
     }
-    await eventually(lambda: site.yard.bus.activity.last_request("m"))
+    await eventually(lambda: site.yard.state.activity.last_request("m"))
 
 
 async def test_kserve_predicts_each_instance_and_fails_in_its_own_shape(site):
@@ -203,7 +203,7 @@ async def test_chats_go_on_while_the_bus_is_away(site, nats_server):
     await site.deploy("m")
     await site.alice.get("/me")
     nats_server.kill()
-    await eventually(lambda: not site.yard.bus.link.nats.is_connected)
+    await eventually(lambda: not site.yard.state.link.nats.is_connected)
     assert (await site.alice.post("/models/m/chat", HELLO))["model_output"] == "Good morning."
     assert (await site.alice.send("GET", "/models/")).refusal == (503, "bus_unreachable")
     nats_server.start()

@@ -145,7 +145,7 @@ async def test_markup_shows_as_text_on_every_page_of_a_phone(page, site):
     record = deployed_record(
         "gamma", "http://127.0.0.1:9", model_name=MARKUP, developer_uid="alice", ranking_group="z"
     )
-    bus = site.yard.bus
+    bus = site.yard.state
     await bus.records.create(record.model_copy(update=measured))
     rating = Rating(celo_rating=1050, celo_interval=(1010, 1090), num_battles=9, num_wins=5)
     await bus.records.commit("gamma", Rated(rating=rating))

@@ -150,8 +150,8 @@ async def test_a_leaderboard_is_shared_until_the_next_change(index):
 
 async def test_a_past_is_written_as_it_is_read(yard, index):
     records = (USUAL.model_copy(update={"submission_id": f"m{number}"}) for number in range(600))
-    await for_each(records, yard.bus.records.create, 50)
-    await Catalog(yard.bus, index).mirror.catch_up()
+    await for_each(records, yard.state.records.create, 50)
+    await Catalog(yard.state, index).mirror.catch_up()
     assert index.changes >= 600 > len(index._unwritten)
 
 
@@ -176,7 +176,7 @@ async def test_lists_too_long_for_memory_come_whole(site, monkeypatch):
     monkeypatch.setattr(indexing, "_CACHE_KIB", 16)
     names = [f"model-{number:03}" for number in range(600)]
     records = (USUAL.model_copy(update={"submission_id": n, "status": "inactive"}) for n in names)
-    await for_each(records, site.yard.bus.records.create, 50)
+    await for_each(records, site.yard.state.records.create, 50)
     alice = site.alice.at((await site.start_gateway())[0])
     assert await alice.get("/models/") == dict.fromkeys(names, "inactive")
     for _ in range(2):
@@ -187,8 +187,10 @@ async def test_lists_too_long_for_memory_come_whole(site, monkeypatch):
 
 
 async def test_a_search_is_plain_text_and_a_page_may_lie_past_the_end(site):
-    await site.yard.bus.records.create(deployed("a", model_name="Été 100%", developer_uid="alice"))
-    await site.yard.bus.records.create(deployed("b", developer_uid="alice"))
+    await site.yard.state.records.create(
+        deployed("a", model_name="Été 100%", developer_uid="alice")
+    )
+    await site.yard.state.records.create(deployed("b", developer_uid="alice"))
     for search, total in {"éTÉ": 1, "%": 1, "_": 0, "' OR 1 --": 0, "\0": 0}.items():
         page = await site.alice.get("/submissions", params={"search": search})
         assert page["total"] == total, search

@@ -96,7 +96,7 @@ async def test_chais_and_openais_clients_work_on_a_real_model(chai_python, hub, 
         ("org-private_v2", 0),
     ]
     record = await yard.until(seen["id"], lambda record: record.status == "torndown")
-    assert await yard.bus.source_tokens.get(record.ledger.admission_key) is None
+    assert await yard.state.source_tokens.get(record.ledger.admission_key) is None
     stored = b"".join(path.read_bytes() for path in (tmp_path / "nats").rglob("*.blk"))
     assert b"org/private" in stored
     assert TOKEN.encode() not in stored

@@ -22,7 +22,7 @@ async def test_a_developers_submission_is_theirs_and_keeps_only_what_they_set(si
     assert (record["developer_uid"], record["is_internal_developer"]) == ("alice", False)
     assert record["submission"]["generation_params"] == {"top_k": 5}
     assert [set(line) for line in record.pop("logs")] == [{"timestamp", "level", "entry"}]
-    assert record == (await site.yard.bus.records.get("org-new_v1")).as_json()
+    assert record == (await site.yard.state.records.get("org-new_v1")).as_json()
     assert await site.alice.get("/models/") == {"org-new_v1": "pending"}
     assert await site.admin.get("/models/") == {"org-new_v1": "pending"}
 
@@ -136,7 +136,7 @@ async def test_redeploying_does_not_pass_the_quota_and_a_model_that_ends_frees_i
     carol = await site.new_key("carol", live_models=1)
     for version in (1, 2, 3):
         await carol.post("/models/submit", NEW)
-        await site.yard.bus.records.commit(f"org-new_v{version}", failure("quantize"))
+        await site.yard.state.records.commit(f"org-new_v{version}", failure("quantize"))
     paths = [f"/models/org-new_v{version}/redeploy" for version in (1, 2, 3)]
     answers = await asyncio.gather(*(carol.send("POST", path) for path in paths))
     assert sorted(answer.status for answer in answers) == [200, 403, 403]
@@ -190,7 +190,7 @@ async def test_watching_gives_the_record_and_the_log_as_they_change(site, intake
         async for event in server_events(response):
             seen.add(event["data"].get("status") or event["data"]["level"])
             if seen == {"pending", "INFO"}:
-                await site.yard.bus.records.commit("org-new_v1", failure("quantize"))
+                await site.yard.state.records.commit("org-new_v1", failure("quantize"))
             if len(seen) == 4:
                 break
         await site.replica.stop()  # an open stream does not hold it up

@@ -18,7 +18,7 @@ async def arena(yard, monkeypatch):
         """These records name no real service, so a repair would take them out of battle."""
 
     monkeypatch.setattr(Repair, "restore_lost_services", leave_them)
-    return Arena(yard, await Votes.open(yard.bus.link))
+    return Arena(yard, await Votes.open(yard.state.link))
 
 
 class Arena:
@@ -29,12 +29,12 @@ class Arena:
     async def add(self, *models, **fields):
         for model in models:
             record = deployed(model, **fields) if isinstance(model, str) else model
-            await self.yard.bus.records.create(with_ledger(record, outbox=()))
+            await self.yard.state.records.create(with_ledger(record, outbox=()))
 
     async def vote(self, a, b, winner="model_a", *, times=1, **fields):
         for _ in range(times):
             cast = vote(a, b, winner, **fields).model_dump()
-            await self.yard.bus.records.publish(BattleVoted(**cast))
+            await self.yard.state.records.publish(BattleVoted(**cast))
 
     async def counted(self, a, b, wins, losses):
         """Votes from before any manager now running."""

@@ -19,7 +19,7 @@ async def test_votes_fill_the_ratings_on_the_records(yard, arena):
     a, b = await arena.with_battles("a", 4), await arena.with_battles("b", 4)
     assert (a.num_wins, a.win_ratio, b.num_wins, b.celo_rating) == (3, 0.75, 0, 1114)
     assert a.celo_interval[0] < 1114 < a.celo_rating < a.celo_interval[1]
-    assert (await yard.bus.records.get("unseen")).celo_rating is None
+    assert (await yard.state.records.get("unseen")).celo_rating is None
 
 
 async def test_a_vote_for_a_model_that_is_gone_still_counts(yard, arena):
@@ -79,9 +79,11 @@ async def test_a_wrong_rating_is_put_right_and_an_older_one_is_refused(yard, are
     await arena.counted("a", "b", 2, 2)
     await yard.start("manager")
     last_vote = (await arena.with_battles("a", 4)).rating.last_vote
-    older = await yard.bus.records.commit("a", Rated(rating=rating(7, 3, last_vote=last_vote - 1)))
+    older = await yard.state.records.commit(
+        "a", Rated(rating=rating(7, 3, last_vote=last_vote - 1))
+    )
     assert older.celo_rating == 1000
-    await yard.bus.records.commit("a", Rated(rating=rating(7, 4, last_vote=last_vote)))
+    await yard.state.records.commit("a", Rated(rating=rating(7, 4, last_vote=last_vote)))
     await yard.until("a", lambda record: record.celo_rating == 1000)
 
 
@@ -94,7 +96,7 @@ async def test_a_vote_rewrites_only_the_records_that_it_visibly_changes(yard, ar
     for battles in (201, 202):  # the second shows that the round of the first has ended
         await arena.vote("a", "b", "tie")
         await arena.with_battles("b", battles)
-    assert (await yard.bus.records.get("far")).rating.last_vote == before.last_vote
+    assert (await yard.state.records.get("far")).rating.last_vote == before.last_vote
 
 
 async def test_a_restart_goes_on_from_the_summary(yard, arena, monkeypatch):
@@ -105,7 +107,9 @@ async def test_a_restart_goes_on_from_the_summary(yard, arena, monkeypatch):
     first = await yard.start("manager")
     await eventually(arena.votes.load_summary)
     await first.stop()
-    await yard.bus.link.jetstream.purge_stream("KV_modelyard_votes")  # so they cannot be read again
+    await yard.state.link.jetstream.purge_stream(
+        "KV_modelyard_votes"
+    )  # so they cannot be read again
     await arena.vote("a", "b")
     await yard.start("manager")
     assert (await arena.with_battles("a", 11)).num_wins == 6
@@ -116,5 +120,5 @@ async def test_a_summary_larger_than_a_message_comes_back_whole_or_not_at_all(ya
     await arena.votes.save_summary(9, data)
     await arena.votes.save_summary(8, b"older")
     assert await arena.votes.load_summary() == (9, data)
-    await (await yard.bus.link.jetstream.key_value("modelyard_vote_summary")).delete("2")
+    await (await yard.state.link.jetstream.key_value("modelyard_vote_summary")).delete("2")
     assert await arena.votes.load_summary() is None

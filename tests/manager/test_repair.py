@@ -11,14 +11,14 @@ async def test_a_queued_submission_has_a_record_with_no_quantizer_running(yard):
 
 
 async def test_a_committed_event_that_nobody_published_is_sent(yard):
-    await yard.bus.records.create(after(pending("a"), quantized()))
+    await yard.state.records.create(after(pending("a"), quantized()))
     await yard.start("manager")
     await yard.until("a", lambda record: not record.ledger.outbox)
     assert await yard.subjects() == ["model.quantized"]
 
 
 async def test_a_deployed_model_with_no_service_is_sent_to_be_restored_once(yard):
-    await yard.bus.records.create(deployed("a"))
+    await yard.state.records.create(deployed("a"))
     await yard.start("manager")
     record = await yard.until("a", lambda record: record.endpoint is None)
     assert (record.status, record.is_due("restore", 1)) == ("deployed", True)
@@ -26,8 +26,8 @@ async def test_a_deployed_model_with_no_service_is_sent_to_be_restored_once(yard
 
 
 async def test_an_inactive_model_is_torn_down_after_its_grace(yard):
-    await yard.bus.records.create(after(deployed("a"), SubmissionDeactivate(sequence=2)))
-    await yard.bus.records.create(pending("b"))
+    await yard.state.records.create(after(deployed("a"), SubmissionDeactivate(sequence=2)))
+    await yard.state.records.create(pending("b"))
     await yard.start_all("manager", "deleter", teardown_grace_seconds=0)
     record = await yard.until("a", lambda record: record.status == "torndown")
     assert "after being inactive" in record.status_reason

@@ -51,7 +51,7 @@ def scored(model, value):
 async def redeploy(yard, model):
     await yard.client.redeploy(model)
     for change in (quantized(2), ready(2), checked(2)):
-        await yard.bus.records.commit(model, change)
+        await yard.state.records.commit(model, change)
 
 
 async def test_a_weaker_model_retires_with_its_numbers_and_is_torn_down_later(yard, arena):
@@ -117,7 +117,7 @@ async def test_a_verdict_whose_author_died_is_carried_out(yard, arena):
     docket = LatestDecision(
         number=1, verdict=Decision(submission_id="a", generation=1, reason="Weaker.")
     )
-    await (await open_table(yard.bus.link, "retirement", LatestDecision)).create("latest", docket)
+    await (await open_table(yard.state.link, "retirement", LatestDecision)).create("latest", docket)
     await yard.start("manager")
     assert (await arena.inactive("a")).status_reason == "Weaker."
 
@@ -127,25 +127,25 @@ async def test_a_verdict_on_a_model_pinned_since_is_dropped(yard, arena):
     docket = LatestDecision(
         number=1, verdict=Decision(submission_id="a", generation=1, reason="Weaker.")
     )
-    await (await open_table(yard.bus.link, "retirement", LatestDecision)).create("latest", docket)
+    await (await open_table(yard.state.link, "retirement", LatestDecision)).create("latest", docket)
     await yard.start("manager", lease_seconds=1, idle_lifetime_seconds=0.01)
     await arena.inactive("b")
     assert await arena.retired() == ["b"]
 
 
 async def test_idleness_leaves_out_time_with_no_manager_and_ends_with_a_request(yard):
-    table = await open_table(yard.bus.link, "idleness", IdleClock)
+    table = await open_table(yard.state.link, "idleness", IdleClock)
     serving = [deployed("a"), deployed("b")]
 
     async def later(**time):
         await table.change(
             "clock", lambda c: c.model_copy(update={"time": now() - timedelta(**time)})
         )
-        return await Idleness(table, yard.bus.activity, round_seconds=30).advance(serving)
+        return await Idleness(table, yard.state.activity, round_seconds=30).advance(serving)
 
-    await Idleness(table, yard.bus.activity, round_seconds=30).advance(serving)
+    await Idleness(table, yard.state.activity, round_seconds=30).advance(serving)
     assert (await later(seconds=30))["a"] == pytest.approx(30, abs=10)
-    await yard.bus.activity.note_request("b")
+    await yard.state.activity.note_request("b")
     idle = await later(days=9)
     assert idle["a"] == pytest.approx(90, abs=10)
     assert idle["b"] <= 0
@@ -160,7 +160,7 @@ async def test_a_model_under_the_floor_retires_and_a_redeploy_scores_it_anew(yar
     await yard.until("rude", lambda record: record.is_due("score", 2))
     await reviewed()
     assert await arena.retired() == ["rude"]
-    await yard.bus.records.commit("rude", score(0.4, generation=2))
+    await yard.state.records.commit("rude", score(0.4, generation=2))
     assert "score, 0.4 " in (await arena.inactive("rude")).status_reason
 
 
@@ -176,7 +176,7 @@ async def test_room_is_made_once_by_the_lowest_that_has_had_its_battles(yard, ar
             raise BusyError("no_capacity", "Every slot is taken.")
         return events.ServiceReady(endpoint=ENDPOINT)
 
-    await yard.bus.records.create(after(pending("waiting"), quantized()))
+    await yard.state.records.create(after(pending("waiting"), quantized()))
     route = StageRoute(events.ModelQuantized, "deploy", deploy)
     deployer = await yard.start("deployer", Service([route]))
     for _ in range(2):
@@ -185,7 +185,7 @@ async def test_room_is_made_once_by_the_lowest_that_has_had_its_battles(yard, ar
     assert reason.startswith("Retired to make room for waiting, after 15 battles (10 are a fair")
     await reviewed(10)  # the deployer is still turned away, because the service is not yet gone
     await deployer.stop()
-    await yard.bus.records.commit("low", StageFinished(stage="release", generation=1))
+    await yard.state.records.commit("low", StageFinished(stage="release", generation=1))
     await reviewed(10)  # and now it has not yet tried again
     room.append("slot")
     await yard.start("deployer", Service([route]))

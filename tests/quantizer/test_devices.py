@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from modelyard.errors import TemporaryError
+from modelyard.errors import BusyError, TemporaryError
 from modelyard.schemas.artifact import MANIFEST_NAME
 from modelyard.services.quantizer import build, devices, torch_kernel, verify, widening
 from modelyard.services.quantizer.build import build_artifact
@@ -52,7 +52,7 @@ async def test_a_gpu_too_full_to_verify_is_named_with_its_sizes_and_the_shards_a
     gpu, model, out
 ):
     gpu[0] = 2 * 10**6
-    with pytest.raises(TemporaryError, match=r"about 5 MB, and 2 MB of its 2,000 MB.*--device cpu"):
+    with pytest.raises(BusyError, match=r"about 5 MB, and 2 MB of its 2,000 MB.*--device cpu"):
         await built(model, out)
     assert not (out / MANIFEST_NAME).exists()
     written = (out / "model.safetensors").stat().st_mtime_ns
@@ -62,7 +62,7 @@ async def test_a_gpu_too_full_to_verify_is_named_with_its_sizes_and_the_shards_a
 
 async def test_a_merge_is_not_resumed_on_another_device(gpu, adapter, out):
     gpu[0] = 0
-    with pytest.raises(TemporaryError):
+    with pytest.raises(BusyError):
         await built(adapter, out)
     written = (out / "model.safetensors").stat().st_mtime_ns
     await built(adapter, out, device="cpu")

@@ -111,7 +111,7 @@ async def test_a_redeploy_finds_its_artifact_without_the_source_or_makes_it_agai
     await yard.start_all("quantizer", "deleter")
     source = shutil.copytree(tiny_llama, tmp_path / "run")
     name = (await quantize(yard, source)).submission_id
-    await yard.bus.records.commit(name, failure("deploy"))
+    await yard.state.records.commit(name, failure("deploy"))
     source.rename(tmp_path / "away")
     assert (await quantized(yard, await yard.client.redeploy(name))).artifact.reused
     await yard.client.teardown(name, wait=True)
@@ -193,7 +193,7 @@ async def test_a_token_opens_a_private_repo_once_and_is_stored_nowhere(
     record = await quantize(yard, "org/private", hf_auth_token="hf_sesame")
     assert record.artifact is not None
     await yard.drained()
-    assert await yard.bus.source_tokens.get(record.ledger.admission_key) is None
+    assert await yard.state.source_tokens.get(record.ledger.admission_key) is None
     stored = [file for file in tmp_path.rglob("*") if file.is_file()]
     assert any("jetstream" in file.parts for file in stored)
     assert not any(b"hf_sesame" in file.read_bytes() for file in stored)
@@ -209,4 +209,4 @@ async def test_a_developer_gets_neither_the_operators_token_nor_folders(
     for model in ("org/private", str(tiny_llama)):
         assert (await quantize(yard, model)).artifact is not None
         event = SubmissionCreated(model_repo=model, is_internal_developer=False)
-        assert (await quantized(yard, await yard.bus.requests.submit(event))).status == "failed"
+        assert (await quantized(yard, await yard.state.requests.submit(event))).status == "failed"

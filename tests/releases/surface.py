@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import typing
+from contextlib import chdir
 from types import SimpleNamespace
 from unittest import mock
 
@@ -113,7 +114,8 @@ def parsed_by_predictor(line):
 def settings_from(**texts):
     """Every setting, where only these have a variable."""
     variables = {f"MODELYARD_{name.upper()}": text for name, text in texts.items()}
-    with mock.patch.dict(os.environ, {"HOME": "/home/user"} | variables, clear=True):
+    variables["HOME"] = "/home/user"
+    with mock.patch.dict(os.environ, variables, clear=True), chdir("/"):  # for relative paths
         settings = Settings.load()
     ignored = texts.keys() - settings.model_fields_set
     return {name: plain(value) for name, value in settings if name not in ignored}

@@ -127,7 +127,7 @@ async def test_models_serve_and_work_goes_on_through_an_upgrade_from_0_1_0(
         await chatter.is_answered()
         await stop([chatter.task])
 
-        users = yard.bus.services.table
+        users = yard.state.services.table
         for name, pid in pids.items():
             usage = await eventually(lambda name=name: users.get(name))
             assert (usage.id, usage.users) == (ServiceId(name, 1), (name,))

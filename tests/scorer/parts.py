@@ -83,15 +83,15 @@ async def moderation_server():
 
 async def deploy(yard, endpoint, *evaluations, name=ID, best_of=1, **fields):
     """Put a model on the bus as deployed at `endpoint`, with these evaluations to come."""
-    async with open_store(yard.settings, yard.bus.installation) as store:
+    async with open_store(yard.settings, yard.state.installation) as store:
         for file, data in tokenizer_files(template=None).items():
             await store.write(ARTIFACT.key, file, data)
     params = GenerationParams(max_input_tokens=64, max_output_tokens=16, best_of=best_of)
     record = after(pending(name, **fields), quantized(generation_params=params))
-    await yard.bus.records.create(after(record, ready(endpoint=endpoint)))
+    await yard.state.records.create(after(record, ready(endpoint=endpoint)))
     event = checked(endpoint=endpoint).model_copy(update={"evaluations": evaluations})
-    return await yard.bus.records.commit(name, event)
+    return await yard.state.records.commit(name, event)
 
 
 async def retry(yard, stage):
-    await yard.bus.requests.ask(await yard.bus.records.get(ID), events.StageRetry(stage=stage))
+    await yard.state.requests.ask(await yard.state.records.get(ID), events.StageRetry(stage=stage))

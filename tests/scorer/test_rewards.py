@@ -43,7 +43,7 @@ async def test_the_real_reward_model_ranks_a_chat_while_a_score_is_running(yard)
         await deploy(yard, server.endpoint, "score", best_of=3)
         await eventually(lambda: logged(yard, "reward model is ready"), 200)
         reply = await yard.client.chat(ID, QUESTION)
-        assert (await yard.bus.records.get(ID)).run_of("score").state == "running"
+        assert (await yard.state.records.get(ID)).run_of("score").state == "running"
     assert (reply.ranked_by, reply.ranking_note) == ("reward", None)
     assert [each.text for each in reply.candidates] == [BEST, LIKELY, ""]
     assert reply.reward_input.endswith(f"You: {QUESTION}\nBot: {BEST}")
@@ -57,8 +57,8 @@ async def test_chat_falls_back_and_says_so_if_the_scorer_is_down_or_late(yard):
     async with VllmStandin(reply=SAMPLES) as server:
         await deploy(yard, server.endpoint, best_of=3, reward_repo="org/reward")
         down = await yard.client.chat(ID, QUESTION)
-        await yard.bus.link.nats.subscribe(SUBJECT)  # takes requests and never answers
-        await yard.bus.link.nats.flush()
+        await yard.state.link.nats.subscribe(SUBJECT)  # takes requests and never answers
+        await yard.state.link.nats.flush()
         hasty = yard.settings.model_copy(update={"reward_timeout_seconds": 0.05})
         async with type(yard.client)(settings=hasty) as client:
             huge = Conversation(chat_history=[Message(sender="user", message="é" * 2**20)])

@@ -32,7 +32,9 @@ async def server():
 
 
 async def profiler_ready(yard, server):
-    await yard.bus.records.commit(ID, events.ProfilerReady(generation=1, endpoint=server.endpoint))
+    await yard.state.records.commit(
+        ID, events.ProfilerReady(generation=1, endpoint=server.endpoint)
+    )
 
 
 async def killed_when(yard, name, condition, **settings):
@@ -69,7 +71,7 @@ async def test_a_profile_says_where_it_was_measured(yard, server, live):
     await yard.start("checker", **SHORT)
     await deploy(yard, server.endpoint if live else "http://127.0.0.1:9", "profile")
     ready = events.ProfilerReady(generation=1, endpoint=server.endpoint, device="cuda:1")
-    await yard.bus.records.commit(ID, ready)
+    await yard.state.records.commit(ID, ready)
     profile = (await yard.until(ID, lambda record: record.profile)).profile
     assert profile.device == "cuda:1"
     assert any("on the live service" in note for note in profile.notes) == live
@@ -90,7 +92,7 @@ async def test_a_killed_scorer_repeats_at_most_one_batch(yard, judge, server):
 async def test_a_killed_checker_repeats_at_most_one_level(yard, server):
     async def has_levels():
         return len(
-            (await yard.bus.records.get(ID)).ledger.saved.get("profile", {}).get("levels", [])
+            (await yard.state.records.get(ID)).ledger.saved.get("profile", {}).get("levels", [])
         )
 
     async def in_third_level():
@@ -102,7 +104,7 @@ async def test_a_killed_checker_repeats_at_most_one_level(yard, server):
     await deploy(yard, "http://127.0.0.1:9", "profile")
     await profiler_ready(yard, server)
     await killed_when(yard, "checker", in_third_level, **SHORT)
-    saved = (await yard.bus.records.get(ID)).ledger.saved["profile"]["levels"]
+    saved = (await yard.state.records.get(ID)).ledger.saved["profile"]["levels"]
     server.latency = 0.02
     await yard.start("checker", lease_seconds=3, **SHORT)
     record = await yard.until(ID, lambda record: record.profile)
@@ -121,9 +123,9 @@ async def test_a_score_waits_for_a_lost_service_and_holds_nothing_against_the_mo
     await yard.start("scorer", **judge.settings)
     await deploy(yard, server.endpoint, "score")
     await yard.until(ID, lambda record: record.run_of("score").code == "no_service")
-    await yard.bus.records.commit(ID, events.ServiceLost(generation=1, endpoint=server.endpoint))
+    await yard.state.records.commit(ID, events.ServiceLost(generation=1, endpoint=server.endpoint))
     async with VllmStandin() as restored:
-        await yard.bus.records.commit(
+        await yard.state.records.commit(
             ID, events.ServiceReady(generation=1, endpoint=restored.endpoint)
         )
         record = await yard.until(ID, lambda record: record.is_settled)
@@ -148,7 +150,7 @@ async def test_on_one_machine_a_profile_waits_for_the_running_score(yard, judge,
     scorer = await yard.start("scorer", **judge.settings)
     await yard.start("checker", **SHORT)
     await deploy(yard, server.endpoint, "profile", "score")
-    await eventually(lambda: yard.bus.leases.is_held(TURN))
+    await eventually(lambda: yard.state.leases.is_held(TURN))
     async with VllmStandin(latency=0.01) as replica:
         await profiler_ready(yard, replica)
         await yard.until(ID, lambda record: "take turns" in (record.run_of("profile").note or ""))

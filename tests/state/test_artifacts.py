@@ -1,5 +1,5 @@
 async def test_an_artifact_is_given_up_only_by_its_last_user(yard):
-    artifacts = yard.bus.artifacts
+    artifacts = yard.state.artifacts
     key = await artifacts.join("abc", "a", 1)
     assert await artifacts.join("abc", "b", 1) == key
     assert await artifacts.leave("abc", "a", 1) == ()
@@ -10,6 +10,6 @@ async def test_an_artifact_is_given_up_only_by_its_last_user(yard):
 
 
 async def test_a_late_deleter_takes_nothing_from_a_later_generation(yard):
-    await yard.bus.artifacts.join("abc", "a", 2)
-    assert await yard.bus.artifacts.leave("abc", "a", 1) == ()
-    assert (await yard.bus.artifacts.usage("abc")).users == {"a": 2}
+    await yard.state.artifacts.join("abc", "a", 2)
+    assert await yard.state.artifacts.leave("abc", "a", 1) == ()
+    assert (await yard.state.artifacts.usage("abc")).users == {"a": 2}

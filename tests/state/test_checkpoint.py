@@ -55,7 +55,7 @@ def past(monkeypatch):
 async def add(yard, name, status="torndown", minute=0):
     time = USUAL.timestamp + timedelta(minutes=minute)
     own = {"submission_id": name, "status": status, "timestamp": time}
-    await yard.bus.records.create(USUAL.model_copy(update=own))
+    await yard.state.records.create(USUAL.model_copy(update=own))
 
 
 async def put(yard, bucket, key, body):
@@ -64,7 +64,10 @@ async def put(yard, bucket, key, body):
 
 async def caught_up(yard):
     async def current():
-        kept, latest = await yard.bus.records.checkpoint(), yard.bus.records.stream.last_sequence()
+        kept, latest = (
+            await yard.state.records.checkpoint(),
+            yard.state.records.stream.last_sequence(),
+        )
         return kept if (await latest) == (kept and kept.revision) else None
 
     return await eventually(current)
@@ -79,12 +82,12 @@ async def checkpointed(yard):
 
 async def noted_at_a_start(yard):
     noted = {}
-    await RecordMirror(yard.bus, noted.__setitem__).resume()
+    await RecordMirror(yard.state, noted.__setitem__).resume()
     return set(noted)
 
 
 async def newest(yard, limit, skip=0):
-    page, total = await yard.bus.records.newest(limit, skip)
+    page, total = await yard.state.records.newest(limit, skip)
     return "".join(record.submission_id for record in page), total
 
 
@@ -92,12 +95,12 @@ async def test_a_start_waits_only_for_the_live_and_for_what_was_written_since(ya
     for status in ("deployed", "inactive", "failed", "torndown"):
         await add(yard, status, status)
     await add(yard, "revived", "inactive")
-    await yard.bus.records.create(pending("queued"))
+    await yard.state.records.create(pending("queued"))
     await checkpointed(yard)
     assert await noted_at_a_start(yard) == {"deployed", "queued"}
-    await yard.bus.records.commit("revived", SubmissionRedeploy(sequence=5))
+    await yard.state.records.commit("revived", SubmissionRedeploy(sequence=5))
     assert await noted_at_a_start(yard) == {"deployed", "queued", "revived"}
-    live = {record.submission_id for record in await yard.bus.records.live()}
+    live = {record.submission_id for record in await yard.state.records.live()}
     assert live == {"deployed", "queued", "revived"}
 
 
@@ -110,10 +113,10 @@ async def test_a_start_does_not_wait_for_a_long_way_from_the_checkpoint(yard, mo
 
 
 async def test_a_settled_record_with_an_unsent_event_is_live(yard):
-    keeper = checkpointing.Checkpointing(yard.bus.records, RecordMirror(yard.bus, print))
+    keeper = checkpointing.Checkpointing(yard.state.records, RecordMirror(yard.state, print))
     keeper.note("a", deployed("a").model_copy(update={"status": "failed"}))
     await keeper.save()
-    assert (await yard.bus.records.checkpoint()).live == ("a",)
+    assert (await yard.state.records.checkpoint()).live == ("a",)
 
 
 async def test_pages_go_by_the_time_of_submission_with_a_checkpoint_or_without(yard):
@@ -124,7 +127,7 @@ async def test_pages_go_by_the_time_of_submission_with_a_checkpoint_or_without(y
     assert list((await checkpointed(yard)).newest) == ["h", "g", "f"]
     assert [await newest(yard, 2, skip) for skip in range(0, 10, 2)] == pages
     await add(yard, "i", minute=ord("i"))
-    await yard.bus.records.commit("a", SubmissionPin(sequence=5))
+    await yard.state.records.commit("a", SubmissionPin(sequence=5))
     assert await newest(yard, 3) == ("ihg", 9)
 
 
@@ -146,11 +149,11 @@ async def test_a_change_is_not_undone_by_the_past_that_was_fetched_before_it(yar
         if list(noted) == ["a"]:
             await go_on.wait()
 
-    mirror = RecordMirror(yard.bus, noted.__setitem__, pace)
+    mirror = RecordMirror(yard.state, noted.__setitem__, pace)
     await mirror.resume()
     following = asyncio.create_task(mirror.follow())
     await eventually(lambda: noted)
-    await yard.bus.records.commit("b", SubmissionPin(sequence=5))
+    await yard.state.records.commit("b", SubmissionPin(sequence=5))
     await eventually(lambda: "b" in noted)
     go_on.set()
     await mirror.catch_up()
@@ -163,7 +166,7 @@ async def test_replicas_that_are_killed_while_they_read_leave_a_true_checkpoint(
     past.clear()
     doomed = await yard.start("manager")
     await yard.client.submit("org/b")
-    assert await yard.bus.records.checkpoint() is None
+    assert await yard.state.records.checkpoint() is None
     doomed.task.cancel()
     await stop([doomed.task])
     yard._replicas.remove(doomed)
@@ -177,11 +180,11 @@ async def test_replicas_that_are_killed_while_they_read_leave_a_true_checkpoint(
 @pytest.mark.parametrize("revision", [1, 99])
 async def test_a_checkpoint_of_writes_that_a_power_cut_lost_is_put_right(yard, revision):
     await add(yard, "a", "deployed")
-    await yard.bus.records.save_checkpoint(Checkpoint(revision=revision, newest={"lost": 1e12}))
+    await yard.state.records.save_checkpoint(Checkpoint(revision=revision, newest={"lost": 1e12}))
     await yard.start("manager")
 
     async def is_right():
-        kept = await yard.bus.records.checkpoint()
+        kept = await yard.state.records.checkpoint()
         return kept and (kept.revision, kept.live, list(kept.newest)) == (1, ("a",), ["a"])
 
     await eventually(is_right)
@@ -196,7 +199,7 @@ async def test_a_restored_bus_has_the_checkpoint_of_its_own_records(yard, nats_s
     await checkpointed(yard)
     await put_back(yard.settings, tmp_path / "yard.zip", [], replace=True)
     async with Yard(nats_server.url, tmp_path) as restored:
-        assert await restored.bus.records.checkpoint() == kept
+        assert await restored.state.records.checkpoint() == kept
         assert await noted_at_a_start(restored) == {"a"}
 
 
@@ -205,7 +208,7 @@ async def test_a_later_format_is_passed_over_and_left_for_a_later_release(yard, 
         await add(yard, name, "deployed")
     await checkpointed(yard)
     await put(yard, "records", "later", LATER_FORMAT)
-    votes = await Votes.open(yard.bus.link)
+    votes = await Votes.open(yard.state.link)
     for other in ("later", "later", "b"):
         await votes.count(vote("a", other, "tie"))
     await yard.start("manager")
@@ -219,7 +222,7 @@ async def test_a_later_format_is_passed_over_and_left_for_a_later_release(yard, 
 
 
 async def test_a_checkpoint_that_cannot_be_read_stops_nothing(yard):
-    await yard.bus.records.create(after(pending("a"), quantized()))
+    await yard.state.records.create(after(pending("a"), quantized()))
     await put(yard, "checkpoints", CHECKPOINT_KEY, LATER_FORMAT)
     await yard.start("manager")
     await yard.until("a", lambda record: not record.ledger.outbox)
@@ -230,11 +233,11 @@ async def test_the_manager_tends_the_live_at_once_and_the_retired_after(yard, pa
     for name, status in {"a": "deployed", "b": "torndown", "c": "inactive"}.items():
         await add(yard, name, status)
     await checkpointed(yard)
-    await (await Votes.open(yard.bus.link)).count(vote("a", "b", "tie"))
+    await (await Votes.open(yard.state.link)).count(vote("a", "b", "tie"))
     past.clear()
     await yard.start("manager", teardown_grace_seconds=0)
     await yard.until("a", lambda record: record.num_battles == 1)
-    assert (await yard.bus.records.get("b")).rating is None
+    assert (await yard.state.records.get("b")).rating is None
     past.set()
     await yard.until("b", lambda record: record.num_battles == 1)
     [teardown] = await eventually(lambda: yard.events("submission.teardown"))

@@ -11,7 +11,9 @@ from tests.records import failure
 async def accept(yard, sequence, **fields):
     body = json.dumps({"model_repo": "org/name"} | fields).encode()
     envelope = Envelope("submission.created", body, sequence)
-    return await yard.bus.intake.accept(envelope, parse_event(SubmissionCreated, body), final=True)
+    return await yard.state.intake.accept(
+        envelope, parse_event(SubmissionCreated, body), final=True
+    )
 
 
 async def test_submissions_at_once_each_get_one_id_with_no_gap(yard):
@@ -26,7 +28,7 @@ async def test_a_crash_before_the_receipt_does_not_cost_a_second_id(yard, monkey
         raise SystemError
 
     with monkeypatch.context() as patch:
-        patch.setattr(yard.bus.intake.receipts, "create", crash)
+        patch.setattr(yard.state.intake.receipts, "create", crash)
         with pytest.raises(SystemError):
             await accept(yard, 1)
     assert (await accept(yard, 2)).submission_id == "org-name_v2"
@@ -43,7 +45,7 @@ async def test_the_same_fields_under_a_used_id_are_not_silently_ignored(yard):
     await accept(yard, 1, submission_id="a")
     assert (await accept(yard, 2, submission_id="a")).submission_id == "a"
     assert "is pending" in (await accept(yard, 3, submission_id="a", event_id="new")).refusal
-    await yard.bus.records.commit("a", failure("quantize"))
+    await yard.state.records.commit("a", failure("quantize"))
     assert "is failed" in (await accept(yard, 4, submission_id="a")).refusal
 
 

@@ -39,13 +39,13 @@ async def modelyard(yard, *arguments, **settings):
 
 async def everything(yard):
     """Each message with its sequence and time, and each consumer's backlog."""
-    link, found = yard.bus.link, {}
+    link, found = yard.state.link, {}
     for stream in await link.jetstream.streams_info():
         found[stream.config.name] = [
             (each.metadata.sequence.stream, each.metadata.timestamp, each.subject, each.data)
             async for each in Stream(link, stream.config.name).read()
         ]
-    consumers = await link.jetstream.consumers_info(yard.bus.events.name)
+    consumers = await link.jetstream.consumers_info(yard.state.events.name)
     return found | {each.name: each.num_pending for each in consumers if each.config.durable_name}
 
 
@@ -80,19 +80,19 @@ async def test_a_bus_is_restored_whole_on_another_nats_without_its_tokens(
     unpack(RELEASES[-1], home)
     async with running(home) as old:
         for number in range(12):  # more than the server sends without an answer
-            await old.bus.events.append("model.scored", os.urandom(10**6), message_id=str(number))
-        await old.bus.source_tokens.create("key", SourceToken(token="hf_secret"))
-        await old.bus.leases.holding("a", lambda: modelyard(old, "backup", file), busy="")
+            await old.state.events.append("model.scored", os.urandom(10**6), message_id=str(number))
+        await old.state.source_tokens.create("key", SourceToken(token="hf_secret"))
+        await old.state.leases.holding("a", lambda: modelyard(old, "backup", file), busy="")
         before = await everything(old)
     assert file.stat().st_mode & 0o777 == 0o600
     assert not [name for name in zipfile.ZipFile(file).namelist() if re.search("token|lease", name)]
 
-    await yard.bus.link.jetstream.add_stream(name="foreign")
+    await yard.state.link.jetstream.add_stream(name="foreign")
     assert "Restored" in await modelyard(yard, "restore", file, "--replace")
     async with Yard(nats_server.url, home, teardown_grace_seconds=NEVER) as new:
         left_out = {"KV_modelyard_tokens": [], "KV_modelyard_leases": [], "foreign": []}
         assert await everything(new) == before | left_out
-        assert new.bus.installation == old.bus.installation
+        assert new.state.installation == old.state.installation
         await new.start_all("manager", "deleter")
         assert (await new.client.teardown("inactive", wait=True)).status == "torndown"
 
@@ -103,7 +103,7 @@ async def test_a_copy_during_which_something_was_written_is_not_kept(yard, tmp_p
     async def disturbed(stream):
         async for chunk in snapshot(stream):
             yield chunk
-        if stream.name == yard.bus.events.name and next(writes, None) is not None:
+        if stream.name == yard.state.events.name and next(writes, None) is not None:
             await stream.link.jetstream.publish("submission.audit", b"{}")
 
     monkeypatch.setattr(Stream, "snapshot", disturbed)
@@ -157,7 +157,7 @@ async def test_a_backup_moves_from_one_server_to_three_and_back(
 
         await eventually(restored)
         async with three:
-            streams = await three.bus.link.jetstream.streams_info()
+            streams = await three.state.link.jetstream.streams_info()
             assert {stream.config.num_replicas for stream in streams} == {3}
             await modelyard(three, "backup", file)
     await modelyard(yard, "restore", file, "--replace")

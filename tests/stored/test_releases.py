@@ -34,13 +34,13 @@ async def test_its_records_logs_votes_and_events_read_as_they_did(release, tmp_p
         for name, record in contents["records"].items():
             assert within(record, records[name]), name
             assert await yard.log(name) == contents["logs"][name]
-        votes = await Votes.open(yard.bus.link)
+        votes = await Votes.open(yard.state.link)
         assert [vote.battle_id async for _, vote in votes.read()] == contents["votes"]
 
         kinds = {kind.subject: kind for kind in EVENTS}
         rejections = await yard.events(SubmissionRejected.subject)
         rejected = {event["rejected_sequence"] for event in rejections}
-        async for message in yard.bus.events.read():
+        async for message in yard.state.events.read():
             if message.metadata.sequence.stream not in rejected:
                 kind = kinds[message.subject]
                 parse_event(kind, message.data)
@@ -62,7 +62,7 @@ async def test_the_services_read_every_entry_and_carry_on_from_it(release, tmp_p
         calling(yard, contents["keys"]["alice"]) as alice,
         calling(yard, contents["keys"]["revoked"]) as revoked,
     ):
-        stored = [stream.config.name for stream in await yard.bus.link.jetstream.streams_info()]
+        stored = [stream.config.name for stream in await yard.state.link.jetstream.streams_info()]
         await yard.start_all(*NAMES)
         for bucket in (name for name in stored if name.startswith("KV_")):
             async for _ in tables[bucket].entries():  # which raises at a format that it lacks

@@ -38,7 +38,7 @@ def documented():
 async def test_every_stream_and_bucket_is_kept_as_the_manual_says(yard):
     await yard.start_all(*NAMES, gateway_port=free_port())
     await yard.drained()
-    jetstream = yard.bus.link.jetstream
+    jetstream = yard.state.link.jetstream
     real = {
         stream.config.name: {
             key: getattr(stream.config, key) for key in (*FOR_GOOD, "max_msgs_per_subject")
@@ -48,7 +48,7 @@ async def test_every_stream_and_bucket_is_kept_as_the_manual_says(yard):
     assert real == dict(documented())
     for name in ("modelyard_events", "KV_modelyard_records", "KV_modelyard_votes"):
         assert real[name].items() >= FOR_GOOD.items()
-    for consumer in await jetstream.consumers_info(yard.bus.events.name):
+    for consumer in await jetstream.consumers_info(yard.state.events.name):
         assert (consumer.config.max_deliver, consumer.config.inactive_threshold or 0) == (-1, 0)
 
 
@@ -61,12 +61,12 @@ async def test_a_flood_and_all_expiry_drop_no_record_vote_or_unfinished_work(yar
     await manager.stop()
     for number in range(2100):
         line = LogLine(entry=str(number)).model_dump_json().encode()
-        await yard.bus.link.nats.publish(f"{LOG_SUBJECT}.{a}", line)
-    await yard.bus.journal.write(a, LogLine(entry="2100"))
+        await yard.state.link.nats.publish(f"{LOG_SUBJECT}.{a}", line)
+    await yard.state.journal.write(a, LogLine(entry="2100"))
     assert await yard.log(a) == [str(number) for number in range(101, 2101)]
     assert await yard.log(b) == [f"Admitted org/b as {b}."]
 
-    jetstream = yard.bus.link.jetstream
+    jetstream = yard.state.link.jetstream
     for stream in await jetstream.streams_info():
         if stream.config.max_age or stream.config.max_msgs > 0:  # all that can ever be dropped
             await jetstream.purge_stream(stream.config.name)
@@ -78,4 +78,6 @@ async def test_a_flood_and_all_expiry_drop_no_record_vote_or_unfinished_work(yar
     await yard.start("manager")
     for name in (a, b):
         await yard.until(name, lambda record: record.stage == "deploy" and record.num_battles == 1)
-    assert [vote.battle_id async for _, vote in (await Votes.open(yard.bus.link)).read()] == ["one"]
+    assert [vote.battle_id async for _, vote in (await Votes.open(yard.state.link)).read()] == [
+        "one"
+    ]

@@ -43,7 +43,7 @@ def is_settled(record):
 
 
 async def fill(yard):
-    client, link = yard.client, yard.bus.link
+    client, link = yard.client, yard.state.link
     replicas = await yard.start_all(*NAMES)
     keys = await Keys.open(link)
     secrets = {name: (await keys.create(name, "developer"))[1] for name in ("alice", "revoked")}

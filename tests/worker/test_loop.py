@@ -100,7 +100,7 @@ async def test_a_bug_in_a_teardown_alerts_once_and_is_never_taken_for_success(ya
             raise TypeError("missing argument")
         return SubmissionTorndown()
 
-    await yard.bus.records.create(pending("a"))
+    await yard.state.records.create(pending("a"))
     await yard.start("deleter", Service([StageRoute(SubmissionTeardown, "teardown", tear_down)]))
     await yard.client.teardown("a")
     record = await yard.until("a", lambda record: record.run_of("teardown").attempts > 8)
@@ -114,7 +114,7 @@ async def test_a_bug_in_a_teardown_alerts_once_and_is_never_taken_for_success(ya
 async def test_bad_events_are_rejected_once_each_and_block_nothing(yard):
     await yard.start("manager")
     await yard.start("quantizer", quantizer(raising()))
-    heard = await yard.bus.link.nats.subscribe("submission.rejected")
+    heard = await yard.state.link.nats.subscribe("submission.rejected")
     await yard.publish("submission.created", b"not json")
     await yard.publish("submission.created", {"model": "org/m", "event_id": "mine"})
     await yard.publish("submission.deactivate", {"submission_id": "nobody"})
@@ -135,7 +135,7 @@ async def test_bad_events_are_rejected_once_each_and_block_nothing(yard):
 async def test_a_teardown_that_overtakes_its_admission_still_applies(yard):
     await yard.start("deleter")
     await yard.publish("submission.teardown", {"submission_id": "a"})
-    await yard.bus.records.create(pending("a"))
+    await yard.state.records.create(pending("a"))
     await yard.until("a", lambda record: record.status == "torndown")
 
 
@@ -159,14 +159,14 @@ async def test_heartbeats_keep_a_long_job_with_its_worker(yard):
     await submit(yard)
 
     async def outlived_its_lease():
-        lease = await yard.bus.leases._table.get("stage.a.quantize")
+        lease = await yard.state.leases._table.get("stage.a.quantize")
         return lease and lease.renewals > 7
 
     await eventually(outlived_its_lease)
     handler.go.set()
     await yard.drained()
-    info = await yard.bus.link.jetstream.consumer_info(
-        yard.bus.events.name, "quantizer_submission_created_quantize"
+    info = await yard.state.link.jetstream.consumer_info(
+        yard.state.events.name, "quantizer_submission_created_quantize"
     )
     assert (handler.started, info.delivered.consumer_seq) == (["a"], 1)
 
@@ -188,7 +188,7 @@ async def test_a_stopped_worker_hands_its_job_on_at_no_cost(yard):
     await submit(yard)
     await eventually(lambda: handler.started)
     await replica.stop()
-    assert not await yard.bus.leases.is_held("stage.a.quantize")
+    assert not await yard.state.leases.is_held("stage.a.quantize")
     await yard.start("quantizer", quantizer(raising()))
     assert (await past_quantizing(yard)).run_of("quantize").attempts == 1
 
@@ -209,7 +209,7 @@ async def test_a_job_whose_workers_keep_dying_fails_with_the_reason(yard):
     await submit(yard)
     await yard.until("a", bool)
     for _ in range(yard.settings.max_attempts):  # each a start that no ending follows
-        await yard.bus.records.commit("a", StageStarted(generation=1, stage="quantize"))
+        await yard.state.records.commit("a", StageStarted(generation=1, stage="quantize"))
     await yard.start("quantizer", quantizer(pytest.fail))
     assert (await past_quantizing(yard)).error.code == "keeps_dying"
 
@@ -247,7 +247,7 @@ async def test_a_redelivery_publishes_what_was_committed_and_not_sent(yard, monk
 
 async def test_a_worker_whose_result_is_refused_asks_the_deleter_to_look(yard):
     async def overtaken(job):
-        await yard.bus.records.commit("a", SubmissionTeardown(sequence=9))
+        await yard.state.records.commit("a", SubmissionTeardown(sequence=9))
         return quantized()
 
     await yard.start("quantizer", quantizer(overtaken))

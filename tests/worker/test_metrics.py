@@ -40,7 +40,7 @@ async def test_a_service_says_why_it_is_not_ready_and_counts_its_work(
 
             (home / "artifacts").unlink()
             await eventually(lambda: get(port, "/readyz")[0] == 200)
-            await yard.bus.records.create(deployed("a"))
+            await yard.state.records.create(deployed("a"))
             await yard.client.teardown("a", wait=True)
             await yard.drained()
             lines = get(port, "/metrics")[1].splitlines()
@@ -63,7 +63,7 @@ async def test_a_service_says_why_it_is_not_ready_and_counts_its_work(
 
 
 async def test_a_service_works_on_while_its_log_cannot_be_written(yard, nats_server, tmp_path):
-    await yard.bus.records.create(deployed("a"))
+    await yard.state.records.create(deployed("a"))
     home = Home(tmp_path, nats_url=nats_server.url)
     with Path("/dev/full").open("w") as full, home.spawn("service", "deleter", stderr=full) as own:
         try:

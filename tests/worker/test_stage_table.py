@@ -17,9 +17,9 @@ TOY = StageKind("say hello", "greeter", ("submission.deployed",), follows="check
 async def through_the_toy_stage(yard, monkeypatch, handler):
     monkeypatch.setitem(STAGES, "greet", TOY)
     await yard.start("greeter", Service(stage_routes("greeter", greet=(handler, 1))))
-    first = await yard.bus.records.create(records.pending("a"))
+    first = await yard.state.records.create(records.pending("a"))
     for change in (records.quantized(), records.ready(), records.checked()):
-        await yard.bus.records.commit("a", change)
+        await yard.state.records.commit("a", change)
     return await follow(yard.client, first, lambda record: record.is_settled)
 
 

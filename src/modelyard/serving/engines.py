@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelyard.errors import BlockedError, PermanentError
-from modelyard.schemas.service import Engine, engine_label
+from modelyard.schemas.service import engine_label
 from modelyard.serving import ServiceSpec
 from modelyard.serving.placement import Placement
 from modelyard.settings import Settings
@@ -69,7 +69,7 @@ ENGINES = {
 }
 
 
-def choose_engine(settings: Settings) -> tuple[Engine, list[Gpu]]:
+def choose_engine(settings: Settings) -> tuple[str, list[Gpu]]:
     """What serves on this machine, and on which GPUs. With none, it is the CPU. Blocks."""
     gpus = [] if settings.serving_device == "cpu" else find_gpus()
     if settings.serving_device == "cuda" and not gpus:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pydantic import BaseModel
 
 from modelyard.errors import PermanentError
-from modelyard.schemas.service import Engine
 from modelyard.serving import NoRoomError, ServiceSpec
 from modelyard.system.gpus import Gpu
 
@@ -18,7 +17,7 @@ _SAMPLED_TOKENS = 2048  # for the samples of the one request that must always fi
 
 
 class Placement(BaseModel, frozen=True):
-    engine: Engine
+    engine: str
     gpu: Gpu | None
     """None is the CPU."""
     weight_bytes: int
@@ -54,7 +53,7 @@ def useful_cache_bytes(spec: ServiceSpec) -> int:
 
 
 def place(
-    spec: ServiceSpec, engine: Engine, gpus: Sequence[Gpu], tenants: Sequence[Tenant]
+    spec: ServiceSpec, engine: str, gpus: Sequence[Gpu], tenants: Sequence[Tenant]
 ) -> Placement:
     """On the GPU with most room, or if there are no `gpus`, on the CPU.
 
@@ -79,7 +78,7 @@ def place(
         )
     gpu = _roomiest(large, tenants, least, needs)
     # Only what a service must have may come out of the share that is left for the judge.
-    spare = _room(gpu, tenants) - round(gpu.memory * (1 - USABLE_SHARE)) - RUNTIME_BYTES
+    spare = _room(gpu, tenants) - _kept_back(gpu) - RUNTIME_BYTES
     wide = max(stored, 2 * spec.model.num_parameters)  # the predictor is fastest on 16 bits
     weights = wide if engine == "predictor" and wide + cache <= spare else stored
     cache = max(least_cache, min(cache, spare - weights))
@@ -92,7 +91,10 @@ def place_twin(live: Placement, gpus: Sequence[Gpu], tenants: Sequence[Tenant]) 
         return live
     if not (alike := [gpu for gpu in gpus if gpu.name == live.gpu.name]):
         raise NoRoomError(f"No {live.gpu.name} is left to serve on.")
-    gpu = _roomiest(alike, tenants, live.bytes, f"It needs {_gb(live.bytes)} of GPU memory")
+    least = live.bytes + _kept_back(live.gpu)
+    gpu = _roomiest(
+        alike, tenants, least, f"It needs {_gb(least)}, with what is kept for the judge"
+    )
     return live.model_copy(update={"gpu": gpu})
 
 
@@ -107,6 +109,10 @@ def _roomiest(gpus: Sequence[Gpu], tenants: Sequence[Tenant], least: int, needs:
         f"{needs}, and {gpu.device} has {room // 10**9} GB of its {_gb(gpu.memory)} left. "
         f"{holders}."
     )
+
+
+def _kept_back(gpu: Gpu) -> int:
+    return round(gpu.memory * (1 - USABLE_SHARE))
 
 
 def _room(gpu: Gpu, tenants: Sequence[Tenant]) -> int:

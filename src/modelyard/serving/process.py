@@ -6,7 +6,7 @@ import fcntl
 import os
 import shutil
 import subprocess
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Literal
 
 import aiohttp
 import psutil
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from modelyard.errors import BlockedError, TemporaryError
 from modelyard.schemas.service import ServiceFacts, ServiceId
@@ -168,12 +168,16 @@ class ProcessServing:
             self._children[spec.id] = spawn(command, environment, folder / _LOG, remember)
 
     def _states(self) -> list[_State]:
-        return [state for folder in sorted(self._root.glob("*/")) if (state := _read(folder))]
+        return [state for _, state in _readable(self._root.glob("*/"))]
 
     def _place(self, spec: ServiceSpec) -> Placement:
         engine, gpus = choose_engine(self._settings)
-        running = {state.id: state for state in self._states() if state.process.is_alive()}
+        states = self._states()
+        running = {state.id: state for state in states if state.process.is_alive()}
         tenants = [Tenant(s.placement, s.ready) for s in running.values() if s.placement]
+        lost = {s.id.place: s.placement for s in states if s.ready and s.id not in running}
+        if spec.id.place not in lost:  # a newcomer must not take what a restore will need
+            tenants += [Tenant(each, ready=False) for each in lost.values() if each]
         live = running.get(replace(spec.id, profiler_run=None))
         if live is None or live.placement is None:
             return place(spec, engine, gpus, tenants)
@@ -197,7 +201,8 @@ class ProcessServing:
                 f"The inference service was killed by signal {-status} as it started. "
                 "If nobody did that, this machine has too little memory for the model.",
             )
-        if status in (None, 0, os.EX_TEMPFAIL):  # another deployer's child, or its port was taken
+        # Another deployer's child, or another program took its port or its memory meanwhile.
+        if status in (None, 0, os.EX_TEMPFAIL) or "Free memory on" in words:
             return TemporaryError("service_ended", f"The inference service ended early: {words}")
         return load_failure(words)
 
@@ -211,9 +216,15 @@ class ProcessServing:
 
 def end_all(home: Path) -> None:
     """End every inference service's process. The next manager finds them dead and restores them."""
-    for folder in home.glob("services/*/*/"):
-        if state := _read(folder):
-            _end(state, folder)
+    for folder, state in _readable(home.glob("services/*/*/")):
+        _end(state, folder)
+
+
+def _readable(folders: Iterable[Path]) -> Iterator[tuple[Path, _State]]:
+    for folder in sorted(folders):
+        with contextlib.suppress(BlockedError):
+            if state := _read(folder):
+                yield folder, state
 
 
 def _read(folder: Path) -> _State | None:
@@ -221,6 +232,9 @@ def _read(folder: Path) -> _State | None:
         return _State.model_validate_json((folder / _STATE).read_bytes())
     except FileNotFoundError:
         return None
+    except ValidationError as error:
+        message = f"{folder / _STATE} has an unknown format. If a newer version wrote it, upgrade."
+        raise BlockedError("unknown_format", message) from error
 
 
 def _ready(state: _State, endpoint: str) -> Ready:

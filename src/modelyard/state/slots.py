@@ -91,7 +91,8 @@ class Slots:
 
     @classmethod
     async def open(cls, link: Link, settings: Settings) -> Self:
-        return cls(await open_table(link, "slots", Allocation), Cap.of(settings))
+        table = await open_table(link, "slots", Allocation, edited=("held", "waiting"))
+        return cls(table, Cap.of(settings))
 
     async def allocation(self) -> Allocation:
         return await self._table.get(_KEY) or Allocation()
