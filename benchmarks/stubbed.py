@@ -92,15 +92,15 @@ class FileServing:
 
 @contextlib.asynccontextmanager
 async def _open_stub(
-    name: str, seconds: float, settings: Settings, bus: State
+    name: str, seconds: float, settings: Settings, state: State
 ) -> AsyncIterator[Service]:
     async def quantize(job: Job) -> events.ModelQuantized:
         await asyncio.sleep(seconds)
         record = job.record
         digest = hashlib.sha256(record.model_repo.encode()).hexdigest()[:32]
         await job.commit(ArtifactClaimed(digest=digest))
-        key = await bus.artifacts.join(digest, record.submission_id, record.generation)
-        folder = settings.home / "artifacts" / bus.installation / key
+        key = await state.artifacts.join(digest, record.submission_id, record.generation)
+        folder = settings.home / "artifacts" / state.installation / key
         folder.mkdir(parents=True, exist_ok=True)
         made = {"scheme": "w8a8", "bytes": 9 * 10**9, "reused": False, "fidelity": Fidelity()}
         return events.ModelQuantized(
@@ -139,7 +139,7 @@ async def _open_stub(
 @dataclass(frozen=True)
 class Stack:
     settings: Settings
-    bus: State
+    state: State
     processes: list[tuple[str, psutil.Process]]
     _resources: contextlib.AsyncExitStack
 

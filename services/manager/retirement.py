@@ -43,14 +43,14 @@ class Retirement:
         table: Table[LatestDecision],
         records: Records,
         roster: Roster,
-        standings: Rater,
+        rater: Rater,
         idleness: Idleness,
         settings: Settings,
     ) -> None:
         self._table = table
         self._records = records
         self._roster = roster
-        self._standings = standings
+        self._rater = rater
         self._idleness = idleness
         self._settings = settings
         self._demand = Demand()
@@ -58,30 +58,30 @@ class Retirement:
 
     async def review(self) -> None:
         # Read before the records, so the swap below fails if a verdict has come since.
-        docket = await self._table.get(_KEY) or LatestDecision()
+        latest = await self._table.get(_KEY) or LatestDecision()
         records = await self._roster.active_records()
         serving = [record for record in records if record.is_serving]
         counting = serving if self._settings.idle_lifetime_seconds else []
         idle_seconds = await self._idleness.advance(counting)
-        turned_away = self._demand.turned_away(records, docket.number)
+        turned_away = self._demand.turned_away(records, latest.number)
         await self._score_again(serving)
-        if not await self._is_closed(docket, serving) or (fit := self._standings.fit) is None:
+        if not await self._is_closed(latest, serving) or (fit := self._rater.fit) is None:
             return
         verdict = await off_loop(
             partial(next_to_retire, serving, fit, idle_seconds, turned_away, self._settings)
         )
-        if verdict is None and docket.verdict is None:
+        if verdict is None and latest.verdict is None:
             return
-        following = LatestDecision(number=docket.number + (verdict is not None), verdict=verdict)
+        following = LatestDecision(number=latest.number + (verdict is not None), verdict=verdict)
         stored = await self._table.change(
-            _KEY, lambda current: following if current in (None, docket) else current or docket
+            _KEY, lambda current: following if current in (None, latest) else current or latest
         )
         if stored == following and verdict is not None:
             await self._publish(verdict)
 
-    async def _is_closed(self, docket: LatestDecision, serving: Sequence[Record]) -> bool:
-        """Whether the docket's verdict is dealt with. If it is not, this moves it on."""
-        if (verdict := docket.verdict) is None:
+    async def _is_closed(self, latest: LatestDecision, serving: Sequence[Record]) -> bool:
+        """Whether the latest verdict is dealt with. If it is not, this moves it on."""
+        if (verdict := latest.verdict) is None:
             return True
         record = await self._records.get(verdict.submission_id)
         if record is None or record.generation != verdict.generation:
@@ -92,8 +92,8 @@ class Retirement:
             await self._publish(verdict)  # its author may have died before that
             return False
         # It was pinned since, or has become the last. Its request may yet be on its way.
-        if self._stayed is None or self._stayed[0] != docket.number:
-            self._stayed = docket.number, time.monotonic()
+        if self._stayed is None or self._stayed[0] != latest.number:
+            self._stayed = latest.number, time.monotonic()
         return time.monotonic() - self._stayed[1] >= self._settings.lease_seconds
 
     async def _publish(self, verdict: Decision) -> None:

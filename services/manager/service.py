@@ -36,13 +36,13 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
         roster = Roster(state)
         votes = await Votes.open(state.link)
         method = Method(settings.rating_prior_points, settings.anchor_model, settings.anchor_rating)
-        standings = Rater(votes, state.records, roster, method)
+        rater = Rater(votes, state.records, roster, method)
         clock = await open_table(state.link, "idleness", IdleClock, edited=["models"])
         idleness = Idleness(clock, state.activity, settings.repair_seconds)
-        docket = await open_table(state.link, "retirement", LatestDecision)
-        retirement = Retirement(docket, state.records, roster, standings, idleness, settings)
+        latest = await open_table(state.link, "retirement", LatestDecision)
+        retirement = Retirement(latest, state.records, roster, rater, idleness, settings)
         checkpointing = Checkpointing(state.records, roster.mirror)
-        roster.listeners += (repair.note, standings.note, checkpointing.note)
+        roster.listeners += (repair.note, rater.note, checkpointing.note)
         await roster.mirror.resume()
         yield Service(
             # The worker loop applies each request, so it shows even while the quantizer is busy.
@@ -58,9 +58,9 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
                 Chore(repair.send_unsent_events, settings.repair_seconds),
                 Chore(repair.restore_lost_services, settings.repair_seconds),
                 Chore(repair.tear_down_the_idle, settings.repair_seconds),
-                Chore(standings.update, ROUND_SECONDS),
+                Chore(rater.update, ROUND_SECONDS),
                 Chore(retirement.review, settings.repair_seconds),
                 Chore(checkpointing.save, CHECKPOINT_SECONDS),
             ],
-            daemons=[roster.mirror.follow, standings.follow],
+            daemons=[roster.mirror.follow, rater.follow],
         )
