@@ -1,5 +1,6 @@
 """The `modelyard` command. Its modules import lazily, so that each command starts quickly."""
 
+import gc
 import io
 import json
 import logging
@@ -101,3 +102,5 @@ def main() -> None:
             typer.echo(json.dumps({"error": {"code": error.code, "message": error.message}}))
         say(f"Error: {error.message}")
         sys.exit(2 if error.code in _WRONG_CALLS else 1)
+    finally:
+        gc.freeze()  # or the interpreter would walk it all as it ends
