@@ -23,7 +23,7 @@ def reviewed(monkeypatch):
 
     async def counted(self):
         await review(self)
-        if self._standings.fit is not None:
+        if self._rater.fit is not None:
             rounds.append(None)
 
     async def wait(more=6):
