@@ -105,6 +105,17 @@ class Artifact(BaseModel, frozen=True):
     fidelity: Fidelity
 
 
+class AdapterUse(BaseModel, frozen=True):
+    """What became of a LoRA."""
+
+    how: Literal["attached", "merged"]
+    why: str
+    rank: int | None = None
+    """The highest of an attached one's layers."""
+    base: Artifact | None = None
+    """What an attached one is served on."""
+
+
 class ModelQuantized(Event, frozen=True):
     subject = "model.quantized"
     artifact: Artifact
@@ -112,10 +123,14 @@ class ModelQuantized(Event, frozen=True):
     model_revision: str | None
     formatter: Formatter | None
     generation_params: GenerationParams
+    adapter: AdapterUse | None = None
 
     def describe(self) -> str:
         verb = "Reusing" if self.artifact.reused else "Made"
-        return f"{verb} a {self.artifact.scheme} artifact of {self.artifact.bytes / 1e6:,.1f} MB."
+        said = f"{verb} a {self.artifact.scheme} artifact of {self.artifact.bytes / 1e6:,.1f} MB."
+        if self.adapter is None:
+            return said
+        return f"{said} The adapter is {self.adapter.how}. {self.adapter.why}"
 
 
 class ServiceReady(Event, frozen=True):
@@ -123,10 +138,19 @@ class ServiceReady(Event, frozen=True):
     endpoint: str
     gpu_counts: dict[str, int] | None = None
     service: ServiceFacts | None = None
+    address: str | None = None
+    """The server's own, if `endpoint` leads through the gateway."""
 
     def describe(self) -> str:
         where = f" It is {self.service.describe()}." if self.service else ""
         return f"The inference service answers at {self.endpoint}.{where}"
+
+
+class ServiceWanted(Event, frozen=True):
+    subject = "service.wanted"
+
+    def describe(self) -> str:
+        return "A request wakes the inference service."
 
 
 class ServiceLost(Event, frozen=True):
@@ -156,8 +180,12 @@ class ProfilerReady(Event, frozen=True):
     device: str | None = None
     no_room: str | None = None
     """Why there is no replica. The endpoint is then the live service's."""
+    profile_of: str | None = None
+    """The submission whose profile holds for this one too, so that no replica is needed."""
 
     def describe(self) -> str:
+        if self.profile_of:
+            return "No profiling replica is needed, as the same has been measured."
         if self.no_room:
             return f"The live service is profiled, as no replica has room. {self.no_room}"
         return f"The profiling replica answers at {self.endpoint}."
@@ -168,6 +196,8 @@ class ModelProfiled(Event, frozen=True):
     profile: Profile
 
     def describe(self) -> str:
+        if self.profile.reused:
+            return "Reused a profile of the same weights, hardware and request shape."
         levels = ", ".join(str(level.batch_size) for level in self.profile.latencies)
         return f"Profiled at concurrency {levels}."
 
@@ -239,6 +269,7 @@ EVENTS: tuple[type[Event], ...] = (
     SubmissionRejected,
     ModelQuantized,
     ServiceReady,
+    ServiceWanted,
     ServiceLost,
     SubmissionDeployed,
     ProfilerReady,

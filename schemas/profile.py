@@ -50,6 +50,8 @@ class Profile(BaseModel, frozen=True):
     seconds: float | None = None
     device: str | None = None
     """That of the service which was measured, as the record's `service` names devices."""
+    reused: bool = False
+    """It was measured for another submission of the same weights, hardware and request shape."""
     notes: list[str] = []
 
 

@@ -8,12 +8,13 @@ from pydantic import BaseModel, computed_field
 
 from modelyard.schemas.arena import Rating
 from modelyard.schemas.artifact import ModelFacts
-from modelyard.schemas.events import Artifact
+from modelyard.schemas.events import AdapterUse, Artifact
 from modelyard.schemas.profile import LatencyLevel, Profile
 from modelyard.schemas.prompting import Formatter, GenerationParams
 from modelyard.schemas.score import Score
 from modelyard.schemas.service import ServiceFacts, ServiceId
-from modelyard.schemas.stages import Stage, StageRun
+from modelyard.schemas.sharing import Shape
+from modelyard.schemas.stages import STARTING_STAGES, Stage, StageRun
 from modelyard.schemas.stress import StressCheck
 from modelyard.schemas.submission import Submission
 
@@ -55,8 +56,16 @@ class Ledger(BaseModel, frozen=True):
     saved: dict[str, dict[str, Any]] = {}
     service: ServiceId | None = None
     """The live service that it uses, or used last. None until there is one, and from 0.1.0."""
+    shared_keys: tuple[str, ...] = ()
+    """The key of every shared service that it may still be a user of."""
+    address: str | None = None
+    """Where its service last answered. None if `endpoint` leads straight to it."""
     profiler_run: int = 0
     profiler_device: str | None = None
+    profile_of: str | None = None
+    """The submission whose profile is to be reused."""
+    profiled_as: str | None = None
+    """The `profile_key` that the profile was measured under."""
     teardown_reason: str | None = None
 
     def has_applied(self, sequence: int) -> bool:
@@ -84,9 +93,13 @@ class Record(BaseModel, frozen=True):
     """None where the model's own chat template is used."""
     generation_params: GenerationParams
     artifact: Artifact | None = None
+    """That of the adapter alone, if it is attached."""
+    adapter: AdapterUse | None = None
     endpoint: str | None = None
     service: ServiceFacts | None = None
     gpu_counts: dict[str, int] | None = None
+    device_seconds: float = 0.0
+    """Its share of the time for which its services have held a device, in all generations."""
     stress: StressCheck | None = None
 
     profiler_endpoint: str | None = None
@@ -123,6 +136,50 @@ class Record(BaseModel, frozen=True):
         """Whether an inference service of this generation should exist."""
         started = self.status in ("pending", "deployed") and self.run_of("deploy") is not None
         return started and not self.is_being_torn_down
+
+    @property
+    def starting_stage(self) -> Stage | None:
+        """The stage that is due to bring its service up, if one is."""
+        return next((s for s in STARTING_STAGES if self.is_due(s, self.generation)), None)
+
+    @property
+    def server_address(self) -> str | None:
+        """Where the server that it counts on last answered."""
+        return self.endpoint and (self.ledger.address or self.endpoint)
+
+    @property
+    def is_asleep(self) -> bool:
+        return self.service is not None and self.service.asleep
+
+    @property
+    def attached(self) -> Artifact | None:
+        """Its adapter, if that is served on a base."""
+        return self.artifact if self.adapter and self.adapter.base else None
+
+    @property
+    def weights(self) -> Artifact:
+        """What its service loads."""
+        weights = (self.adapter and self.adapter.base) or self.artifact
+        assert weights is not None, "only a quantized model is served"
+        return weights
+
+    @property
+    def needs(self) -> Shape:
+        tokens = self.max_input_tokens + self.max_output_tokens
+        return Shape.needed(self.weights.key, tokens, self.adapter.rank if self.adapter else None)
+
+    def served_as(self, service: ServiceId) -> str:
+        """The name by which its service knows its weights, and no others."""
+        return self.attached.key if self.attached else service.key
+
+    @property
+    def profile_key(self) -> str | None:
+        """All that a profile depends on: weights, hardware and the shape of a request."""
+        if self.artifact is None or self.service is None:
+            return None
+        hardware = self.service.engine, sorted((self.gpu_counts or {}).items())
+        request = self.max_input_tokens, self.max_output_tokens, self.best_of
+        return repr((self.artifact.digest, hardware, request))
 
     @property
     def wants_profiler(self) -> bool:

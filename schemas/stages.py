@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import AwareDatetime, BaseModel, Field, computed_field
 
 from modelyard.schemas.arena import Rating
+from modelyard.schemas.service import ServiceFacts, ServiceId
 
 Evaluation = Literal["profile", "score"]
 
@@ -40,6 +41,8 @@ STAGES = {
         "check", "checker", ("service.ready",), _DEPLOYED, "deploy"),
     "restore": StageKind(
         "restore", "deployer", ("service.lost",), "service.ready", work="builds"),
+    "wake": StageKind(
+        "wake", "deployer", ("service.wanted",), "service.ready", work="builds"),
     "deploy_profiler": StageKind(
         "deploy profiler", "deployer", (_DEPLOYED, "stage.retry", "service.lost"),
         "profiler.ready", work="builds", evaluation="profile"),
@@ -64,6 +67,7 @@ else:
     Stage = Literal[tuple(STAGES)]  # what is stored takes any name, as a later release has more
 
 BUILDING_STAGES = tuple(name for name, kind in STAGES.items() if kind.work == "builds")
+STARTING_STAGES = tuple(name for name, kind in STAGES.items() if kind.ends_with == "service.ready")
 REMOVING_STAGES = tuple(name for name, kind in STAGES.items() if kind.work == "removes")
 EVALUATION_OF = {name: kind.evaluation for name, kind in STAGES.items() if kind.evaluation}
 
@@ -149,6 +153,29 @@ class Rated(Change, frozen=True):
     """Votes belong to a submission, whatever its generation."""
 
     rating: Rating
+
+
+class Charged(Change, frozen=True):
+    """So does a cost."""
+
+    device_seconds: float
+
+
+class ServiceChosen(Change, frozen=True):
+    """The deployer is about to use or start this service, so a teardown must look for it."""
+
+    service: ServiceId
+
+
+class ServiceChanged(Change, frozen=True):
+    """What is now true of the service that is in use, or of the one that takes over from it."""
+
+    before: ServiceId
+    service: ServiceId
+    endpoint: str
+    address: str
+    facts: ServiceFacts | None
+    gpu_counts: dict[str, int] | None
 
 
 class ArtifactClaimed(Change, frozen=True):

@@ -1,6 +1,6 @@
 """What a fine-tuner asks for."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -43,6 +43,11 @@ class Submission(BaseModel):
     reward_repo: _Model | None = None
     reward_formatter: Formatter | None = None
     ranking_group: _Label = "single"
+    adapter: Annotated[Literal["auto", "merge", "attach"], _AnyCase] = Field(
+        default="auto", description="Whether a LoRA is merged, or served on its shared base."
+    )
+    alone: bool = Field(default=False, description="Share no inference service.")
+    sweep_id: SubmissionId | None = Field(default=None, description="Set by the sweep it is of.")
 
     @property
     def source(self) -> tuple[str, str | None]:

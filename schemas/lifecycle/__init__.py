@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from modelyard.schemas import events, stages
-from modelyard.schemas.lifecycle import evaluation, notes, pipeline, requests
+from modelyard.schemas.lifecycle import evaluation, notes, pipeline, requests, serving
 from modelyard.schemas.lifecycle.edits import Refusal, with_ledger
 from modelyard.schemas.record import Ledger, Record
 from modelyard.schemas.stages import Change, StageRun
@@ -24,9 +24,13 @@ _RULES: dict[type[Change], Callable[[Record, Any], Record | Refusal]] = {
     stages.ProgressSaved: notes.progress_saved,
     stages.ArtifactClaimed: notes.artifact_claimed,
     stages.Rated: notes.rated,
+    stages.Charged: notes.charged,
+    stages.ServiceChosen: serving.chosen,
+    stages.ServiceChanged: serving.changed,
     events.ModelQuantized: pipeline.quantized,
-    events.ServiceReady: pipeline.service_ready,
-    events.ServiceLost: pipeline.service_lost,
+    events.ServiceReady: serving.ready,
+    events.ServiceWanted: serving.wanted,
+    events.ServiceLost: serving.lost,
     events.SubmissionDeployed: pipeline.deployed,
     events.StageFailed: pipeline.failed,
     events.SubmissionTorndown: pipeline.torndown,
@@ -62,7 +66,8 @@ def advance(record: Record, change: Change) -> Record | Refusal:
     """Apply `change`. Any event that must be published is in the next record's outbox."""
     if isinstance(change, events.Request):
         return _request(record, change)
-    if change.generation != record.generation and not isinstance(change, stages.Rated):
+    timeless = isinstance(change, stages.Rated | stages.Charged)
+    if change.generation != record.generation and not timeless:
         return _stale(record, change)
     return _RULES[type(change)](record, change)
 

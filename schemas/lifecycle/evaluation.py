@@ -45,7 +45,7 @@ def retry(record: Record, request: events.StageRetry) -> Record | Refusal:
 
 def profiler_ready(record: Record, event: events.ProfilerReady) -> Record | Refusal:
     return not_due(record, "deploy_profiler") or finished(
-        with_ledger(record, profiler_device=event.device),
+        with_ledger(record, profiler_device=event.device, profile_of=event.profile_of),
         "deploy_profiler",
         event,
         profiler_endpoint=event.endpoint,
@@ -67,7 +67,11 @@ def profiler_given_up(record: Record) -> Record:
 
 def profiled(record: Record, event: events.ModelProfiled) -> Record | Refusal:
     return not_due(record, "profile") or finished(
-        record, "profile", event, profile=event.profile, profiler_endpoint=None
+        with_ledger(record, profiled_as=record.profile_key),
+        "profile",
+        event,
+        profile=event.profile,
+        profiler_endpoint=None,
     )
 
 

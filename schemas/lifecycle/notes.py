@@ -63,6 +63,11 @@ def artifact_claimed(record: Record, change: stages.ArtifactClaimed) -> Record |
     return not_due(record, "quantize") or with_ledger(record, claims=claims)
 
 
+def charged(record: Record, change: stages.Charged) -> Record:
+    total = record.device_seconds + change.device_seconds
+    return with_fields(record, device_seconds=round(total, 3))
+
+
 def rated(record: Record, change: stages.Rated) -> Record:
     if record.rating is not None and record.rating.last_vote > change.rating.last_vote:
         return record  # a slower replica's older fit

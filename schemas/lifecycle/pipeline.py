@@ -4,12 +4,10 @@ from modelyard.schemas import events
 from modelyard.schemas.lifecycle import evaluation
 from modelyard.schemas.lifecycle.edits import (
     Refusal,
-    all_cancelled,
     announcing,
     finished,
     not_due,
     out_of_service,
-    queued,
     stopped,
     with_fields,
     with_ledger,
@@ -18,7 +16,7 @@ from modelyard.schemas.lifecycle.edits import (
 )
 from modelyard.schemas.record import Record, StageError
 from modelyard.schemas.service import ServiceId
-from modelyard.schemas.stages import STAGES, Stage, never_fails
+from modelyard.schemas.stages import STAGES, never_fails
 
 
 def quantized(record: Record, event: events.ModelQuantized) -> Record | Refusal:
@@ -33,34 +31,12 @@ def quantized(record: Record, event: events.ModelQuantized) -> Record | Refusal:
         "quantize",
         event,
         artifact=event.artifact,
+        adapter=event.adapter,
         model=event.model,
         model_revision=event.model_revision,
         formatter=event.formatter,
         generation_params=event.generation_params,
     )
-
-
-def service_ready(record: Record, event: events.ServiceReady) -> Record | Refusal:
-    stage: Stage = "restore" if record.is_due("restore", record.generation) else "deploy"
-    unchecked = stage == "restore" and record.status == "pending"
-    return not_due(record, stage) or finished(
-        queued(record, "check") if unchecked else record,
-        stage,
-        event,
-        endpoint=event.endpoint,
-        service=event.service,
-        gpu_counts=event.gpu_counts,
-    )
-
-
-def service_lost(record: Record, event: events.ServiceLost) -> Record | Refusal:
-    if event.profiler:
-        return evaluation.profiler_lost(record, event)
-    if not record.wants_service or record.endpoint != event.endpoint:
-        return Refusal(f"{record.submission_id} does not count on {event.endpoint}.")
-    if record.status == "pending":
-        record = all_cancelled(record, event.time)
-    return announcing(queued(with_fields(record, endpoint=None, service=None), "restore"), event)
 
 
 def deployed(record: Record, event: events.SubmissionDeployed) -> Record | Refusal:
@@ -102,6 +78,7 @@ def torndown(record: Record, event: events.SubmissionTorndown) -> Record | Refus
         "teardown",
         event,
         artifact=None,
+        adapter=record.adapter and record.adapter.model_copy(update={"base": None}),
         endpoint=None,
         service=None,
         profiler_endpoint=None,

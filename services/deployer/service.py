@@ -23,6 +23,7 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
                 "deployer",
                 deploy=(deployer.deploy, jobs),
                 restore=(deployer.restore, jobs),
+                wake=(deployer.deploy, jobs),
                 deploy_profiler=(deployer.deploy_profiler, jobs),
             ),
             chores=[Chore(capacity.review, settings.repair_seconds)],

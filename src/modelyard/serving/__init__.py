@@ -1,6 +1,6 @@
 """What runs inference services. Each one speaks `/v1/completions` as vLLM does."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol, Self
 
@@ -13,19 +13,35 @@ from modelyard.schemas.service import ServiceFacts, ServiceId
 
 @dataclass(frozen=True)
 class ServiceSpec:
-    """An inference service to start. It serves the model under its key."""
+    """An inference service to start."""
 
     id: ServiceId
     artifact: Artifact
     model: ModelFacts
     max_model_len: int
+    adapter_rank: int = 0
+    """The highest rank of an adapter that can be attached. With 0, none can."""
+    twin_of: ServiceId | None = None
+    """The live service that a profiling replica stands for."""
 
     @classmethod
     def of(cls, record: Record, *, profiler: bool = False) -> Self:
-        assert record.artifact is not None, "only a quantized model is deployed"
         assert record.model is not None
-        tokens = record.max_input_tokens + record.max_output_tokens
-        return cls(ServiceId.of(record, profiler=profiler), record.artifact, record.model, tokens)
+        live = ServiceId.of(record)
+        shape = live.shape or record.needs
+        return cls(
+            ServiceId.of(record, profiler=profiler),
+            record.weights,
+            record.model,
+            shape.context,
+            shape.adapter_rank,
+            live if profiler else None,
+        )
+
+    @property
+    def served_name(self) -> str:
+        """The name of the artifact's own weights. A bare base never has a submission's id."""
+        return f"{self.id.key}.base" if self.adapter_rank and not self.id.shape else self.id.key
 
 
 @dataclass(frozen=True)
@@ -41,7 +57,10 @@ class ListedService:
 
     id: ServiceId
     alive: bool
-    """False if it has died and will not come back by itself."""
+    """False if it has died and will not come back by itself, or is asleep."""
+    asleep: bool = False
+    devices: float = 1.0
+    """How many it holds. Services on the same device divide it by their memory."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +69,8 @@ class Delay:
 
     code: str
     message: str
+    wants_room: bool = False
+    """It would pass if another service gave up its memory."""
 
 
 Report = Callable[[Delay | None], Awaitable[None]]
@@ -63,17 +84,21 @@ class NameInUseError(BusyError):
 
 
 class NoRoomError(BusyError):
-    """The service cannot start until something else has ended."""
+    """The service cannot start until something else has ended.
 
-    def __init__(self, message: str) -> None:
+    `in_the_way` are the services whose sleep could help. None is any.
+    """
+
+    def __init__(self, message: str, in_the_way: Collection[ServiceId] | None = None) -> None:
         super().__init__("no_memory", message)
+        self.in_the_way = in_the_way
 
 
 class Serving(Protocol):
     """A serving back end. It sees and touches only its own installation's services."""
 
     async def apply(self, spec: ServiceSpec) -> None:
-        """Start the service unless it runs. It never replaces a later one.
+        """Start or wake the service unless it runs. It never replaces a later one.
 
         An earlier one is replaced, or else NameInUseError is raised until it is gone.
         NoRoomError is raised until its device has room.
@@ -84,6 +109,18 @@ class Serving(Protocol):
 
         `report` hears, at each look, what holds the service up.
         """
+
+    async def attach(self, service: ServiceId, endpoint: str, adapter: Artifact) -> None:
+        """Have the ready service at `endpoint` answer with the adapter, under the adapter's key.
+
+        That holds on every replica, and after a restart or a sleep. A second call is quick.
+        """
+
+    async def detach(self, key: str) -> None:
+        """Leave nothing of the artifact with any service, if it is an adapter."""
+
+    async def sleep(self, service: ServiceId) -> None:
+        """Have the service give up its memory, and stay listed. Returns once it is seen to."""
 
     async def log(self, service: ServiceId) -> str:
         """The end of what the service has written, or nothing if that cannot be had."""

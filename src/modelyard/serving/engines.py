@@ -101,7 +101,7 @@ def find_vllm() -> str | None:
 
 def model_arguments(spec: ServiceSpec) -> list[str]:
     """The flags that every engine takes."""
-    return ["--served-model-name", spec.id.key, "--max-model-len", str(spec.max_model_len)]
+    return ["--served-model-name", spec.served_name, "--max-model-len", str(spec.max_model_len)]
 
 
 def local_command(

@@ -7,7 +7,6 @@ import os
 import shutil
 import subprocess
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -95,7 +94,7 @@ class ProcessServing:
             async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
                 while (state := _read(folder)) and state.id == spec.id and state.process.is_alive():
                     endpoint = f"http://127.0.0.1:{state.port}"
-                    if await _serves(session, endpoint, spec.id.key):
+                    if await _serves(session, endpoint, spec.served_name):
                         with using_folder(self._root):
                             await off_loop(partial(self._note_ready, state))
                         return _ready(state, endpoint)
@@ -178,7 +177,7 @@ class ProcessServing:
         lost = {s.id.place: s.placement for s in states if s.ready and s.id not in running}
         if spec.id.place not in lost:  # a newcomer must not take what a restore will need
             tenants += [Tenant(each, ready=False) for each in lost.values() if each]
-        live = running.get(replace(spec.id, profiler_run=None))
+        live = running.get(spec.twin_of) if spec.twin_of else None
         if live is None or live.placement is None:
             return place(spec, engine, gpus, tenants)
         _require_host_memory(live.process)

@@ -14,6 +14,10 @@ class GatewaySettings(Section):
     """The address that the gateway listens on."""
     gateway_port: Annotated[int, Field(ge=1, le=65_535)] | None = None
     """The gateway's port. Unset, it is a free one on the local stack, and 8080 elsewhere."""
+    endpoint_url: Annotated[str, Field(pattern="^https?://")] | None = None
+    """Where others reach `endpoint_port`. Unset, that port is on loopback, or on a cluster shut."""
+    endpoint_port: Annotated[int, Field(ge=1, le=65_535)] | None = None
+    """The keyless port of records' endpoints. Unset, a free one, or 8081 with `endpoint_url`."""
     admin_key: SecretStr | None = None
     """A first admin key, of 16 characters or more. Unset, the local stack makes one."""
     live_models_per_developer: NonNegativeInt = 10

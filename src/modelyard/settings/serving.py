@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import ByteSize, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from modelyard.settings.sections import OnCluster, Section
 
@@ -14,8 +14,16 @@ class ServingSettings(Section):
     """The server of a `process` service. `auto` is vLLM where it is installed beside a GPU."""
     serving_device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where a `process` service runs. `auto` is a GPU if there is one, and then never the CPU."""
+    serving_memory: ByteSize | None = None
+    """The most that `process` services hold on each device, such as `20GB`. Unset, what is free."""
+    share_services: bool = True
+    """Whether submissions of the same weights share an inference service, and their profile."""
+    sleep_after_seconds: PositiveFloat | None = None
+    """Put a service to sleep when it has been idle so long. Unset, one sleeps only to make room."""
+    wake_timeout_seconds: Annotated[PositiveFloat, OnCluster(600.0)] = 180.0
+    """How long a request is held for a sleeping model."""
     max_services: PositiveInt | None = None
-    """The most inference services at once, with profiling replicas. Unset, there is no cap."""
+    """The most inference services awake at once, with profiling replicas. Unset, no cap."""
     profiler_slots: PositiveInt = 1
     """How many of those are kept for profiling replicas, while `evaluations` has `profile`."""
     repair_seconds: Annotated[PositiveFloat, OnCluster(30.0)] = 2.0

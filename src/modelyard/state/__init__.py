@@ -25,6 +25,7 @@ from modelyard.state.intake import Intake, Receipt, VersionHint
 from modelyard.state.journal import Journal
 from modelyard.state.records import Records
 from modelyard.state.requests import TOKEN_SECONDS, Requests, SourceToken
+from modelyard.state.router import Router, RouterUrl
 from modelyard.state.services import ServiceUsage, ServiceUsers
 from modelyard.state.uploads import Shelf, Uploads
 
@@ -53,6 +54,7 @@ class State:
     leases: Leases
     artifacts: ArtifactUsers
     services: ServiceUsers
+    router: Router
     uploads: Uploads
     activity: Activity
 
@@ -82,6 +84,7 @@ class State:
             leases=Leases(leases, settings.lease_seconds),
             artifacts=ArtifactUsers(await open_table(link, "artifacts", ArtifactUsage)),
             services=ServiceUsers(await open_table(link, "services", ServiceUsage), records),
+            router=Router(await open_table(link, "router", RouterUrl), settings.endpoint_url),
             uploads=uploads,
             activity=Activity(await open_table(link, "activity", LastRequest)),
         )
