@@ -1,10 +1,12 @@
 """Builds tiny, random, real transformers checkpoints, with no download."""
 
 import functools
+import json
 from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 BOS, EOS, TURN_START, TURN_END = "<s>", "</s>", "<|im_start|>", "<|im_end|>"
@@ -92,6 +94,42 @@ def build_model(
     transformers.utils.logging.disable_progress_bar()
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     save_tokenizer(folder, chat_template=chat_template)
+    return folder
+
+
+def build_adapter(folder, base, *, seed=0, rank=4, alpha=8, targets=None, strength=0.1) -> Path:
+    """Save a random LoRA for the checkpoint in `base` as peft would, and return the folder.
+
+    `targets` names layers, as in `["q_proj"]`. Without it, every linear one of the decoder's is.
+    """
+    folder = Path(folder)
+    with torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(base)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    layers = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, torch.nn.Linear)
+        and (name.rpartition(".")[2] in targets if targets else ".layers." in name)
+    }
+    random = torch.Generator().manual_seed(seed)
+    tensors = {
+        f"base_model.model.{name}.lora_{side}.weight": torch.randn(shape, generator=random)
+        * strength
+        for name, layer in layers.items()
+        for side, shape in (("A", (rank, layer.in_features)), ("B", (layer.out_features, rank)))
+    }
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": str(base),
+        "r": rank,
+        "lora_alpha": alpha,
+        "target_modules": sorted({name.rpartition(".")[2] for name in layers}),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2))
     return folder
 
 
