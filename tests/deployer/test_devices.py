@@ -17,7 +17,8 @@ async def test_the_record_and_the_log_say_which_engine_and_device_serve(yard, gp
     await deployer(yard)
     await submit(yard, "a_v1", **NEMO)
     record = await ready(yard, "a_v1")
-    assert record.as_json()["service"] == {"name": "a-v1", "engine": "vllm", "device": "cuda:1"}
+    facts = {"name": "a-v1", "engine": "vllm", "device": "cuda:1"}
+    assert record.as_json()["service"] == facts | {"shared_with": [], "asleep": False}
     assert record.gpu_counts == {"NVIDIA H100": 1}
     assert inside(record.endpoint)["env"]["CUDA_VISIBLE_DEVICES"] == "GPU-1f"
     await eventually(lambda: said(yard, "a_v1", "It is vLLM on cuda:1."))

@@ -1,5 +1,7 @@
 """Which server the process back end starts, and what is made of its last words."""
 
+from pathlib import Path
+
 import pytest
 
 from modelyard import ModelyardError, Settings
@@ -21,8 +23,8 @@ def vllm(monkeypatch):
 
 def command(**given):
     settings = Settings(**given)
-    placement = place(SPEC, *engines.choose_engine(settings), [])
-    return " ".join(engines.local_command(SPEC, "/m", 8123, placement, settings))
+    placement = place(SPEC, *engines.find_devices(settings))
+    return " ".join(engines.local_command(SPEC, "/m", 8123, placement, settings, Path("/a")))
 
 
 def test_vllm_beside_a_gpu_is_started_with_only_the_memory_it_needs(vllm, gpus):

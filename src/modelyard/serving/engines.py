@@ -8,15 +8,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from modelyard.errors import BlockedError, PermanentError
 from modelyard.schemas.service import engine_label
 from modelyard.serving import ServiceSpec
-from modelyard.serving.placement import Placement
+from modelyard.serving.placement import Device, Placement
 from modelyard.settings import Settings
 from modelyard.system.gpus import Gpu, find_gpus
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
+ANY_NAME_VARIABLE = "VLLM_SKIP_MODEL_NAME_VALIDATION"
+"""With it, vLLM's bare base would answer for an adapter that is not loaded."""
 
+_PREFIX_CACHE_MB = 512  # the predictor's default
 _SAMPLES_AT_ONCE = 256  # vLLM's default of up to 1,024 needs more than the runtime's share
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -37,24 +42,45 @@ _NO_ROOM = re.compile(
 class EngineKind:
     program: Callable[[], list[str] | None]
     """How the command begins, or None where it is not installed. That is what `doctor` checks."""
-    flags: Callable[[ServiceSpec, Placement, Settings], list[str]]
+    flags: Callable[[ServiceSpec, Placement, Settings, Path], list[str]]
+    """The path is the folder of adapters."""
     how_to_get: str = ""
 
 
-def _predictor_flags(_: ServiceSpec, placement: Placement, __: Settings) -> list[str]:
-    device = ["cuda", "--memory-bytes", str(placement.bytes)] if placement.gpu else ["cpu"]
-    return ["--device", *device]
+def _predictor_flags(
+    spec: ServiceSpec, placement: Placement, settings: Settings, adapters: Path
+) -> list[str]:
+    flags = []
+    if spec.adapter_rank:
+        flags += ["--adapters", str(adapters), "--max-lora-rank", str(spec.adapter_rank)]
+    if placement.gpu:
+        return [*flags, "--device", "cuda", "--memory-bytes", str(placement.bytes)]
+    # Not --memory-bytes, under which an estimate that is a little short would fail the model.
+    if placement.weight_bytes < 2 * spec.model.num_parameters:
+        flags += ["--weights", "stored"]
+    if settings.serving_memory:
+        megabytes = min(_PREFIX_CACHE_MB, math.ceil(placement.cache_bytes / 2 / 2**20))
+        flags += ["--prefix-cache-mb", str(megabytes)]
+    return [*flags, "--device", "cpu"]
 
 
-def _vllm_flags(spec: ServiceSpec, placement: Placement, settings: Settings) -> list[str]:
+def _vllm_flags(spec: ServiceSpec, placement: Placement, settings: Settings, _: Path) -> list[str]:
     flags = ["--generation-config", "vllm", "--kv-cache-memory-bytes", str(placement.cache_bytes)]
     flags += ["--max-num-seqs", str(_SAMPLES_AT_ONCE)]
+    flags += vllm_adapter_flags(spec, placement.adapter_slots)
     if gpu := placement.gpu:
         # Even with a cache of a given size, vLLM starts only if this share of the GPU is free.
         # It looks once its CUDA context exists, so the runtime's bytes are left out.
-        share = math.ceil((spec.artifact.bytes + placement.cache_bytes) / gpu.memory * 1000) / 1000
+        asked = spec.artifact.bytes + placement.cache_bytes + placement.adapter_bytes
+        share = math.ceil(asked / gpu.memory * 1000) / 1000
         flags += ["--gpu-memory-utilization", str(share)]
     return [*flags, *settings.vllm_arguments]
+
+
+def vllm_adapter_flags(spec: ServiceSpec, slots: int) -> list[str]:
+    if not spec.adapter_rank:
+        return []
+    return ["--enable-lora", "--max-lora-rank", str(spec.adapter_rank), "--max-loras", str(slots)]
 
 
 ENGINES = {
@@ -83,6 +109,15 @@ def choose_engine(settings: Settings) -> tuple[str, list[Gpu]]:
     return engine, gpus
 
 
+def find_devices(settings: Settings) -> tuple[str, list[Device]]:
+    """The engine, and the devices that it may serve on, with what is free on them now. Blocks."""
+    engine, gpus = choose_engine(settings)
+    if gpus:
+        return engine, [Device.of(gpu, settings.serving_memory) for gpu in gpus]
+    host = psutil.virtual_memory()
+    return engine, [Device(None, host.total, host.available, settings.serving_memory)]
+
+
 def describe_engine(settings: Settings) -> str:
     """Which engine and device will serve on this machine, for a person. Blocks."""
     engine, gpus = choose_engine(settings)
@@ -105,18 +140,27 @@ def model_arguments(spec: ServiceSpec) -> list[str]:
 
 
 def local_command(
-    spec: ServiceSpec, folder: Path, port: int, placement: Placement, settings: Settings
+    spec: ServiceSpec,
+    folder: Path,
+    port: int,
+    placement: Placement,
+    settings: Settings,
+    adapters: Path,
 ) -> list[str]:
     kind = ENGINES[placement.engine]
     shared = [str(folder), *model_arguments(spec), "--host", "127.0.0.1", "--port", str(port)]
-    return [*(kind.program() or ()), *shared, *kind.flags(spec, placement, settings)]
+    return [*(kind.program() or ()), *shared, *kind.flags(spec, placement, settings, adapters)]
 
 
-def local_variables(placement: Placement) -> dict[str, str]:
-    return OFFLINE | {
+def local_variables(placement: Placement, adapters: Path) -> dict[str, str]:
+    variables = OFFLINE | {
         "CUDA_VISIBLE_DEVICES": placement.gpu.uuid if placement.gpu else "",
         "VLLM_HOST_IP": "127.0.0.1",  # or it opens a socket to the internet to learn its address
     }
+    if placement.adapter_slots and placement.engine == "vllm":
+        variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        variables["VLLM_LORA_RESOLVER_CACHE_DIR"] = str(adapters)
+    return variables
 
 
 def log_lines(log: str) -> list[str]:

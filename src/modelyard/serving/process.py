@@ -6,6 +6,7 @@ import fcntl
 import os
 import shutil
 import subprocess
+from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -16,12 +17,14 @@ import psutil
 from pydantic import BaseModel, ValidationError
 
 from modelyard.errors import BlockedError, TemporaryError
+from modelyard.schemas.events import Artifact
 from modelyard.schemas.service import ServiceFacts, ServiceId
 from modelyard.schemas.unknown import rewritten
-from modelyard.serving import ListedService, NoRoomError, Ready, Report, ServiceSpec
+from modelyard.serving import ListedService, NoRoomError, Ready, Report, ServiceSpec, adapters
 from modelyard.serving.engines import (
-    choose_engine,
+    ANY_NAME_VARIABLE,
     describe_engine,
+    find_devices,
     load_failure,
     local_command,
     local_variables,
@@ -39,6 +42,8 @@ from modelyard.system.threads import off_loop
 
 _STATE = "service.json"
 _LOG = "service.log"
+_ADAPTERS = "adapters"
+_FETCHED_ADAPTERS = "fetched-adapters"
 _STOP_SECONDS = 3
 _SECRET_VARIABLES = (PREFIX, "AWS_", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "VLLM_API_KEY")
 
@@ -51,6 +56,14 @@ class _State(BaseModel, frozen=True):
     placement: Placement | None = None
     """None if release 0.1.0 started it."""
     ready: bool = False
+    asleep: bool = False
+    """Noted before the process is ended, so that it is never taken for one that died."""
+    weights: str = ""
+    """The folder that the engine was given."""
+
+    @property
+    def endpoint(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
 
 
 @contextlib.asynccontextmanager
@@ -92,24 +105,50 @@ class ProcessServing:
         folder = self._folder(spec.id)
         try:
             async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
-                while (state := _read(folder)) and state.id == spec.id and state.process.is_alive():
-                    endpoint = f"http://127.0.0.1:{state.port}"
-                    if await _serves(session, endpoint, spec.served_name):
+                while (state := _read(folder)) and state.id == spec.id and _runs(state):
+                    if await _serves(session, state.endpoint, spec.served_name):
                         with using_folder(self._root):
                             await off_loop(partial(self._note_ready, state))
-                        return _ready(state, endpoint)
+                        return _ready(state)
                     await asyncio.sleep(0.05)
             raise await self._cause_of_death(spec.id)
         finally:
             self._children.pop(spec.id, None)
 
+    async def attach(self, service: ServiceId, endpoint: str, adapter: Artifact) -> None:
+        folder, key = self._folder(service), adapter.key
+        if not await off_loop((folder / _ADAPTERS / key).exists):
+            files = await self._store.fetch(key, folder / _FETCHED_ADAPTERS / key)
+            with using_folder(self._root):
+                await off_loop(partial(self._lay, service, files, key))
+        words = await adapters.refusal_of(endpoint, key)
+        state = await off_loop(partial(_read, folder))
+        if not (state and state.id == service and state.endpoint == endpoint and _runs(state)):
+            raise adapters.unreachable(endpoint, "it has ended.")  # another may have its port
+        if words is not None:
+            raise adapters.refused(key, words, await self.log(service))
+
+    async def detach(self, key: str) -> None:
+        with using_folder(self._root):
+            holders = await off_loop(partial(self._remove_adapter, key))
+        await asyncio.gather(*(adapters.unload(endpoint, key) for endpoint in holders))
+
+    async def sleep(self, service: ServiceId) -> None:
+        def end() -> None:
+            folder = self._folder(service)
+            with self._locked():
+                if (state := _read(folder)) and not state.id.is_later_than(service):
+                    _note(state, folder, asleep=True)
+                    _end(state, folder)
+
+        with using_folder(self._root):
+            await off_loop(end)
+
     async def log(self, service: ServiceId) -> str:
         return await off_loop(partial(log_end, self._folder(service) / _LOG))
 
     async def services(self) -> list[ListedService]:
-        return await off_loop(
-            lambda: [ListedService(s.id, s.process.is_alive()) for s in self._states()]
-        )
+        return await off_loop(self._listed)
 
     async def delete(self, service: ServiceId) -> None:
         def remove() -> None:
@@ -119,8 +158,7 @@ class ProcessServing:
                     if state.id.is_later_than(service):
                         return
                     _end(state, folder)
-                with contextlib.suppress(FileNotFoundError):
-                    shutil.rmtree(folder)
+                _remove(folder)
 
         with using_folder(self._root):
             await off_loop(remove)
@@ -139,7 +177,7 @@ class ProcessServing:
         """End any earlier service of the name, and find room. None if there is nothing to start."""
         folder = self._folder(spec.id)
         if state := _read(folder):
-            running = state.id == spec.id and state.process.is_alive()
+            running = state.id == spec.id and _runs(state)
             if running or state.id.is_later_than(spec.id):
                 return None
             _end(state, folder)
@@ -151,44 +189,102 @@ class ProcessServing:
             if (placement := self._make_way(spec)) is None:
                 return
             folder.mkdir(exist_ok=True)
+            self._prepare_adapters(spec, weights)
             (folder / _LOG).unlink(missing_ok=True)
             port = free_port()
 
             def remember(process: ProcessId) -> None:
-                state = _State(id=spec.id, port=port, process=process, placement=placement)
+                state = _State(
+                    id=spec.id,
+                    port=port,
+                    process=process,
+                    placement=placement,
+                    weights=str(weights),
+                )
                 write_private(folder / _STATE, state.model_dump_json())
 
             environment = {
                 name: value
                 for name, value in os.environ.items()
-                if not name.startswith(_SECRET_VARIABLES)
-            } | local_variables(placement)
-            command = local_command(spec, weights, port, placement, self._settings)
+                if not name.startswith((*_SECRET_VARIABLES, ANY_NAME_VARIABLE))
+            } | local_variables(placement, folder / _ADAPTERS)
+            command = local_command(
+                spec, weights, port, placement, self._settings, folder / _ADAPTERS
+            )
             self._children[spec.id] = spawn(command, environment, folder / _LOG, remember)
+
+    def _prepare_adapters(self, spec: ServiceSpec, weights: Path) -> None:
+        """Those of an earlier life may have been made for other weights."""
+        folder = self._folder(spec.id)
+        earlier = _read(folder)
+        if not earlier or (earlier.id, earlier.weights) != (spec.id, str(weights)):
+            for name in (_ADAPTERS, _FETCHED_ADAPTERS):
+                _remove(folder / name)
+        if spec.adapter_rank:
+            (folder / _ADAPTERS).mkdir(exist_ok=True)
+
+    def _lay(self, service: ServiceId, files: Path, key: str) -> None:
+        folder = self._folder(service)
+        with self._locked():
+            if (state := _read(folder)) is None:
+                _remove(folder)  # which the fetch has made anew
+            elif state.id == service and not (folder / _ADAPTERS / key).exists():
+                adapters.lay(files, folder / _ADAPTERS / key, state.weights)
+
+    def _remove_adapter(self, key: str) -> list[str]:
+        """Returns the endpoints of the running engines that had it."""
+        places = [
+            each / name / key
+            for each in self._root.glob("*/")
+            for name in (_ADAPTERS, _FETCHED_ADAPTERS)
+        ]
+        if not (found := [each for each in places if each.exists()]):
+            return []
+        with self._locked():
+            for each in found:
+                _remove(each)
+        holders = _readable({each.parent.parent for each in found})
+        return [state.endpoint for _, state in holders if _runs(state)]
+
+    def _listed(self) -> list[ListedService]:
+        states = self._states()
+        running = {state.id: _share_of_memory(state) for state in states if _runs(state)}
+        totals: Counter[str] = Counter()
+        for device, size in running.values():
+            totals[device] += size
+        shares = {each: size / totals[device] for each, (device, size) in running.items()}
+        # A service that is being put to sleep may have ended since its state was read.
+        asleep = {s.id for s in self._states() if s.asleep and s.id not in running}
+        return [
+            ListedService(s.id, s.id in running, s.id in asleep, shares.get(s.id, 0.0))
+            for s in states
+        ]
 
     def _states(self) -> list[_State]:
         return [state for _, state in _readable(self._root.glob("*/"))]
 
     def _place(self, spec: ServiceSpec) -> Placement:
-        engine, gpus = choose_engine(self._settings)
+        engine, devices = find_devices(self._settings)
         states = self._states()
-        running = {state.id: state for state in states if state.process.is_alive()}
-        tenants = [Tenant(s.placement, s.ready) for s in running.values() if s.placement]
-        lost = {s.id.place: s.placement for s in states if s.ready and s.id not in running}
-        if spec.id.place not in lost:  # a newcomer must not take what a restore will need
-            tenants += [Tenant(each, ready=False) for each in lost.values() if each]
-        live = running.get(spec.twin_of) if spec.twin_of else None
+        running = [state for state in states if _runs(state)]
+        tenants = [Tenant(s.id, s.placement, s.ready) for s in running if s.placement]
+        lost = [s for s in states if s.ready and not s.asleep and s not in running]
+        # A newcomer must not take what a restore will need.
+        if all(state.id.place != spec.id.place for state in lost):
+            tenants += [Tenant(s.id, s.placement, ready=False) for s in lost if s.placement]
+        devices = [device.with_its(tenants) for device in devices]
+        live = next((state for state in states if state.id == spec.twin_of), None)
         if live is None or live.placement is None:
-            return place(spec, engine, gpus, tenants)
-        _require_host_memory(live.process)
-        return place_twin(live.placement, gpus, tenants)
+            return place(spec, engine, devices)
+        if live in running:
+            _require_host_memory(live.process)
+        return place_twin(live.placement, devices)
 
     def _note_ready(self, state: _State) -> None:
         folder = self._folder(state.id)
         with self._locked():
             if _read(folder) == state:
-                file, noted = folder / _STATE, state.model_copy(update={"ready": True})
-                write_private(file, rewritten(file.read_bytes(), state, noted).decode())
+                _note(state, folder, ready=True)
 
     async def _cause_of_death(self, service: ServiceId) -> Exception:
         child = self._children.get(service)
@@ -236,11 +332,30 @@ def _read(folder: Path) -> _State | None:
         raise BlockedError("unknown_format", message) from error
 
 
-def _ready(state: _State, endpoint: str) -> Ready:
+def _note(state: _State, folder: Path, **changes: bool) -> None:
+    file, noted = folder / _STATE, state.model_copy(update=changes)
+    write_private(file, rewritten(file.read_bytes(), state, noted).decode())
+
+
+def _runs(state: _State) -> bool:
+    return state.process.is_alive()
+
+
+def _share_of_memory(state: _State) -> tuple[str, int]:
+    """Its device, and its bytes there. Release 0.1.0 kept neither."""
+    return (state.placement.device, state.placement.bytes) if state.placement else ("unknown", 1)
+
+
+def _remove(folder: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(folder)
+
+
+def _ready(state: _State) -> Ready:
     if (placement := state.placement) is None:
-        return Ready(endpoint, None)
+        return Ready(state.endpoint, None)
     service = ServiceFacts(name=state.id.name(), engine=placement.engine, device=placement.device)
-    return Ready(endpoint, {placement.gpu.name: 1} if placement.gpu else {}, service)
+    return Ready(state.endpoint, {placement.gpu.name: 1} if placement.gpu else {}, service)
 
 
 def _require_host_memory(live: ProcessId) -> None:
@@ -250,7 +365,7 @@ def _require_host_memory(live: ProcessId) -> None:
         used = sum(each.memory_info().rss for each in (leader, *leader.children(recursive=True)))
         if used > (free := psutil.virtual_memory().available):
             sizes = f"It needs {used / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free."
-            raise NoRoomError(sizes)
+            raise NoRoomError(sizes, ())
 
 
 def _end(state: _State, folder: Path) -> None:

@@ -1,0 +1,85 @@
+"""An engine's folder of adapters, and the requests that load and unload one."""
+
+import contextlib
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import aiohttp
+
+from modelyard.errors import PermanentError, TemporaryError
+
+CONFIG_NAME = "adapter_config.json"
+
+_LOAD_SECONDS = 120
+_UNLOAD_SECONDS = 5
+_REFUSALS = (400, 404, 422)
+
+
+def lay(files: Path, target: Path, base: str) -> None:
+    """Make `target` appear, whole, with links to an adapter's files. Blocks.
+
+    vLLM takes an adapter only if its config names the very path that the base was loaded from.
+    """
+    config = json.loads((files / CONFIG_NAME).read_bytes()) | {"base_model_name_or_path": base}
+    target.parent.mkdir(exist_ok=True)
+    draft = Path(tempfile.mkdtemp(dir=target.parent.parent, prefix=".adapter-"))
+    try:
+        draft.chmod(0o755)
+        (draft / CONFIG_NAME).write_text(json.dumps(config))
+        for file in files.glob("[!.]*"):
+            if file.name != CONFIG_NAME:
+                (draft / file.name).symlink_to(file.absolute())
+        draft.rename(target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+async def refusal_of(endpoint: str, key: str) -> str | None:
+    """Ask for one token under the adapter's key. Returns the engine's words if it refuses."""
+    request = {"model": key, "prompt": [0], "max_tokens": 1}
+    try:
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_LOAD_SECONDS)) as session,
+            session.post(f"{endpoint}/v1/completions", json=request) as response,
+        ):
+            if response.status not in _REFUSALS:
+                response.raise_for_status()
+                return None
+            return _message_in(await response.text(errors="replace"))
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise unreachable(endpoint, str(error) or "it took too long") from error
+
+
+def unreachable(endpoint: str, why: str) -> TemporaryError:
+    message = f"The inference service at {endpoint} did not load the adapter: {why}"
+    return TemporaryError("service_unreachable", message)
+
+
+def refused(key: str, words: str, log: str) -> PermanentError:
+    """vLLM answers only that it failed, and has the cause in its log."""
+    told = (line.partition(f"LoRA '{key}' resolved by ") for line in reversed(log.splitlines()))
+    logged = next((rest.partition(": ")[2] for _, found, rest in told if found), "")
+    cause = (logged.removesuffix("Trying next resolver.") or words).rstrip(". ")
+    return PermanentError(
+        "adapter_refused",
+        f'The inference service refused the adapter: {cause}. Resubmit with adapter = "merge".',
+    )
+
+
+async def unload(endpoint: str, key: str) -> None:
+    """An engine that is gone, or never loaded the adapter, holds nothing of it either."""
+    with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_UNLOAD_SECONDS)) as session,
+            session.post(f"{endpoint}/v1/unload_lora_adapter", json={"lora_name": key}),
+        ):
+            pass
+
+
+def _message_in(body: str) -> str:
+    try:
+        return str(json.loads(body)["error"]["message"])
+    except (ValueError, KeyError, TypeError):
+        return body[:500]
