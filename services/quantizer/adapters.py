@@ -52,6 +52,11 @@ class Adapter:
     def base(self) -> str:
         return str(self.config["base_model_name_or_path"])
 
+    @property
+    def rank(self) -> int:
+        """The highest of its layers'."""
+        return max((delta.a.shape[0] for delta in self.deltas.values()), default=0)
+
 
 def is_adapter(source: Source) -> bool:
     """Whole weights beside an adapter are taken to have it merged already."""
@@ -128,7 +133,9 @@ def _delta(
                 alpha = own_alpha
                 break
         scale = float(alpha) / (math.sqrt(rank) if config.get("use_rslora") else rank)
-    except (AttributeError, TypeError, ValueError, re.error) as error:
+        if not math.isfinite(scale):
+            raise ValueError(alpha)
+    except (AttributeError, OverflowError, TypeError, ValueError, re.error) as error:
         raise _bad(
             f"{ADAPTER_CONFIG} has a bad lora_alpha or alpha_pattern. Correct it."
         ) from error

@@ -47,10 +47,10 @@ async def build_artifact(
     # Rounding alone is as fast as the disk on any device.
     picked = await off_loop(lambda: pick_device(device, gains_from_gpu=plan.merges))
     shards = await off_loop(lambda: divide(plan.weights))
-    async with _workplace(plan, store, key) as scratch:
+    async with workplace(plan, store, key) as scratch:
         journal = await resume(plan, store, key, shards, picked)
         left = [shard for shard in shards if shard.name not in journal.files]
-        await off_loop(lambda: _check_disk(left, scratch, store.uri(key)))
+        await off_loop(lambda: check_disk(_disk_needed(left, store.uri(key)), scratch))
         meter = _Meter(plan.source_bytes, left, progress)
         async with working_on(picked):
             await _Pipeline(store, key, scratch, picked, journal, meter).run(left)
@@ -58,10 +58,7 @@ async def build_artifact(
         small_files = dict(plan.small_files)
         if len(shards) > 1:
             small_files[INDEX_NAME] = await off_loop(lambda: dump_json(make_index(shards)))
-        files = dict(journal.files)
-        for name, data in small_files.items():
-            await store.write(key, name, data)
-            files[name] = StoredFile(bytes=len(data), hash=hash_bytes(data))
+        files = journal.files | await write_small_files(store, key, small_files)
         for stale in (await store.files(key)).keys() - {*files, JOURNAL_NAME, MANIFEST_NAME}:
             await store.remove(key, stale)
         done = {"merge": plan.merges, "round": bool(journal.errors)}
@@ -82,20 +79,32 @@ async def build_artifact(
     return manifest
 
 
+async def write_small_files(
+    store: ArtifactStore, key: str, files: dict[str, bytes]
+) -> dict[str, StoredFile]:
+    for name, data in files.items():
+        await store.write(key, name, data)
+    return {
+        name: StoredFile(bytes=len(data), hash=hash_bytes(data)) for name, data in files.items()
+    }
+
+
 def verifies(plan: Plan, verify: bool | None) -> bool:
     return plan.scheme == "w4a16" if verify is None else verify
+
+
+def lacks_kl(manifest: Manifest) -> bool:
+    """An artifact in which nothing was quantized has none to measure."""
+    return manifest.fidelity.kl is None and bool(manifest.relative_errors)
 
 
 async def ensure_verified(
     plan: Plan, store: ArtifactStore, key: str, manifest: Manifest, *, device: Device = "auto"
 ) -> Manifest:
-    """The manifest of a finished artifact, with KL measured and stored if it was not yet.
-
-    An artifact in which nothing was quantized has no KL.
-    """
-    if manifest.fidelity.kl is not None or not manifest.relative_errors:
+    """The manifest of a finished artifact, with KL measured and stored if it was not yet."""
+    if not lacks_kl(manifest):
         return manifest
-    async with _workplace(plan, store, key) as scratch:
+    async with workplace(plan, store, key) as scratch:
         manifest = await _verified(plan, store, key, manifest, scratch, device)
     await write_manifest(store, key, manifest)
     return manifest
@@ -185,7 +194,7 @@ class _Pipeline:
         for shard in shards:
             errors = await self._quantized.get()
             file = self._scratch / shard.name
-            self._journal.files[shard.name] = await _describe(file)
+            self._journal.files[shard.name] = await describe_file(file)
             self._journal.errors |= errors
             await self._store.move_in(self._key, shard.name, file)
             self._room_for_outputs.release()
@@ -195,7 +204,7 @@ class _Pipeline:
 
 
 @contextlib.asynccontextmanager
-async def _workplace(plan: Plan, store: ArtifactStore, key: str) -> AsyncIterator[Path]:
+async def workplace(plan: Plan, store: ArtifactStore, key: str) -> AsyncIterator[Path]:
     """An empty scratch folder, with the plan's sources connected."""
     root = store.scratch(key)
     # Of this job alone: a stalled twin that wakes must not write into this job's files.
@@ -218,12 +227,15 @@ def _remove_scratch(scratch: Path) -> None:
         scratch.parent.rmdir()
 
 
-def _check_disk(shards: list[Shard], scratch: Path, uri: str) -> None:
+def _disk_needed(shards: list[Shard], uri: str) -> int:
     downloads = sorted(len(shard.span) for shard in shards if shard.file.path is None)
     outputs = sorted(shard.output_bytes for shard in shards)
     stays_here = uri.startswith("file:")
     needed = sum(downloads[-_SHARDS_IN_FLIGHT:])
-    needed += sum(outputs if stays_here else outputs[-_SHARDS_IN_FLIGHT:])
+    return needed + sum(outputs if stays_here else outputs[-_SHARDS_IN_FLIGHT:])
+
+
+def check_disk(needed: int, scratch: Path) -> None:
     if needed > (free := shutil.disk_usage(scratch).free):
         raise PermanentError(
             "disk_full",
@@ -232,7 +244,7 @@ def _check_disk(shards: list[Shard], scratch: Path, uri: str) -> None:
         )
 
 
-async def _describe(file: Path) -> StoredFile:
+async def describe_file(file: Path) -> StoredFile:
     stop = threading.Event()
     return await off_loop(
         lambda: StoredFile(bytes=file.stat().st_size, hash=hash_file(file, stop)), stop

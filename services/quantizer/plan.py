@@ -5,6 +5,7 @@ import importlib
 import json
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from typing import cast
 
 from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import ARTIFACT_FORMAT_VERSION, ModelFacts, Scheme
@@ -12,10 +13,12 @@ from modelyard.schemas.checkpoint_files import GENERATION_CONFIG
 from modelyard.schemas.source import is_folder, parse_model
 from modelyard.services.quantizer.adapters import Adapter, is_adapter, read_adapter
 from modelyard.services.quantizer.checkpoint import read_config, read_tensors
+from modelyard.services.quantizer.layout import Layout
 from modelyard.services.quantizer.parallelism import tensor_parallel_sizes
 from modelyard.services.quantizer.schemes import scheme_of
 from modelyard.services.quantizer.sources import Source, dump_json, open_folder, parse_json
 from modelyard.services.quantizer.tokenizing import (
+    PreparedTokenizer,
     has_tokenizer,
     prepare_tokenizer,
     read_tokenizer_files,
@@ -29,7 +32,7 @@ from modelyard.services.quantizer.weights import (
 )
 from modelyard.system.threads import off_loop
 
-_DIGEST_LENGTH = 24
+DIGEST_LENGTH = 24
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,11 @@ class Plan:
     weights: list[Weight] = field(repr=False)
     small_files: dict[str, bytes] = field(repr=False)
     sources: list[Source] = field(repr=False)
+    """The model's, and then its base's if it is a LoRA."""
+    layout: Layout = field(repr=False)
+    tokenizer: PreparedTokenizer = field(repr=False)
+    adapter: Adapter | None = field(repr=False)
+    """The LoRA that is merged into `weights`."""
 
     @property
     def merges(self) -> bool:
@@ -61,9 +69,12 @@ class _Opener:
     opened: list[Source] = field(default_factory=list)
 
     async def open(self, model: str | Source, revision: str | None) -> Source:
-        if isinstance(model, Source):
-            self.opened.append(model)
-            return model
+        source = model if isinstance(model, Source) else await self._find(model, revision)
+        await self.stack.enter_async_context(source.connected())
+        self.opened.append(source)
+        return source
+
+    async def _find(self, model: str, revision: str | None) -> Source:
         try:
             name, named_revision = parse_model(model)
         except ValueError as error:
@@ -77,22 +88,18 @@ class _Opener:
             await off_loop(lambda: importlib.import_module(f"{__package__}.hub"))
             from modelyard.services.quantizer.hub import open_repo
 
-            source = await open_repo(name, revision or named_revision, self.token, self.hub_url)
-        elif not self.allow_folders:
+            return await open_repo(name, revision or named_revision, self.token, self.hub_url)
+        if not self.allow_folders:
             raise PermanentError(
                 "folder_not_allowed",
                 f"{name} is a folder, which only this machine's operator may submit. Upload the "
                 "model to the Hub and give its id.",
             )
-        elif revision:
+        if revision:
             raise PermanentError(
                 "no_such_revision", f"{name} is a folder, which has no revisions. Leave it out."
             )
-        else:
-            source = await off_loop(lambda: open_folder(name))
-        await self.stack.enter_async_context(source.connected())
-        self.opened.append(source)
-        return source
+        return await off_loop(lambda: open_folder(name))
 
     async def open_base(self, adapter: Adapter) -> Source:
         # An adapter that is no folder is a stranger's, and must not reach this machine's folders.
@@ -160,7 +167,15 @@ async def make_plan(
         weights=weights,
         small_files=configs | tokenizer.files,
         sources=opener.opened,
+        layout=checked.layout,
+        tokenizer=tokenizer,
+        adapter=adapter,
     )
+
+
+async def plan_base(merged: Plan) -> Plan:
+    """The plan that a LoRA's base has when it is submitted itself."""
+    return await make_plan(merged.sources[1], revision=None, scheme=cast("Scheme", merged.scheme))
 
 
 def _tokenizer_hints(config: dict[str, object]) -> dict[str, object]:
@@ -220,4 +235,4 @@ async def _digest(scheme: str, weights: list[Weight], small_files: dict[str, byt
         ]
         return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
 
-    return (await off_loop(compute))[:_DIGEST_LENGTH]
+    return (await off_loop(compute))[:DIGEST_LENGTH]

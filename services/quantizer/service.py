@@ -1,13 +1,14 @@
 """The quantizer on the bus: it finds a submission's artifact, or makes it."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from modelyard.errors import PermanentError
-from modelyard.schemas.artifact import Manifest, ModelFacts
+from modelyard.schemas.artifact import Fidelity, Manifest, ModelFacts
 from modelyard.schemas.events import (
+    AdapterUse,
     Artifact,
     Event,
     ModelQuantized,
@@ -17,7 +18,9 @@ from modelyard.schemas.events import (
 from modelyard.schemas.prompting import Formatter, GenerationParams
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import ArtifactClaimed
-from modelyard.services.quantizer.build import build_artifact, ensure_verified, verifies
+from modelyard.services.quantizer.adapter_artifact import AdapterPlan, build_adapter_artifact
+from modelyard.services.quantizer.attaching import AdapterChooser
+from modelyard.services.quantizer.build import build_artifact, ensure_verified, lacks_kl, verifies
 from modelyard.services.quantizer.devices import describe_devices
 from modelyard.services.quantizer.finished import finished_artifact
 from modelyard.services.quantizer.plan import Plan, make_plan
@@ -29,6 +32,8 @@ from modelyard.stores import ArtifactStore
 from modelyard.stores.opening import open_store
 from modelyard.system.threads import off_loop
 from modelyard.worker import Job, Reaction, Service, stage_routes
+
+_BUSY = "Another submission is quantizing the same weights, and both will use the result."
 
 
 @asynccontextmanager
@@ -46,6 +51,13 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
 
 
 @dataclass(frozen=True)
+class _Made:
+    key: str
+    manifest: Manifest
+    reused: bool
+
+
+@dataclass(frozen=True)
 class Quantizer:
     settings: Settings
     state: State
@@ -58,13 +70,12 @@ class Quantizer:
 
     async def quantize(self, job: Job) -> ModelQuantized:
         record = job.record
-        if record.artifact is not None:  # a redeploy, which needs no source while this is whole
-            key = await self._claim(job, record.artifact.digest)
-            if manifest := await finished_artifact(self.store, key):
-                return self._quantized(record, key, manifest, record.model_revision, reused=True)
+        if kept := await self._kept(job):
+            return kept
 
         plan = await self._plan(record)
-        self._params(record, plan.model)  # refuses before any weight has moved
+        self._params(record, plan.model)  # these refuse before any weight has moved
+        use, base = await self._adapter_use(job, plan)
         pinned = f" at {plan.revision[:12]}" if plan.revision else ""
         await job.say(
             f"Found {plan.model.architecture}{pinned}, with {plan.model.num_parameters:,} "
@@ -72,13 +83,57 @@ class Quantizer:
         )
         for note in plan.notes:
             await job.say(note)
-        key = await self._claim(job, plan.digest)
-        manifest, reused = await self.state.leases.holding(
-            f"artifact.{key}",
-            partial(self._find_or_make, job, plan, key),
-            busy="Another submission is quantizing the same weights, and both will use the result.",
-        )
-        return self._quantized(record, key, manifest, plan.revision, reused=reused)
+        if use and base:
+            return await self._attach(job, plan, use, base)
+        made = await self._weights(job, plan, await self._claim(job, plan.digest))
+        return self._quantized(record, made, plan.revision, use)
+
+    async def _kept(self, job: Job) -> ModelQuantized | None:
+        """A redeploy needs no source while its artifacts are whole."""
+        record, use = job.record, job.record.adapter
+        if record.artifact is None or not (own := await self._find(job, record.artifact)):
+            return None
+        if not (use and use.base):
+            return self._quantized(record, own, record.model_revision, use)
+        architecture, scheme = own.manifest.model.architecture, own.manifest.scheme
+        if obstacle := await self._chooser.serving_obstacle(architecture, scheme):
+            raise obstacle.refusal(record)
+        base = await self._find(job, use.base)
+        return base and self._quantized(record, own, record.model_revision, use, base)
+
+    async def _find(self, job: Job, artifact: Artifact) -> _Made | None:
+        key = await self._claim(job, artifact.digest)
+        manifest = await finished_artifact(self.store, key)
+        return manifest and _Made(key, manifest, reused=True)
+
+    @property
+    def _chooser(self) -> AdapterChooser:
+        return AdapterChooser(self.settings, self.state.router)
+
+    async def _adapter_use(self, job: Job, plan: Plan) -> tuple[AdapterUse | None, Plan | None]:
+        if plan.adapter:
+            return await self._chooser.choose(job.record, plan)
+        whole = f"{plan.sources[0].name} holds whole weights, and is no LoRA"
+        if job.record.submission.adapter == "attach":
+            raise PermanentError(
+                "cannot_attach",
+                f"{whole}, so there is nothing to attach. Leave adapter out, or submit the "
+                "adapter's files alone.",
+            )
+        if job.record.submission.adapter == "merge":
+            await job.say(f"{whole}, so there is nothing to merge.")
+        return None, None
+
+    async def _attach(self, job: Job, merged: Plan, use: AdapterUse, base: Plan) -> ModelQuantized:
+        plan = await AdapterPlan.of(merged, base.digest)
+        key, base_key = await self._claim(job, plan.digest), await self._claim(job, base.digest)
+        # The adapter first: it takes a moment, and if it has diverged no base is needed.
+        own = await self._find_or_make(key, partial(build_adapter_artifact, plan, self.store, key))
+        shared = await self._weights(job, base, base_key)
+        verb = "Reusing" if shared.reused else "Made"
+        await job.say(f"{verb} the base's artifact of {shared.manifest.bytes / 1e6:,.1f} MB.")
+        use = use.model_copy(update={"rank": plan.rank})
+        return self._quantized(job.record, own, merged.revision, use, shared)
 
     async def _plan(self, record: Record) -> Plan:
         model, revision = record.submission.source
@@ -102,26 +157,40 @@ class Quantizer:
         record = job.record
         return await self.state.artifacts.join(digest, record.submission_id, record.generation)
 
-    async def _find_or_make(self, job: Job, plan: Plan, key: str) -> tuple[Manifest, bool]:
-        verify, device = verifies(plan, self.settings.verify), self.settings.quantize_device
+    async def _find_or_make(self, key: str, make: Callable[[], Awaitable[Manifest]]) -> _Made:
+        async def unless_made_meanwhile() -> _Made:
+            found = await finished_artifact(self.store, key)
+            return _Made(key, found or await make(), reused=found is not None)
+
+        # Reuse takes no lease, or the variants of a sweep would wait for each other.
         if found := await finished_artifact(self.store, key):
-            if not verify:
-                return found, True
+            return _Made(key, found, reused=True)
+        return await self.state.leases.holding(f"artifact.{key}", unless_made_meanwhile, busy=_BUSY)
+
+    async def _weights(self, job: Job, plan: Plan, key: str) -> _Made:
+        verify, device = verifies(plan, self.settings.verify), self.settings.quantize_device
+
+        async def build() -> Manifest:
+            progress = partial(job.progress, unit="bytes")
+            manifest = await build_artifact(
+                plan, self.store, key, device=device, verify=verify, progress=progress
+            )
+            if manifest.devices:
+                await job.say(describe_devices(manifest.devices))
+            return manifest
+
+        async def measure() -> Manifest:
+            found = await finished_artifact(self.store, key) or made.manifest
             manifest = await ensure_verified(plan, self.store, key, found, device=device)
             if manifest is not found:
                 await job.say(describe_devices({"verify": manifest.devices["verify"]}))
-            return manifest, True
-        manifest = await build_artifact(
-            plan,
-            self.store,
-            key,
-            device=device,
-            verify=verify,
-            progress=partial(job.progress, unit="bytes"),
-        )
-        if manifest.devices:
-            await job.say(describe_devices(manifest.devices))
-        return manifest, False
+            return manifest
+
+        made = await self._find_or_make(key, build)
+        if not (verify and lacks_kl(made.manifest)):
+            return made
+        manifest = await self.state.leases.holding(f"artifact.{key}", measure, busy=_BUSY)
+        return replace(made, manifest=manifest)
 
     def _params(self, record: Record, model: ModelFacts) -> GenerationParams:
         try:
@@ -132,24 +201,36 @@ class Quantizer:
             raise PermanentError("context_too_short", str(error)) from error
 
     def _quantized(
-        self, record: Record, key: str, manifest: Manifest, revision: str | None, *, reused: bool
+        self,
+        record: Record,
+        own: _Made,
+        revision: str | None,
+        use: AdapterUse | None,
+        base: _Made | None = None,
     ) -> ModelQuantized:
-        self._check_fidelity(manifest)
-        fallback = None if manifest.model.has_chat_template else Formatter()
+        weights, model = (base or own).manifest, own.manifest.model
+        self._check_fidelity(weights)
+        if use and base:
+            use = use.model_copy(update={"base": self._artifact(base, weights.fidelity)})
+        fallback = None if model.has_chat_template else Formatter()
         return ModelQuantized(
-            artifact=Artifact(
-                uri=self.store.uri(key),
-                scheme=manifest.scheme,
-                bytes=manifest.bytes,
-                reused=reused,
-                digest=manifest.digest,
-                key=key,
-                fidelity=manifest.fidelity,
-            ),
-            model=manifest.model,
+            artifact=self._artifact(own, weights.fidelity),
+            adapter=use,
+            model=model,
             model_revision=revision,
             formatter=record.submission.formatter or fallback,
-            generation_params=self._params(record, manifest.model),
+            generation_params=self._params(record, model),
+        )
+
+    def _artifact(self, made: _Made, fidelity: Fidelity) -> Artifact:
+        return Artifact(
+            uri=self.store.uri(made.key),
+            scheme=made.manifest.scheme,
+            bytes=made.manifest.bytes,
+            reused=made.reused,
+            digest=made.manifest.digest,
+            key=made.key,
+            fidelity=fidelity,
         )
 
     def _check_fidelity(self, manifest: Manifest) -> None:

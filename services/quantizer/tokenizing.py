@@ -21,12 +21,16 @@ Files = tuple[tuple[str, bytes], ...]
 _WHOLE, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 # Gemma 3's text-only models share the tokenizer of the ones that see, but not this last row.
 _BEYOND_THE_EMBEDDING = {"<image_soft_token>"}
+_SAMPLE = "Hello,  World! It's 12345.6 (x_y)\n\n\tcafe\u0301 \ufb01 \u4f60\u597d \U0001f642 "
 
 
 @dataclass(frozen=True)
 class PreparedTokenizer:
     files: dict[str, bytes]
     size: int
+    end_id: int | None
+    traits: dict[str, object]
+    """What a server depends on, by its name in a message. To compare within one process."""
 
     @property
     def has_chat_template(self) -> bool:
@@ -49,7 +53,7 @@ async def read_tokenizer_files(source: Source) -> Files:
     return tuple(zip(names, contents, strict=True))
 
 
-@functools.lru_cache(maxsize=2)  # a fine-tuner's checkpoints share one, and large ones parse slowly
+@functools.lru_cache(maxsize=4)  # a fine-tuner's checkpoints share one, and large ones parse slowly
 def prepare_tokenizer(sources: Files, model_config: bytes) -> PreparedTokenizer:
     files = {name: _as_clean_text(name, data) for name, data in sources}
     settings = {
@@ -87,7 +91,28 @@ def prepare_tokenizer(sources: Files, model_config: bytes) -> PreparedTokenizer:
         prepared[_TEMPLATE] = template.encode()
     vocabulary = tokenizer.get_vocab()
     ids = (number for token, number in vocabulary.items() if token not in _BEYOND_THE_EMBEDDING)
-    return PreparedTokenizer(prepared, max(ids, default=-1) + 1)
+    end_id = vocabulary.get(str(config.get("eos_token")))
+    traits = {
+        "its vocabulary": hash(frozenset(vocabulary.items())),
+        "its special tokens": _added_tokens(tokenizer),
+        "its end token": end_id,
+        "how it splits and joins text": _sample(tokenizer),
+    }
+    return PreparedTokenizer(prepared, max(ids, default=-1) + 1, end_id, traits)
+
+
+def _added_tokens(tokenizer: Tokenizer) -> dict[int, tuple[bool, ...]]:
+    added = tokenizer.get_added_tokens_decoder().items()
+    return {number: (token.special, token.lstrip, token.rstrip) for number, token in added}
+
+
+def _sample(tokenizer: Tokenizer) -> tuple[list[int], str] | None:
+    """Saved again, a tokenizer spells its steps otherwise, so only their effect can be compared."""
+    try:
+        ids = tokenizer.encode(_SAMPLE).ids
+    except Exception:  # noqa: BLE001 (the bare class, if it has no token for the unknown)
+        return None
+    return ids, tokenizer.decode(ids, skip_special_tokens=False)
 
 
 def _is_json(name: str, files: dict[str, bytes]) -> bool:

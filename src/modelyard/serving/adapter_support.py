@@ -1,0 +1,26 @@
+"""Which bases the serving engine can attach a LoRA to."""
+
+from modelyard.schemas.service import engine_label
+from modelyard.serving.engines import choose_engine
+from modelyard.settings import Settings
+
+_DENSE = ("Llama", "Mistral", "Qwen2", "Qwen3", "Phi3", "Gemma", "Gemma2", "Gemma3")
+# vLLM silently skips a layer that it has under another name, so not all its SupportsLoRA are here.
+_ARCHITECTURES = {
+    "predictor": {f"{name}ForCausalLM" for name in _DENSE},
+    "vllm": {f"{name}ForCausalLM" for name in (*_DENSE, "Granite", "Cohere", "Cohere2")},
+}
+
+
+def engine_obstacle(settings: Settings, architecture: str, scheme: str) -> tuple[str, str] | None:
+    """Why no adapter can be attached to such a base, and any cure but merging. Blocks."""
+    if settings.on_cluster:
+        engine, on_gpu = "vllm", settings.gpus_per_replica != 0
+    else:
+        engine, gpus = choose_engine(settings)
+        on_gpu = bool(gpus)
+    if architecture not in _ARCHITECTURES[engine]:
+        return f"Adapters on {architecture} are not known to work in {engine_label(engine)}.", ""
+    if engine == "vllm" and not on_gpu and scheme == "w8a8":
+        return "On a CPU, vLLM cannot run an adapter on a w8a8 base.", "use the scheme w4a16"
+    return None
