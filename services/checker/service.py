@@ -9,7 +9,8 @@ from pydantic import ValidationError
 
 from modelyard.inference.models import ChatModels, open_chat_models
 from modelyard.schemas.events import ModelProfiled, StageFailed, SubmissionDeployed
-from modelyard.schemas.profile import CHAIVERSE_SLO_SECONDS, LatencyLevel
+from modelyard.schemas.profile import CHAIVERSE_SLO_SECONDS, LatencyLevel, Profile
+from modelyard.schemas.record import Record
 from modelyard.services.checker.profile import describe_level, run_sweep
 from modelyard.services.checker.stress import stress_check
 from modelyard.services.checker.sweep import Plan, Sweep
@@ -20,6 +21,7 @@ from modelyard.worker import Job, Service, stage_routes
 from modelyard.worker.turns import in_turn
 
 _LIGHT_SLO_SECONDS = 5.0
+_REUSED = "Reused from a submission of the same weights, hardware and request shape."
 _ON_THE_LIVE_SERVICE = (
     "Measured on the live service, since a profiling replica had no room. "
     "Other requests at the time would have skewed the figures."
@@ -59,7 +61,16 @@ class Checker:
 
     async def profile(self, job: Job) -> ModelProfiled:
         """Measure latency against concurrency on the profiling replica, or the live service."""
+        if profile := await self._profiled_alike(job.record):
+            notes = list(dict.fromkeys([*profile.notes, _REUSED]))
+            return ModelProfiled(
+                profile=profile.model_copy(update={"reused": True, "notes": notes})
+            )
         return await in_turn(self.state.leases, self.settings, partial(self._profile, job))
+
+    async def _profiled_alike(self, record: Record) -> Profile | None:
+        other = await self.state.records.get(record.ledger.profile_of or "")
+        return other.profile if other and other.ledger.profiled_as == record.profile_key else None
 
     async def _profile(self, job: Job) -> ModelProfiled:
         async def measured(sweep: Sweep, level: LatencyLevel | None) -> None:

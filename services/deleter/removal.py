@@ -1,7 +1,8 @@
 """Removes what a submission holds. Each step returns only once its object is seen to be gone."""
 
 from collections.abc import Awaitable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from modelyard.errors import TemporaryError
 from modelyard.schemas.events import SubmissionTorndown
@@ -10,7 +11,7 @@ from modelyard.schemas.service import ServiceId
 from modelyard.schemas.stages import BUILDING_STAGES, STAGES, StageFinished
 from modelyard.serving import Serving
 from modelyard.state.artifacts import ArtifactUsers
-from modelyard.state.services import ServiceUsers
+from modelyard.state.services import ServiceUsage, ServiceUsers
 from modelyard.stores import ArtifactStore
 from modelyard.system.tasks import for_each
 from modelyard.worker import Job
@@ -37,7 +38,10 @@ class Remover:
         await self._remove_service(job)
         record = job.record
         for digest in record.ledger.claims:
-            if record.artifact is None or digest != record.artifact.digest:
+            if record.artifact is None or digest not in (
+                record.artifact.digest,
+                record.weights.digest,
+            ):
                 await self.leave_artifact(digest, record)
         return StageFinished(stage="release")
 
@@ -48,8 +52,19 @@ class Remover:
 
     async def remove_if_unwanted(self, service: ServiceId) -> None:
         if not await self.services.wanting(service):
-            await self.serving.delete(service)
+            await self.services.in_turn(service, partial(self.serving.delete, service))
             await self.services.forget(service)
+
+    async def remove_if_left(self, key: str) -> ServiceUsage | None:
+        """Drop those who have left a shared service, and remove it with the last."""
+
+        async def remove() -> ServiceUsage | None:
+            usage = await self.services.drop_departed(key)
+            if usage is not None and usage.id.generation > 1:
+                await self.serving.delete(replace(usage.id, generation=usage.id.generation - 1))
+            return usage
+
+        return await self.services.in_turn(ServiceId(key, 1), remove)
 
     async def leave_artifact(self, digest: str, record: Record) -> None:
         for key in await self.artifacts.leave(digest, record.submission_id, record.generation):
@@ -57,6 +72,7 @@ class Remover:
             await self.artifacts.note_gone(key)
 
     async def remove_artifact(self, key: str) -> None:
+        await self.serving.detach(key)
         await self.store.delete(key)
         if await self.store.exists(key):
             raise TemporaryError(
@@ -66,17 +82,20 @@ class Remover:
     async def _remove_service(self, job: Job) -> None:
         later = [run.name for run in job.record.stages if run.name not in STAGES]  # they may build
         await job.builders_stopped([*BUILDING_STAGES, *later])
-        live, replica = ServiceId.of(job.record), ServiceId.of(job.record, profiler=True)
-        await each_for_itself(map(self.remove_if_unwanted, (live, replica)))
-        if job.record.run_of("deploy") is not None and not await self.services.wanting(live):
-            await job.say("The inference service is gone.")
+        record = job.record
+        own = ServiceId(record.submission_id, record.generation)
+        alone = map(self.remove_if_unwanted, (own, ServiceId.of(record, profiler=True)))
+        await each_for_itself([*alone, *map(self.remove_if_left, record.ledger.shared_keys)])
+        if record.run_of("deploy") is not None:
+            stays = await self.services.wanting(ServiceId.of(record))
+            await job.say(f"The inference service {'stays for others' if stays else 'is gone'}.")
 
 
-async def each_for_itself(removals: Iterable[Awaitable[None]]) -> None:
+async def each_for_itself(removals: Iterable[Awaitable[object]]) -> None:
     """Run all to their end, so that a stuck one holds up no other. Then raise the first error."""
     errors: dict[int, Exception] = {}
 
-    async def remove(numbered: tuple[int, Awaitable[None]]) -> None:
+    async def remove(numbered: tuple[int, Awaitable[object]]) -> None:
         number, removal = numbered
         try:
             await removal

@@ -42,16 +42,34 @@ class OrphanSweep:
         await each_for_itself(map(self._sweep_service, services))
 
     async def _sweep_service(self, service: ServiceId) -> None:
-        users = await self._state.services.of(service)
-        if wanting := wanted_services(users).get(service):
-            for user in wanting:
-                await self._state.services.join(service, user)  # takes over what 0.1.0 started
-            return
-        own = (ServiceId.of(user, profiler=service.is_profiler) for user in users)
-        if any(not service.is_later_than(each) for each in own) or self._grace_is_over(service):
-            await self._remover.remove_if_unwanted(service)
-            metrics.ORPHANS.labels("service").inc()
-            log.info("Removed an orphaned service.", service=service.name())
+        """Each way returns whether a record or an entry knows of the service."""
+        known = self._sweep_shared if service.shape else self._sweep_own
+        if not await known(service) and self._grace_is_over(service):
+            await self._remove_orphan(service)
+
+    async def _sweep_shared(self, service: ServiceId) -> bool:
+        usage = await self._remover.remove_if_left(service.key)
+        if usage is None:
+            return False
+        return usage.id.is_later_than(service) or (usage.id == service and bool(usage.users))
+
+    async def _sweep_own(self, service: ServiceId) -> bool:
+        services = self._state.services
+        if (user := await self._state.records.get(service.key)) is None:
+            return False
+        if service in wanted_services([user]):
+            if await services.get(service) is None:
+                await services.join(service, service.key)  # takes over what 0.1.0 started
+            return True
+        run = user.ledger.profiler_run if service.is_profiler else None
+        if ruled_out := not service.is_later_than(ServiceId(service.key, user.generation, run)):
+            await self._remove_orphan(service)
+        return ruled_out
+
+    async def _remove_orphan(self, service: ServiceId) -> None:
+        await self._remover.remove_if_unwanted(service)
+        metrics.ORPHANS.labels("service").inc()
+        log.info("Removed an orphaned service.", service=service.name())
 
     async def _sweep_artifacts(self) -> None:
         keys = {key for key in await self._remover.store.keys() if not key.startswith(KEY_PREFIX)}

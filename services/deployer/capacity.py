@@ -56,7 +56,7 @@ class Capacity:
             metrics.SLOTS.labels("cap").set(self.slots.cap.total)
 
     async def _free(self, unwanted: list[ServiceId]) -> Allocation:
-        running = [found.id for found in await self.serving.services()]
+        running = [found.id for found in await self.serving.services() if not found.asleep]
         places = {service.place for service in running}
         return await self.slots.correct({s for s in unwanted if s.place not in places}, running)
 

@@ -1,18 +1,22 @@
-"""Starts one inference service: a slot, then the service, then the wait within its deadline."""
+"""Starts one inference service: room, then the service, then the wait within its deadline."""
 
 import asyncio
+import math
 from dataclasses import dataclass
 
 from modelyard.errors import BusyError, ModelyardError, PermanentError
 from modelyard.schemas.events import ProfilerReady, ServiceReady, SubmissionAudit
 from modelyard.schemas.service import ServiceId
-from modelyard.services.deployer.capacity import Capacity
-from modelyard.serving import Delay, NameInUseError, NoRoomError, Ready, ServiceSpec, Serving
+from modelyard.services.deployer.profiles import profiled_alike
+from modelyard.services.deployer.room import Room
+from modelyard.services.deployer.sharing import Sharing
+from modelyard.serving import Delay, NameInUseError, Ready, ServiceSpec, Serving
 from modelyard.serving.engines import log_lines
 from modelyard.state import State
 from modelyard.worker import Job
 
 _LAST_LOOK_SECONDS = 5.0
+_SCHEDULER_SECONDS = 10  # for a pod to be given the room that was made for it
 _LOG_LINES, _LOG_WIDTH = 200, 500  # vLLM's cause is followed by a second, long traceback
 _NO_ROOM = ("no_memory", "out_of_memory", "model_too_large", "unschedulable")
 
@@ -20,19 +24,16 @@ _NO_ROOM = ("no_memory", "out_of_memory", "model_too_large", "unschedulable")
 @dataclass(frozen=True)
 class Deployer:
     serving: Serving
-    capacity: Capacity
+    room: Room
+    sharing: Sharing
     state: State
     timeout_seconds: float
 
     async def deploy(self, job: Job) -> ServiceReady:
-        """Start the submission's inference service and wait until it answers."""
-        try:
-            ready = await self._start(job, ServiceSpec.of(job.record))
-        except NoRoomError as error:
-            raise NoRoomError(f"{error} It goes on by itself once there is room.") from error
-        return ServiceReady(
-            endpoint=ready.endpoint, gpu_counts=ready.gpu_counts, service=ready.service
-        )
+        """Start or wake the submission's inference service, and wait until it answers."""
+        await self.sharing.join(job)
+        ready = await self._start(job, ServiceSpec.of(job.record))
+        return await self.sharing.open_to(job, ready)
 
     async def restore(self, job: Job) -> ServiceReady:
         """Keep the last words of a service that was lost, and start it again."""
@@ -46,23 +47,28 @@ class Deployer:
         endpoint, live = job.record.endpoint, job.record.service
         if endpoint is None:  # a replica must not take the memory that the live service needs
             raise BusyError("restoring", "The live service is being restored.")
+        shares = self.sharing.enabled and job.record.ledger.address is not None
+        if shares and (other := await profiled_alike(self.state, job.record)):
+            return ProfilerReady(endpoint=endpoint, device=live and live.device, profile_of=other)
+        spec = ServiceSpec.of(job.record, profiler=True)
+        await self.state.services.join(spec.id, job.record.submission_id)
         try:
-            ready = await self._start(job, ServiceSpec.of(job.record, profiler=True))
+            ready = await self._start(job, spec)
         except ModelyardError as error:
             if error.code not in _NO_ROOM:
                 raise
             device = live.device if live else None
             return ProfilerReady(endpoint=endpoint, device=device, no_room=error.message)
+        if adapter := job.record.attached:
+            await self.serving.attach(spec.id, ready.endpoint, adapter)
         device = ready.service.device if ready.service else None
         return ProfilerReady(endpoint=ready.endpoint, device=device)
 
     async def _start(self, job: Job, spec: ServiceSpec) -> Ready:
-        await self.state.services.join(spec.id, job.record.submission_id)
-        await self.capacity.take(spec.id)
         try:
-            await self.serving.apply(spec)
+            await self.room.apply(job, spec)
         except NameInUseError:
-            await self._call_the_deleter(spec.id)
+            await self._call_the_deleter(job, spec.id)
             raise
         try:
             return await self._wait(job, spec)
@@ -79,16 +85,21 @@ class Deployer:
     async def _wait(self, job: Job, spec: ServiceSpec) -> Ready:
         latest: Delay | None = None
         said: set[str] = set()
+        clock, room_made = asyncio.get_running_loop().time, -math.inf
 
         async def note(delay: Delay | None) -> None:
-            nonlocal latest
+            nonlocal latest, room_made
             latest = delay
             if delay is not None and delay.code not in said:
                 said.add(delay.code)
                 await job.say(f"The service is not ready yet. {delay.message}", "WARNING")
+            if delay is not None and delay.wants_room and clock() - room_made > _SCHEDULER_SECONDS:
+                if await self.room.make_for_a_pod(job, spec.id, said):
+                    deadline.reschedule(clock() + self.timeout_seconds)
+                room_made = clock()
 
         try:
-            async with asyncio.timeout(await self._seconds_left(job)):
+            async with asyncio.timeout(await self._seconds_left(job)) as deadline:
                 return await self.serving.wait_ready(spec, note)
         except TimeoutError as error:
             cure = "If the model needs longer to load, raise deploy_timeout_seconds."
@@ -111,12 +122,12 @@ class Deployer:
         left: float = self.timeout_seconds - (worked - saved["seconds_before"])
         return max(left, min(self.timeout_seconds, _LAST_LOOK_SECONDS))
 
-    async def _call_the_deleter(self, service: ServiceId) -> None:
+    async def _call_the_deleter(self, job: Job, service: ServiceId) -> None:
         run = service.profiler_run or 0
         await self.state.records.publish(
             SubmissionAudit(
                 event_id=f"{service.key}.{service.generation}.replaces.{run}",
-                submission_id=service.key,
-                generation=service.generation,
+                submission_id=job.record.submission_id,
+                generation=job.record.generation,
             )
         )

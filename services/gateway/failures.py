@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from modelyard.errors import BusyError, ModelyardError, PermanentError
 from modelyard.inference.completions import UNREACHABLE
+from modelyard.inference.routing import STILL_ASLEEP
 
 _STATUSES = {
     "unauthorized": 401,
@@ -26,6 +27,7 @@ _STATUSES = {
     "no_battle": 502,
     "service_error": 502,
     UNREACHABLE: 502,
+    STILL_ASLEEP: 503,
     "service_timeout": 504,
     "gateway_timeout": 504,
 }

@@ -1,6 +1,7 @@
 """Finds two models of one ranking group that both answer a conversation."""
 
 import asyncio
+import math
 import time
 from collections import defaultdict
 from random import SystemRandom
@@ -10,9 +11,12 @@ import structlog
 from modelyard.arena.pairing import choose_pair
 from modelyard.errors import ModelyardError, PermanentError, TemporaryError
 from modelyard.inference.models import ChatModels
+from modelyard.schemas.events import ServiceWanted
 from modelyard.schemas.prompting import Conversation
 from modelyard.schemas.record import Record
+from modelyard.schemas.service import ServiceId
 from modelyard.services.gateway.catalog import Catalog
+from modelyard.state.records import Records
 from modelyard.system.tasks import together
 
 log = structlog.get_logger()
@@ -28,9 +32,12 @@ Side = tuple[Record, str]
 class Matchmaker:
     """A model that fails sits out for a while. Having few votes, it would else be picked most."""
 
-    def __init__(self, catalog: Catalog, models: ChatModels) -> None:
+    def __init__(self, catalog: Catalog, models: ChatModels, records: Records) -> None:
         self._catalog = catalog
         self._models = models
+        self._records = records
+        self._passed_over: dict[str, Record] = {}
+        self._woken: dict[str, float] = {}
         self._random = SystemRandom()
         self._resting_until: dict[str, float] = {}
 
@@ -46,7 +53,7 @@ class Matchmaker:
                 "too_few_models", f"A battle needs two deployed models in {group}. Submit more."
             )
         for _ in range(_TRIES):
-            pair = choose_pair(contenders, self._random)
+            pair = self._pair(contenders)
             try:
                 return await together(self._side(record, conversation) for record in pair)
             except ModelyardError:
@@ -56,6 +63,35 @@ class Matchmaker:
         raise TemporaryError(
             "no_battle", "A model gave no reply, so there is no battle. Try again."
         )
+
+    async def wake_one(self) -> None:
+        """While there are battles, the sleepers are woken in turn, so that none is starved."""
+        sleepers, self._passed_over = self._passed_over, {}
+        if sleepers:
+            record = min(sleepers.values(), key=self._turn)
+            serving = self._catalog.serving
+            self._woken = {name: then for name, then in self._woken.items() if name in serving}
+            self._woken[record.submission_id] = time.monotonic()
+            wanted = ServiceWanted(generation=record.generation)
+            await self._records.commit(record.submission_id, wanted)
+
+    def _turn(self, record: Record) -> tuple[float, str]:
+        return self._woken.get(record.submission_id, -math.inf), record.submission_id
+
+    def _pair(self, contenders: list[Record]) -> tuple[Record, Record]:
+        """A voter waits for a sleeper only where fewer than two are awake."""
+        awake = [record for record in contenders if not record.is_asleep]
+        asleep = [record for record in contenders if record.is_asleep]
+        self._passed_over |= {record.submission_id: record for record in asleep}
+        if awake and any(map(_waits_for_room, asleep)):
+            # Battles would else keep all busy. The service that has been awake longest sits out.
+            leaving = ServiceId.of(min(awake, key=self._turn))
+            awake = [record for record in awake if ServiceId.of(record) != leaving]
+        playing = {record.submission_id for record in awake}
+        rest = [record for record in contenders if record.submission_id not in playing]
+        self._random.shuffle(rest)
+        rest.sort(key=lambda record: record.starting_stage is None)
+        return choose_pair(awake + rest[: max(0, 2 - len(awake))], self._random)
 
     def _contenders(self, ranking_group: str | None) -> list[Record]:
         serving = [
@@ -96,3 +132,8 @@ class Matchmaker:
         moment = time.monotonic()
         self._resting_until = {name: t for name, t in self._resting_until.items() if t > moment}
         self._resting_until[record.submission_id] = moment + _REST_SECONDS
+
+
+def _waits_for_room(record: Record) -> bool:
+    run = record.run_of("wake")
+    return run is not None and run.is_open and run.code is not None

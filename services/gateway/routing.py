@@ -63,7 +63,7 @@ class Route:
 
 
 def application(gateway: Gateway, routes: Sequence[Route]) -> web.Application:
-    app = web.Application(middlewares=[_failures], client_max_size=gateway.settings.max_body_bytes)
+    app = web.Application(middlewares=[failures], client_max_size=gateway.settings.max_body_bytes)
     endless: set[asyncio.Task[Any]] = set()
 
     async def end_streams(_: web.Application) -> None:
@@ -142,7 +142,7 @@ async def _arguments(route: Route, request: web.Request) -> dict[str, Any]:
                 given = {k: clean(v) for k, v in request.query.items() if v}
                 arguments[name] = model.model_validate(given)
             else:
-                arguments[name] = model.model_validate_json(await _text(request))
+                arguments[name] = model.model_validate_json(await body_text(request))
         except ValidationError as error:
             lone = error.errors() if error.error_count() == 1 else []
             broken = lone and lone[0]["type"] == "json_invalid"  # explain() could quote a token
@@ -151,7 +151,7 @@ async def _arguments(route: Route, request: web.Request) -> dict[str, Any]:
     return arguments
 
 
-async def _text(request: web.Request) -> str:
+async def body_text(request: web.Request) -> str:
     try:
         body = await request.read()
         text = body.decode(json.detect_encoding(body))  # which drops a byte order mark
@@ -168,7 +168,7 @@ async def _text(request: web.Request) -> str:
 
 
 @web.middleware
-async def _failures(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def failures(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except ModelyardError as error:

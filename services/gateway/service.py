@@ -4,13 +4,15 @@ import errno
 import logging
 import os
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from urllib.parse import urlsplit
 
 import structlog
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from modelyard.errors import BlockedError
+from modelyard.inference.completions import open_session
 from modelyard.inference.models import open_chat_models
 from modelyard.services.gateway.callers import Callers
 from modelyard.services.gateway.calls import Gateway
@@ -18,6 +20,7 @@ from modelyard.services.gateway.catalog import Catalog
 from modelyard.services.gateway.index import Index
 from modelyard.services.gateway.matchmaker import Matchmaker
 from modelyard.services.gateway.quota import Quota
+from modelyard.services.gateway.router import Router, router_application
 from modelyard.services.gateway.routes import ROUTES
 from modelyard.services.gateway.routing import application
 from modelyard.services.gateway.thumb_counts import ThumbCounts
@@ -32,7 +35,9 @@ from modelyard.worker import Chore, Service
 
 log = structlog.get_logger()
 
-_USUAL_PORT = 8080
+_USUAL_PORT, _USUAL_ENDPOINT_PORT = 8080, 8081
+_REPAIRS_A_TURN = 15  # so that a model is awake for much longer than it takes to start
+_LOOPBACK = "127.0.0.1"
 
 
 @asynccontextmanager
@@ -41,10 +46,20 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
         await gateway.callers.mirror.catch_up()
         await gateway.catalog.mirror.resume()
         followers = (gateway.callers, gateway.catalog, gateway.thumb_counts, gateway.battles)
-        async with _listening(application(gateway, ROUTES), settings):
+        async with (
+            _serving(application(gateway, ROUTES), settings) as runner,
+            AsyncExitStack() as router,
+        ):
+            port = settings.gateway_port or _USUAL_PORT
+            await _listen(runner, settings.gateway_host, port, "gateway_port")
+            if settings.endpoint_url or settings.serving == "process":
+                await router.enter_async_context(_routing(gateway))
             yield Service(
                 routes=[],
-                chores=[Chore(gateway.battles.publish_stranded, settings.repair_seconds)],
+                chores=[
+                    Chore(gateway.battles.publish_stranded, settings.repair_seconds),
+                    Chore(gateway.matchmaker.wake_one, _REPAIRS_A_TURN * settings.repair_seconds),
+                ],
                 daemons=[follower.mirror.follow for follower in followers],
             )
 
@@ -67,7 +82,7 @@ async def open_gateway(settings: Settings, state: State) -> AsyncIterator[Gatewa
             catalog=catalog,
             quota=await Quota.open(state, catalog, settings.live_models_per_developer),
             models=models,
-            matchmaker=Matchmaker(catalog, models),
+            matchmaker=Matchmaker(catalog, models, state.records),
             battles=await Battles.open(state.link, state.records),
             votes=await Votes.open(state.link),
             thumbs=thumbs,
@@ -76,8 +91,36 @@ async def open_gateway(settings: Settings, state: State) -> AsyncIterator[Gatewa
 
 
 @asynccontextmanager
-async def _listening(app: web.Application, settings: Settings) -> AsyncIterator[None]:
-    host, port = settings.gateway_host, settings.gateway_port or _USUAL_PORT
+async def _routing(gateway: Gateway) -> AsyncIterator[None]:
+    """Listens for records' endpoints, and announces where."""
+    settings, announced = gateway.settings, gateway.state.router
+    async with open_session() as session:
+        router = Router(gateway.catalog, gateway.models, session)
+        async with _serving(
+            router_application(router, settings.max_body_bytes), settings
+        ) as runner:
+            if url := settings.endpoint_url:
+                port = settings.endpoint_port or _USUAL_ENDPOINT_PORT
+                await _listen(runner, settings.gateway_host, port, "endpoint_port")
+            else:
+                port = await _listen_on_loopback(
+                    runner, settings.endpoint_port, await announced.url()
+                )
+                url = f"http://{_LOOPBACK}:{port}"
+            await announced.announce(url)
+            yield
+
+
+async def _listen_on_loopback(runner: web.AppRunner, port: int | None, last_url: str | None) -> int:
+    """If it can, where the last gateway did, so that endpoints stay as they are."""
+    if port is None and last_url:
+        with suppress(BlockedError):
+            return await _listen(runner, _LOOPBACK, urlsplit(last_url).port or 0, "endpoint_port")
+    return await _listen(runner, _LOOPBACK, port or 0, "endpoint_port")
+
+
+@asynccontextmanager
+async def _serving(app: web.Application, settings: Settings) -> AsyncIterator[web.AppRunner]:
     logging.getLogger("aiohttp.server").addFilter(_quotes_no_request)
     runner = web.AppRunner(
         app,
@@ -87,20 +130,26 @@ async def _listening(app: web.Application, settings: Settings) -> AsyncIterator[
     )
     await runner.setup()
     try:
-        try:
-            await web.TCPSite(runner, host, port, backlog=1024).start()
-        except OSError as error:
-            known = error.errno in errno.errorcode
-            cause = os.strerror(error.errno) if error.errno and known else error.strerror or error
-            raise BlockedError(
-                "cannot_listen",
-                f"The gateway cannot listen on {host}:{port}: {cause}. "
-                "Change gateway_host or gateway_port.",
-            ) from error
-        log.info("Listening.", host=host, port=port)
-        yield
+        yield runner
     finally:
         await runner.cleanup()
+
+
+async def _listen(runner: web.AppRunner, host: str, port: int, setting: str) -> int:
+    """Returns the port, which is a free one for 0."""
+    try:
+        await web.TCPSite(runner, host, port, backlog=1024).start()
+    except OSError as error:
+        known = error.errno in errno.errorcode
+        cause = os.strerror(error.errno) if error.errno and known else error.strerror or error
+        raise BlockedError(
+            "cannot_listen",
+            f"The gateway cannot listen on {host}:{port}: {cause}. "
+            f"Change gateway_host or {setting}.",
+        ) from error
+    port = int(runner.addresses[-1][1])
+    log.info("Listening.", host=host, port=port)
+    return port
 
 
 def _quotes_no_request(entry: logging.LogRecord) -> bool:

@@ -5,10 +5,11 @@ from datetime import datetime, timedelta
 
 from modelyard.schemas.events import ServiceLost, SubmissionTeardown
 from modelyard.schemas.record import Record
+from modelyard.schemas.service import ServiceId
 from modelyard.schemas.stages import now
 from modelyard.schemas.wanted import Wanted, wanted_services
 from modelyard.serving import Serving
-from modelyard.state.records import Records
+from modelyard.state import State
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,8 +22,9 @@ class _Idle:
 class Repair:
     """Remembers only what a repair needs, of those records that may need one."""
 
-    def __init__(self, records: Records, serving: Serving, grace_seconds: float) -> None:
-        self._records = records
+    def __init__(self, state: State, serving: Serving, grace_seconds: float) -> None:
+        self._records = state.records
+        self._services = state.services
         self._serving = serving
         self._grace = timedelta(seconds=grace_seconds)
         self._unsent: set[str] = set()
@@ -37,8 +39,13 @@ class Repair:
             return
         if record.ledger.outbox:
             self._unsent.add(key)
-        if wanted := wanted_services([record]):
-            self._wanted[key] = record.generation, wanted
+        awake = {
+            s: u
+            for s, u in wanted_services([record]).items()
+            if s.is_profiler or not record.is_asleep
+        }
+        if awake:
+            self._wanted[key] = record.generation, awake
         if record.status in ("failed", "inactive") and not record.is_being_torn_down:
             self._idle[key] = _Idle(record.generation, record.status, record.status_time)
 
@@ -55,13 +62,23 @@ class Repair:
             for service, endpoints in wanted.items()
             if (endpoint := endpoints[user])
         ]
-        if not expected:
-            return
-        alive = {found.id for found in await self._serving.services() if found.alive}
+        dead = await self._not_alive({service for service, *_ in expected})
+        # One that slept at any time between the two looks at its entry is not lost.
+        sleeps = {service: await self._sleeps_if_awake(service) for service in dead}
+        dead = await self._not_alive({service for service in dead if sleeps[service] is not None})
+        dead = {each for each in dead if await self._sleeps_if_awake(each) == sleeps[each]}
         for service, user, generation, at in expected:
-            if service not in alive:
+            if service in dead:
                 lost = ServiceLost(generation=generation, endpoint=at, profiler=service.is_profiler)
                 await self._records.commit(user, lost)
+
+    async def _not_alive(self, services: set[ServiceId]) -> set[ServiceId]:
+        listed = await self._serving.services() if services else []
+        return services - {found.id for found in listed if found.alive}
+
+    async def _sleeps_if_awake(self, service: ServiceId) -> int | None:
+        usage = await self._services.get(service)
+        return 0 if usage is None else None if usage.asleep else usage.sleeps
 
     async def tear_down_the_idle(self) -> None:
         for submission_id, idle in list(self._idle.items()):

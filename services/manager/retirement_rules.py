@@ -40,11 +40,13 @@ def next_to_retire(
     """Capacity comes last, because a retirement on any other ground makes room too."""
     records = {record.submission_id: record for record in serving}
     pools = _pools(serving, fit)
+    holders = {record.submission_id for record in serving if _frees_room(record)}
+    in_the_way = _in_the_way(pools, turned_away, settings.fair_battles)
     for submission_id, reason in (
         *_under_the_floor(serving, settings.family_friendly_floor),
         *_weaker(pools, settings),
         *_idle(idle_seconds, fit, settings.idle_lifetime_seconds),
-        *_in_the_way(pools, turned_away, settings.fair_battles),
+        *(each for each in in_the_way if each[0] in holders),
     ):
         record = records[submission_id]
         if may_retire(record, serving):
@@ -52,6 +54,10 @@ def next_to_retire(
                 submission_id=submission_id, generation=record.generation, reason=reason
             )
     return None
+
+
+def _frees_room(record: Record) -> bool:
+    return record.service is None or not (record.service.asleep or record.service.shared_with)
 
 
 def _pools(serving: Sequence[Record], fit: Fit) -> list[list[Contender]]:

@@ -32,7 +32,7 @@ _VOTES_AT_ONCE = 16
 @asynccontextmanager
 async def open_service(settings: Settings, state: State) -> AsyncIterator[Service]:
     async with open_serving(settings, state.installation) as serving:
-        repair = Repair(state.records, serving, settings.teardown_grace_seconds)
+        repair = Repair(state, serving, settings.teardown_grace_seconds)
         roster = Roster(state)
         votes = await Votes.open(state.link)
         method = Method(settings.rating_prior_points, settings.anchor_model, settings.anchor_rating)

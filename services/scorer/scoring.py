@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
-from modelyard.errors import ModelyardError, TemporaryError
+from modelyard.errors import BusyError, ModelyardError, TemporaryError
 from modelyard.inference.chat import ChatModel
 from modelyard.services.scorer.conversations import Deck
 from modelyard.services.scorer.judges import Judge
@@ -41,6 +41,8 @@ async def _reply(model: ChatModel, deck: Deck, number: int) -> Outcome:
     message = conversation.chat_history[-1].message
     try:
         reply = await model.reply(conversation, seed=number)
+    except BusyError:
+        raise  # it could not be woken yet
     except ModelyardError as error:
         # That is no verdict on a reply. It costs an attempt, as the batch may be what kills it.
         if isinstance(error, TemporaryError) and not await model.client.is_healthy():

@@ -130,7 +130,7 @@ async def test_models_serve_and_work_goes_on_through_an_upgrade_from_0_1_0(
         users = yard.state.services.table
         for name, pid in pids.items():
             usage = await eventually(lambda name=name: users.get(name))
-            assert (usage.id, usage.users) == (ServiceId(name, 1), (name,))
+            assert (usage.id, list(usage.users)) == (ServiceId(name, 1), [name])
             assert not is_gone(pid)
         assert predictors(old) == pids
         assert (await yard.client.status("deployed")).endpoint == before["endpoint"]

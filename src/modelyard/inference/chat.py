@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import aiohttp
 
 from modelyard.errors import ModelyardError
-from modelyard.inference.completions import Candidate, CompletionsClient, Delta, Usage
+from modelyard.inference.completions import Candidate, CompletionsClient, Delta, Reach, Usage
 from modelyard.inference.prompts import Prompt, build_prompt
 from modelyard.inference.request import CompletionRequest
 from modelyard.inference.tokenizer import ChatTokenizer
@@ -52,13 +52,14 @@ class ChatModel:
         *,
         timeout: float,
         ranker: Ranker | None = None,
+        reach: Reach | None = None,
     ) -> None:
         self.name = name
         self.tokenizer = tokenizer
         self.formatter = formatter
         self.params = params
         self.ranker = ranker
-        self.client = CompletionsClient(session, endpoint, name, timeout=timeout)
+        self.client = CompletionsClient(session, endpoint, name, timeout=timeout, reach=reach)
 
     async def reply(self, conversation: Conversation, *, seed: int | None = None) -> Reply:
         """The best of `best_of` samples, by the reward model or else by mean log-probability."""

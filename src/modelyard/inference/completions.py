@@ -3,12 +3,12 @@
 import contextlib
 import json
 from bisect import bisect_left
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from http import HTTPStatus
 from itertools import accumulate
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
@@ -31,6 +31,15 @@ def open_session(headers: Mapping[str, str] | None = None) -> aiohttp.ClientSess
     """Connections to inference services. With no limit, a stuck model cannot use them all up."""
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS)
     return aiohttp.ClientSession(connector=connector, headers=headers)
+
+
+class Target(NamedTuple):
+    address: str
+    model: str
+
+
+Reach = Callable[[], contextlib.AbstractAsyncContextManager[Target]]
+"""Says where to send one request, and holds that place for it."""
 
 
 class Usage(BaseModel, frozen=True):
@@ -91,16 +100,24 @@ class _Answer(BaseModel):
 class CompletionsClient:
     """Asks the model `name` at `endpoint`, a base URL without `/v1`. It never retries.
 
-    `timeout` bounds a whole request in seconds, a stream too.
+    `timeout` bounds a whole request in seconds, a stream too. `reach`, if given, says for each
+    request where the model is.
     """
 
     def __init__(
-        self, session: aiohttp.ClientSession, endpoint: str, name: str, *, timeout: float
+        self,
+        session: aiohttp.ClientSession,
+        endpoint: str,
+        name: str,
+        *,
+        timeout: float,
+        reach: Reach | None = None,
     ) -> None:
         self._session = session
         self._endpoint = endpoint.rstrip("/")
         self._name = name
         self._timeout = timeout
+        self._reach = reach or (lambda: contextlib.nullcontext(Target(self._endpoint, name)))
 
     async def complete(self, request: CompletionRequest) -> Completion:
         async with self._post(request, logprobs=1) as response:
@@ -160,9 +177,12 @@ class CompletionsClient:
     async def is_healthy(self) -> bool:
         timeout = aiohttp.ClientTimeout(total=_HEALTH_SECONDS)
         try:
-            async with self._session.get(
-                f"{self._endpoint}/health", timeout=timeout, allow_redirects=False
-            ) as response:
+            async with (
+                self._reach() as target,
+                self._session.get(
+                    f"{target.address}/health", timeout=timeout, allow_redirects=False
+                ) as response,
+            ):
                 return response.status == HTTPStatus.OK
         except (aiohttp.ClientError, HttpProcessingError, TimeoutError):
             return False
@@ -177,14 +197,17 @@ class CompletionsClient:
     async def _post(
         self, request: CompletionRequest, **more: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        body = {"model": self._name, **request.body(), **more}
+        body = {field: it for field, it in (request.body() | more).items() if it is not None}
         try:
-            async with self._session.post(
-                f"{self._endpoint}/v1/completions",
-                json={field: value for field, value in body.items() if value is not None},
-                timeout=aiohttp.ClientTimeout(total=self._timeout),
-                allow_redirects=False,
-            ) as response:
+            async with (
+                self._reach() as target,
+                self._session.post(
+                    f"{target.address}/v1/completions",
+                    json={"model": target.model, **body},
+                    timeout=aiohttp.ClientTimeout(total=self._timeout),
+                    allow_redirects=False,
+                ) as response,
+            ):
                 if response.status != HTTPStatus.OK:
                     raise self._refusal(response.status, await response.read())
                 yield response

@@ -2,7 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    aclosing,
+    asynccontextmanager,
+    nullcontext,
+    suppress,
+)
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,10 +16,12 @@ import aiohttp
 
 from modelyard.errors import ModelyardError, TemporaryError
 from modelyard.inference.chat import ChatModel, Ranker
-from modelyard.inference.completions import open_session
+from modelyard.inference.completions import Target, open_session
 from modelyard.inference.rewards import RewardLine
+from modelyard.inference.routing import Routing
 from modelyard.inference.tokenizer_cache import TokenizerCache
 from modelyard.schemas.record import Record
+from modelyard.schemas.service import ServiceId
 from modelyard.settings import Settings
 from modelyard.state import State
 from modelyard.state.activity import Activity
@@ -28,6 +36,7 @@ class ChatModels:
     _session: aiohttp.ClientSession
     _tokenizers: TokenizerCache
     _rewards: RewardLine
+    _routing: Routing
     _activity: Activity
     _settings: Settings
     _counting: set[asyncio.Task[None]] = field(default_factory=set)
@@ -35,7 +44,7 @@ class ChatModels:
     async def acquire(
         self, record: Record, *, rewards: bool = True, for_profile: bool = False
     ) -> ChatModel:
-        """Something to send the submission's prompts to. That counts as a use of it.
+        """Something to send the submission's prompts to. Each counts as a use, and wakes it.
 
         Without `rewards`, the scorer is never asked to rank the samples.
         """
@@ -44,9 +53,8 @@ class ChatModels:
             raise TemporaryError(
                 "no_service", f"{record.submission_id} has no inference service right now."
             )
-        # In a task of its own, so that no reply waits on the bus.
-        self._counting.add(task := asyncio.create_task(self._count(record.submission_id)))
-        task.add_done_callback(self._counting.discard)
+        replica = Target(endpoint, record.served_as(ServiceId.of(record, profiler=True)))
+        live = not for_profile or record.profiles_live
         return ChatModel(
             self._session,
             endpoint,
@@ -56,9 +64,18 @@ class ChatModels:
             record.generation_params,
             timeout=self._settings.request_timeout_seconds,
             ranker=await self._ranker(record) if rewards and record.best_of > 1 else None,
+            reach=partial(self.hold, record) if live else lambda: nullcontext(replica),
         )
 
+    def hold(self, record: Record) -> AbstractAsyncContextManager[Target]:
+        """Where to send one request of the submission's."""
+        # In a task of its own, so that no reply waits for it.
+        self._counting.add(task := asyncio.create_task(self._count(record.submission_id)))
+        task.add_done_callback(self._counting.discard)
+        return self._routing.hold(record)
+
     async def aclose(self) -> None:
+        await self._routing.aclose()
         if self._counting:
             await stop((await asyncio.wait(self._counting, timeout=1))[1])
 
@@ -81,6 +98,7 @@ async def open_chat_models(settings: Settings, state: State) -> AsyncIterator[Ch
         open_store(settings, state.installation) as store,
     ):
         rewards = await RewardLine.open(state.link)
-        models = ChatModels(session, TokenizerCache(store), rewards, state.activity, settings)
+        routing, tokenizers = Routing(state, settings.wake_timeout_seconds), TokenizerCache(store)
+        models = ChatModels(session, tokenizers, rewards, routing, state.activity, settings)
         async with aclosing(models):
             yield models

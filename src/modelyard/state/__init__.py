@@ -70,7 +70,9 @@ class State:
         versions = await open_table(link, "versions", VersionHint)
         uploads = Uploads(await open_table(link, "uploads", Shelf, edited=("uploads",)))
         intake = Intake(records, journal, receipts, versions, uploads, light=settings.light)
-        leases = await open_table(link, layout.LEASES, Lease, ttl=settings.lease_seconds)
+        held = await open_table(link, layout.LEASES, Lease, ttl=settings.lease_seconds)
+        leases = Leases(held, settings.lease_seconds)
+        services = await open_table(link, "services", ServiceUsage)
         tokens = await open_table(link, "tokens", SourceToken, ttl=TOKEN_SECONDS, in_memory=True)
         return cls(
             link=link,
@@ -81,9 +83,9 @@ class State:
             intake=intake,
             requests=Requests(events, intake, tokens),
             source_tokens=tokens,
-            leases=Leases(leases, settings.lease_seconds),
+            leases=leases,
             artifacts=ArtifactUsers(await open_table(link, "artifacts", ArtifactUsage)),
-            services=ServiceUsers(await open_table(link, "services", ServiceUsage), records),
+            services=ServiceUsers(services, records, leases),
             router=Router(await open_table(link, "router", RouterUrl), settings.endpoint_url),
             uploads=uploads,
             activity=Activity(await open_table(link, "activity", LastRequest)),

@@ -19,7 +19,8 @@ from modelyard.state import open_link
 _MANIFEST = "modelyard-backup.json"
 _FORMAT_VERSION = 1
 _LEFT_OUT = ("KV_modelyard_tokens", "KV_modelyard_leases")
-_CLOCKS = ("KV_modelyard_activity", "KV_modelyard_idleness")  # nothing refers to their entries
+_CLOCKS = tuple(f"KV_modelyard_{name}" for name in ("activity", "idleness", "meter", "services"))
+"""While no record changes, only times change in these."""
 _TRIES = 3
 _CHUNK_BYTES = 64 * 1024
 

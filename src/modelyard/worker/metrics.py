@@ -1,4 +1,4 @@
-"""Every Prometheus metric of a service. No label holds a submission's id."""
+"""Every Prometheus metric of a service. Only one has a series for each submission."""
 
 from prometheus_client import Counter, Gauge, Histogram
 
@@ -23,4 +23,13 @@ SETBACKS = Counter(
 CHORE_FAILING = Gauge("modelyard_chore_failing", "1 if the chore's last round failed.", ["chore"])
 CHECK_FAILING = Gauge("modelyard_check_failing", "1 while a start-up check fails.", ["check"])
 SLOTS = Gauge("modelyard_slots", "Slots for inference services: cap, held, waiting.", ["state"])
+SERVICES = Gauge("modelyard_services", "Inference services: awake, asleep.", ["state"])
+DEVICE_SECONDS = Counter(
+    "modelyard_device_seconds", "What this replica has charged, by developer.", ["developer"]
+)
+SUBMISSION_DEVICE_SECONDS = Gauge(
+    "modelyard_submission_device_seconds",
+    "The whole cost so far of each submission that holds a device now.",
+    ["submission_id"],
+)
 ORPHANS = Counter("modelyard_orphans_removed", "What the sweep has removed.", ["kind"])
