@@ -58,12 +58,19 @@ def _parser() -> argparse.ArgumentParser:
         default=Options.weights,
         help="stored keeps the artifact's width in memory (default: the fastest way that fits)",
     )
+    add(
+        "--adapters",
+        type=Path,
+        metavar="DIR",
+        help="serve the LoRA in DIR/NAME to requests for the model NAME (default: no adapters)",
+    )
     for flag, least, meaning in [
         ("max-model-len", 2, "most tokens in a prompt and its reply (default: the model's limit)"),
         ("max-num-seqs", 1, "most samples in one step (default: %(default)s)"),
         ("max-queued-requests", 1, "most requests that wait (default: %(default)s)"),
         ("prefix-cache-mb", 0, "memory for the prefixes of past requests (default: %(default)s)"),
         ("memory-bytes", 1, "most memory for weights, caches and activations (default: all free)"),
+        ("max-lora-rank", 1, "the highest rank of an adapter (default: %(default)s)"),
     ]:
         default = getattr(Options, flag.replace("-", "_"))
         add(f"--{flag}", type=_AtLeast(least), default=default, metavar="N", help=meaning)

@@ -8,6 +8,8 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 
+from modelyard.services.predictor.adapters import Adapter
+from modelyard.services.predictor.adapters.shelf import Shelf
 from modelyard.services.predictor.checkpoint import Checkpoint
 from modelyard.services.predictor.cores import CoreShare, usable_cores
 from modelyard.services.predictor.job import Job
@@ -38,6 +40,7 @@ class Engine:
         self._arrival = threading.Condition()
         self._waiting: deque[Job] = deque()
         self._running: dict[Job, Cache] = {}
+        self.adapters = Shelf(model, options, self._runs)
 
     @classmethod
     def load(cls, options: Options) -> Self:
@@ -56,10 +59,13 @@ class Engine:
 
     @property
     def waiting(self) -> int:
-        return len(self._waiting)
+        return len(self._waiting) + self.adapters.waiting
 
     def prepare(
-        self, request: CompletionRequest, deliver: Callable[[list[TokenChunk]], None]
+        self,
+        request: CompletionRequest,
+        deliver: Callable[[list[TokenChunk]], None],
+        adapter: Adapter | None = None,
     ) -> list[Job]:
         """Tokenize and check a request, and return a job for each of its prompts."""
         if request.n > self._options.max_num_seqs:
@@ -84,6 +90,7 @@ class Engine:
                 device=self._model.device,
                 deliver=deliver,
                 at_once=self._samples_at_once(len(ids), request.n, length),
+                adapter=adapter,
             )
             jobs.append(job)
         return jobs
@@ -128,6 +135,10 @@ class Engine:
                 if not job.cancelled and job.next_turn():
                     self._waiting.appendleft(job)
 
+    def _runs(self, adapter: Adapter) -> bool:
+        """A job that has been cancelled may still be in the middle of a step."""
+        return any(job.adapter is adapter for job in list(self._running))
+
     def _check_ids(self, name: str, ids: list[int]) -> None:
         size = min(self._vocabulary.size, self._model.vocab_size)
         if (stray := next((id_ for id_ in ids if not 0 <= id_ < size), None)) is not None:
@@ -169,7 +180,7 @@ class Engine:
                 if not self._waiting or not self._fit([*self._running, self._waiting[0]]):
                     return
                 job = self._waiting.popleft()
-            cache = self._model.open(job.prompt, len(job.samples), job.max_tokens)
+            cache = self._model.open(job.prompt, len(job.samples), job.max_tokens, job.adapter)
             self._running[job] = cache
             if job.turns == 1:
                 job.reused = cache.filled
@@ -194,7 +205,9 @@ class Engine:
         for job, count in zip(readers, _divide(budget, [unread[j] for j in readers]), strict=True):
             if count:
                 feeds[job] = Feed.prompt(live[job], count)
-        return feeds
+        # Replies on neighbouring adapters share their products, if no prompt comes between them.
+        order = sorted(feeds, key=lambda j: (unread[j] > 0, j.adapter.offset if j.adapter else -1))
+        return {job: feeds[job] for job in order}
 
     def _sample(self, logits: dict[Job, Tensor]) -> None:
         # A prompt ends in one row of logits, from which all its samples draw.

@@ -17,6 +17,7 @@ DEFAULT_CONTEXT = 8192  # for a model with no limit of its own, and the least th
 _ACTIVATION_BYTES, _MASK_BYTES = 2**29, 2**28
 _STEP_TOKENS = {"cpu": 256, "cuda": 2048}
 _SLACK_BYTES = {"cpu": 0, "cuda": 2**28}  # cuBLAS's workspaces, and gaps between blocks
+_ADAPTERS = 8  # of the highest rank and on every layer, where memory allows
 _BYTES_PER_CHANNEL = 24  # a token's gate and up as 32-bit sums, scaled, and rounded
 _BYTES_PER_LOGIT = 32  # its copies while it is penalized, sorted and drawn from
 _BYTES_PER_PAIR = 16  # the distance and the tests behind one entry of a mask
@@ -27,7 +28,7 @@ class Needs:
     """What a model takes memory for. Its tensors go by their names in the checkpoint.
 
     `matrices` can stay as stored, and `others` cannot. Among the first, a way that packs keeps
-    `tables` as stored and packs `linears`. A tied head is in both.
+    `tables` as stored and packs `linears`. A tied head is in both. Adapters may change `adaptable`.
     """
 
     matrices: Collection[str]
@@ -38,6 +39,7 @@ class Needs:
     context: int
     cached_per_token: int  # numbers in a token's keys and values
     masked_per_pair: int  # numbers that attention holds for a query and a key
+    adaptable: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -53,14 +55,16 @@ class Fit:
     prefixes: int
     step_tokens: int
     step_pairs: int
+    adapters: int = 0
 
     def __str__(self) -> str:
         cut = " (the most that fits)" if self.is_cut else ""
         widened = f" ({gigabytes(self.widened)} of it widened anyway)" if self.widened else ""
+        adapters = f", adapters may take {gigabytes(self.adapters)}" if self.adapters else ""
         return (
             f"on {self.way.device} with {self.way}, up to {self.context} tokens{cut}. Weights take "
-            f"{gigabytes(self.weights)}{widened}, requests may take {gigabytes(self.caches)} and "
-            f"past prefixes {gigabytes(self.prefixes)}"
+            f"{gigabytes(self.weights)}{widened}{adapters}, requests may take "
+            f"{gigabytes(self.caches)} and past prefixes {gigabytes(self.prefixes)}"
         )
 
 
@@ -71,15 +75,19 @@ def gigabytes(size: int) -> str:
 def choose_fit(
     checkpoint: Checkpoint, needs: Needs, ways: list[Way], memory: int, options: Options
 ) -> Fit:
-    """Take the first way that leaves room for a step and for one sequence."""
+    """Take the first way that leaves room for a step, one sequence and one adapter."""
     device, width = ways[0].device, ways[0].dtype.itemsize
     # A context that was asked for is kept. The model's own may be far more than anyone sends.
     tokens = needs.context if options.max_model_len else min(needs.context, DEFAULT_CONTEXT)
     token_bytes = max(1, needs.cached_per_token * width)
     step_tokens, step_pairs, work = _step(checkpoint, needs, ways[0], options)
     sizes = {way: _weight_bytes(checkpoint, needs, way) for way in ways}
+    sides = sum(sum(checkpoint.shape(name)) for name in needs.adaptable) if options.adapters else 0
+    adapter = sides * options.max_lora_rank * width
     for way, weights in sizes.items():
-        if (room := memory - weights - work) >= tokens * token_bytes:
+        if (room := memory - weights - work - adapter) >= tokens * token_bytes:
+            more = min(_ADAPTERS - 1, (room - tokens * token_bytes) // 2 // max(1, adapter))
+            room -= more * adapter
             spare = max(0, room - 2 * tokens * token_bytes)  # running requests come first
             prefixes = min(options.prefix_cache_mb * 2**20, spare // 4)
             caches = room - 2 * prefixes  # a new prefix is copied before an old one is dropped
@@ -94,20 +102,25 @@ def choose_fit(
                 prefixes=prefixes,
                 step_tokens=step_tokens,
                 step_pairs=step_pairs,
+                adapters=(1 + more) * adapter,
             )
     way = min(sizes, key=sizes.__getitem__)
     cache = tokens * token_bytes
     cures = [
         *(["use --weights stored"] if options.weights == "fast" else []),
-        *(["lower --max-model-len"] if memory > sizes[way] + work else []),
+        *(["lower --max-model-len"] if memory > sizes[way] + work + adapter else []),
+        *(["lower --max-lora-rank"] if adapter and memory > sizes[way] + work + cache else []),
         *(["raise --memory-bytes"] if options.memory_bytes else []),
         "use --device cpu" if device.type == "cuda" else "use a larger machine",
     ]
+    total = sizes[way] + adapter + work + cache
+    for_adapter = f"{gigabytes(adapter)} for an adapter, " if adapter else ""
     raise checkpoint.error(
-        f"it does not fit. It needs {gigabytes(sizes[way] + work + cache)} of {device.type} memory "
+        f"it does not fit. It needs {gigabytes(total)} of {device.type} memory "
         f"({gigabytes(sizes[way])} of {'stored' if way.is_stored else 'fast'} weights, "
-        f"{gigabytes(cache)} of cache for {tokens} tokens and {gigabytes(work)} to work in), and "
-        f"has {gigabytes(max(memory, 0))}. Deactivate another model, or {', or '.join(cures)}"
+        f"{for_adapter}{gigabytes(cache)} of cache for {tokens} tokens and {gigabytes(work)} to "
+        f"work in), and has {gigabytes(max(memory, 0))}. Deactivate another model, or "
+        f"{', or '.join(cures)}"
     )
 
 

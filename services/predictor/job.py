@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from modelyard.services.predictor.adapters import Adapter
 from modelyard.services.predictor.protocol import CompletionRequest, Logprobs, TokenChunk
 from modelyard.services.predictor.sampling import Sampling, penalize
 from modelyard.services.predictor.text import Detokenizer, StopStrings, Vocabulary
@@ -43,9 +44,11 @@ class Job:
         device: torch.device,
         deliver: Callable[[list[TokenChunk]], None],
         at_once: int | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
         self.prompt, self.n, self.max_tokens = prompt, at_once or request.n, max_tokens
         self.sampling = Sampling(request.temperature, request.top_k, request.top_p, request.min_p)
+        self.adapter = adapter
         self.reused = 0
         self.cancelled = False
         self._request, self._first_index, self._deliver = request, first_index, deliver

@@ -14,3 +14,5 @@ class Options:
     prefix_cache_mb: int = 512
     weights: str = "auto"
     memory_bytes: int | None = None
+    adapters: Path | None = None
+    max_lora_rank: int = 16

@@ -20,7 +20,7 @@ from modelyard.services.predictor.server import Server
 
 def serve(listener: socket.socket, name: str, options: Options) -> None:
     """Answer on `listener` until a signal arrives or the engine fails."""
-    asyncio.run(_serve(listener, Server(name), options))
+    asyncio.run(_serve(listener, Server(name, has_adapters=bool(options.adapters)), options))
 
 
 async def _serve(listener: socket.socket, server: Server, options: Options) -> None:

@@ -21,15 +21,17 @@ from modelyard.services.predictor.protocol import (
 )
 
 if TYPE_CHECKING:
+    from modelyard.services.predictor.adapters import Adapter
     from modelyard.services.predictor.engine import Engine
     from modelyard.services.predictor.job import Job
 
 MAX_BODY_BYTES = 8 * 2**20
+_SWEEP_SECONDS = 2
 
 
 class Server:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, *, has_adapters: bool = False) -> None:
+        self.name, self._has_adapters = name, has_adapters
         self.engine: Engine | None = None
         self._created = int(time.time())
 
@@ -38,7 +40,19 @@ class Server:
         application.router.add_get("/health", self._health)
         application.router.add_get("/v1/models", self._models)
         application.router.add_post("/v1/completions", self._completions)
+        application.cleanup_ctx.append(self._sweeping)
         return application
+
+    async def _sweeping(self, _: web.Application) -> AsyncIterator[None]:
+        async def sweep() -> None:
+            while True:
+                await asyncio.sleep(_SWEEP_SECONDS)
+                if self.engine:
+                    await self.engine.adapters.sweep()
+
+        task = asyncio.create_task(sweep())
+        yield
+        task.cancel()
 
     def _loaded_engine(self) -> "Engine":
         if self.engine is None:
@@ -56,14 +70,27 @@ class Server:
             "created": self._created,
             "owned_by": "modelyard",
             "max_model_len": self.engine.context if self.engine else None,
+            "parent": None,
         }
-        return web.json_response({"object": "list", "data": [model]})
+        names = await self.engine.adapters.sweep() if self.engine else []
+        adapters = [model | {"id": name, "parent": self.name} for name in names]
+        return web.json_response({"object": "list", "data": [model, *adapters]})
 
     async def _completions(self, http: web.Request) -> web.StreamResponse:
         request = CompletionRequest.parse(await http.read())
-        if request.model and request.model != self.name:
-            message = f"The model `{request.model}` does not exist. This server has `{self.name}`."
-            raise RequestError(404, message, "model")
+        if not request.model or request.model == self.name:
+            return await self._complete(http, request, None)
+        message = f"The model `{request.model}` does not exist. This server has `{self.name}`"
+        if not self._has_adapters:
+            raise RequestError(404, f"{message}.", "model")
+        async with self._loaded_engine().adapters.use(request.model) as adapter:
+            if not adapter:
+                raise RequestError(404, f"{message}, and no adapter of that name.", "model")
+            return await self._complete(http, request, adapter)
+
+    async def _complete(
+        self, http: web.Request, request: CompletionRequest, adapter: "Adapter | None"
+    ) -> web.StreamResponse:
         engine = self._loaded_engine()
         loop = asyncio.get_running_loop()
         inbox: asyncio.Queue[list[TokenChunk]] = asyncio.Queue()
@@ -71,8 +98,8 @@ class Server:
         def deliver(deltas: list[TokenChunk]) -> None:
             loop.call_soon_threadsafe(inbox.put_nowait, deltas)
 
-        jobs = await asyncio.to_thread(engine.prepare, request, deliver)
-        reply = _Reply(self.name, request, jobs, inbox)
+        jobs = await asyncio.to_thread(engine.prepare, request, deliver, adapter)
+        reply = _Reply(request.model or self.name, request, jobs, inbox)
         try:
             engine.submit(jobs)
             return await (reply.stream(http) if request.stream else reply.whole())

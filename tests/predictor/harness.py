@@ -87,13 +87,14 @@ class Stepper:
 
     def __init__(self, folder, **options):
         vocabulary = Checkpoint(folder).vocabulary()
-        self.engine = Engine(load(folder, **options), vocabulary, Options(folder, **options), 1)
+        self.model = load(folder, **options)
+        self.engine = Engine(self.model, vocabulary, Options(folder, **options), 1)
 
-    def submit(self, prompt, **fields):
+    def submit(self, prompt, adapter=None, **fields):
         defaults = {"stream": True, "ignore_eos": True, "return_token_ids": True}
         request = CompletionRequest.model_validate(defaults | fields | {"prompt": prompt})
         deltas = []
-        jobs = self.engine.prepare(request, deltas.extend)
+        jobs = self.engine.prepare(request, deltas.extend, adapter)
         self.engine.submit(jobs)
         return Call(request, jobs, deltas)
 

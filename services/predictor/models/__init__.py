@@ -1,11 +1,14 @@
 """What the engine asks of a model, whichever way it keeps its cache."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
 
+from modelyard.services.predictor.adapters import Adapter, Target
+from modelyard.services.predictor.adapters.arena import Arena
 from modelyard.services.predictor.fit import Fit
 
 
@@ -14,6 +17,7 @@ class Cache(Protocol):
 
     prompt: list[int]
     filled: int
+    adapter: Adapter | None
 
 
 C = TypeVar("C", bound=Cache)
@@ -45,12 +49,15 @@ class LanguageModel(Protocol[C]):
     device: torch.device
     vocab_size: int
     context: int
+    arena: Arena
+    targets: Mapping[str, Target]
+    """The layers that an adapter may change, by their names in its file."""
 
     def cache_bytes(self, prompt_length: int, n: int, max_tokens: int) -> int:
         """The most memory that such a request's cache can take."""
 
-    def open(self, prompt: list[int], n: int, max_tokens: int) -> C:
-        """Start a cache, already filled as far as an earlier request allows."""
+    def open(self, prompt: list[int], n: int, max_tokens: int, adapter: Adapter | None = None) -> C:
+        """Start a cache, already filled as far as an earlier request on this adapter allows."""
 
     def forward(self, feeds: list[Feed[C]]) -> Tensor:
         """Advance each cache, and return the feeds' `logit_rows` in order, in float32."""

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from modelyard.services.predictor.adapters import Adapter
+from modelyard.services.predictor.adapters.mix import Mix
 from modelyard.services.predictor.models import Feed
 
 _PROMPT = -1
@@ -21,8 +23,10 @@ class SharedCache:
     its owner and position, and a mask shows a sample only the prompt and itself.
     """
 
-    def __init__(self, prompt: list[int], slots: Tensor, filled: int) -> None:
-        self.prompt, self.slots, self.filled = prompt, slots, filled
+    def __init__(
+        self, prompt: list[int], slots: Tensor, filled: int, adapter: Adapter | None = None
+    ) -> None:
+        self.prompt, self.slots, self.filled, self.adapter = prompt, slots, filled, adapter
         self.used = filled
         self.replies: dict[int, list[int]] = {}
         self.owners = torch.full((slots.shape[3],), _PROMPT, device=slots.device)
@@ -67,7 +71,10 @@ class Rule:
 class Batch:
     """All the tokens of one step, end to end. `wanted` are the rows that yield logits."""
 
-    def __init__(self, feeds: list[Feed[SharedCache]], device: torch.device) -> None:
+    def __init__(
+        self, feeds: list[Feed[SharedCache]], device: torch.device, mix: Mix | None = None
+    ) -> None:
+        self.mix = mix
         self._spans = [_Span(feed.cache, feed.cache.claim(feed)) for feed in feeds]
         self._lengths = [len(feed.tokens) for feed in feeds]
         self.tokens = torch.tensor([t for feed in feeds for t in feed.tokens], device=device)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -10,8 +11,12 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
+from modelyard.services.predictor.adapters import Adapter, Target
+from modelyard.services.predictor.adapters.arena import Arena
+from modelyard.services.predictor.adapters.mix import Mix
 from modelyard.services.predictor.fit import Fit
 from modelyard.services.predictor.models import Feed
+from modelyard.services.predictor.models.adapted import adapted
 from modelyard.services.predictor.models.pretrained import cache_name, rope_switch
 from modelyard.services.predictor.prefixes import Prefixes
 
@@ -36,13 +41,15 @@ class CopiedCache:
     seen: int = 0
     state: Any = None
     rows: dict[int, list[int]] = field(default_factory=dict)
+    adapter: Adapter | None = None
 
 
 class CopiedModel:
-    def __init__(self, model: Any, fit: Fit) -> None:
+    def __init__(self, model: Any, fit: Fit, targets: Mapping[str, Target] | None = None) -> None:
         config = model.config.get_text_config(decoder=True)
         self.fit, self.device, self.context = fit, fit.way.device, fit.context
         self.vocab_size: int = config.vocab_size
+        self.arena, self.targets = Arena(fit.adapters, fit.way), targets or {}
         self._model = model
         self._switch = rope_switch(config)
         self._takes = inspect.signature(model.forward).parameters
@@ -63,9 +70,11 @@ class CopiedModel:
     def cache_bytes(self, prompt_length: int, n: int, max_tokens: int) -> int:
         return n * (self._fixed_bytes + self._token_bytes * (prompt_length + max_tokens))
 
-    def open(self, prompt: list[int], n: int, max_tokens: int) -> CopiedCache:
-        length, state = self._prefixes.find(prompt)
-        return CopiedCache(prompt, length, length, copy.deepcopy(state))
+    def open(
+        self, prompt: list[int], n: int, max_tokens: int, adapter: Adapter | None = None
+    ) -> CopiedCache:
+        length, state = self._prefixes.find(prompt, adapter)
+        return CopiedCache(prompt, length, length, copy.deepcopy(state), adapter=adapter)
 
     def forward(self, feeds: list[Feed[CopiedCache]]) -> Tensor:
         return torch.cat([self._reply(f) if f.samples else self._prompt(f) for f in feeds])
@@ -80,7 +89,7 @@ class CopiedModel:
             return torch.empty(0, self.vocab_size, device=self.device)
         logits = self._run(cache, [cache.prompt[: cache.filled]])
         if feed.logit_rows and 0 < (size := _bytes(cache.state)) <= self._prefixes.capacity:
-            self._prefixes.add(cache.prompt, copy.deepcopy(cache.state), size)
+            self._prefixes.add(cache.prompt, copy.deepcopy(cache.state), size, cache.adapter)
         return logits[: feed.logit_rows]
 
     def _reply(self, feed: Feed[CopiedCache]) -> Tensor:
@@ -105,10 +114,12 @@ class CopiedModel:
             positions = torch.arange(cache.seen, length, device=self.device).expand(len(rows), -1)
             arguments |= {self._cache_name: cache.state, "position_ids": positions}
         arguments["logits_to_keep"] = 1
-        output = self._model(
-            input_ids=torch.tensor([row[cache.seen :] for row in rows], device=self.device),
-            **{name: value for name, value in arguments.items() if name in self._takes},
-        )
+        tokens = torch.tensor([row[cache.seen :] for row in rows], device=self.device)
+        with adapted(Mix(self.arena, [(cache.adapter, tokens.numel())])):
+            output = self._model(
+                input_ids=tokens,
+                **{name: value for name, value in arguments.items() if name in self._takes},
+            )
         cache.state = output.get(self._cache_name) if arguments["use_cache"] else None
         cache.seen = length
         logits: Tensor = output.logits[:, -1].float()

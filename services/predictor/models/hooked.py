@@ -1,11 +1,15 @@
 """Runs a transformers model on a ragged batch, by giving it our attention."""
 
+import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
+from modelyard.services.predictor.adapters import Target
+from modelyard.services.predictor.models.adapted import adapted
 from modelyard.services.predictor.models.attention import Batch, Rule
 from modelyard.services.predictor.models.pretrained import cache_name, rope_switch
 
@@ -32,7 +36,8 @@ def can_hook(config: Any, context: int) -> bool:
 
 
 class HookedNetwork:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, targets: Mapping[str, Target] | None = None) -> None:
+        self.targets = targets or {}
         self.vocab_size: int = model.config.vocab_size
         self._model = model
         layers = transformers.DynamicCache(config=model.config).layers
@@ -45,13 +50,14 @@ class HookedNetwork:
         return f"transformers' {type(self._model).__name__}"
 
     def __call__(self, batch: Batch) -> Tensor:
-        output = self._model(
-            input_ids=batch.tokens[None],
-            position_ids=batch.positions[None],
-            use_cache=False,
-            logits_to_keep=batch.wanted,
-            ragged=(batch, self._windows),
-        )
+        with adapted(batch.mix) if batch.mix else contextlib.nullcontext():
+            output = self._model(
+                input_ids=batch.tokens[None],
+                position_ids=batch.positions[None],
+                use_cache=False,
+                logits_to_keep=batch.wanted,
+                ragged=(batch, self._windows),
+            )
         logits: Tensor = output.logits[0]
         return logits
 

@@ -27,6 +27,8 @@ def load_model(checkpoint: Checkpoint, options: Options) -> LanguageModel[Any]:
         model = SharedModel(NativeNetwork(checkpoint, layout, fit.way), fit)
     else:
         model = _through_transformers(checkpoint, options)
+    if options.adapters and not model.targets:
+        raise checkpoint.error("it has no linear layer that can be adapted. Leave out --adapters")
     return_free_memory()
     cache = model.open([0], 1, 1)
     if model.forward([Feed.prompt(cache, 1)]).isnan().any():
@@ -67,4 +69,7 @@ def _through_transformers(checkpoint: Checkpoint, options: Options) -> LanguageM
     # The probe of a copied cache could not tell 8-bit rounding from a cache that is wrong.
     fit = fit_model(checkpoint, needs, options, rounds=hooked)
     model = pretrained.load(fit.way, needs)
-    return SharedModel(HookedNetwork(model), fit) if hooked else CopiedModel(model, fit)
+    targets = pretrained.targets(model)
+    if hooked:
+        return SharedModel(HookedNetwork(model, targets), fit)
+    return CopiedModel(model, fit, targets)

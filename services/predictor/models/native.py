@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
+from modelyard.services.predictor.adapters import Target
+from modelyard.services.predictor.adapters.mix import Mix
 from modelyard.services.predictor.checkpoint import Checkpoint
 from modelyard.services.predictor.cores import usable_cores
 from modelyard.services.predictor.dequantize import Matrix
@@ -93,6 +95,7 @@ class Layout:
             context=context,
             cached_per_token=2 * self.layers * self.key_heads * self.channels,
             masked_per_pair=self.heads // self.key_heads,
+            adaptable=matrices - {_TABLE, _HEAD},
         )
 
 
@@ -113,11 +116,22 @@ def _frequencies(config: dict[str, Any], channels: int) -> Tensor:
     return slowed.lerp(plain, ((turns - low) / (high - low)).clamp(0, 1))
 
 
+@dataclass(frozen=True, eq=False)
+class _Linear:
+    """One or more fused layers, and the site at which adapters change them."""
+
+    product: Product
+
+    def __call__(self, x: Tensor, mix: Mix | None) -> Tensor:
+        return mix.add(self, x, self.product(x)) if mix else self.product(x)
+
+
 class _Reader:
     """Reads tensors onto the device, checking each one's shape against the config."""
 
     def __init__(self, checkpoint: Checkpoint, way: Way) -> None:
         self.checkpoint, self.way = checkpoint, way
+        self.targets: dict[str, Target] = {}
 
     def matrix(self, module: str, *shape: int) -> Matrix:
         return self.checkpoint.matrix(self._checked(f"{module}.weight", shape))
@@ -125,20 +139,26 @@ class _Reader:
     def vector(self, name: str, length: int) -> Tensor:
         return self.checkpoint.tensor(self._checked(name, (length,))).to(self.way.device)
 
-    def linear(self, parts: dict[str, int], columns: int, order: Tensor | None = None) -> Product:
+    def linear(self, parts: dict[str, int], columns: int, order: Tensor | None = None) -> _Linear:
         """Fuse modules, given with their heights, into one product.
 
         `order` is that of its rows, and keeps each row among those of its own module.
         """
         matrices = [self.matrix(module, height, columns) for module, height in parts.items()]
+        orders = {}
         if order is not None:
             pieces = order.split_with_sizes(list(parts.values()))
-            matrices = [m.rows(rows - rows.min()) for m, rows in zip(matrices, pieces, strict=True)]
+            orders = {module: rows - rows.min() for module, rows in zip(parts, pieces, strict=True)}
+            matrices = [m.rows(rows) for m, rows in zip(matrices, orders.values(), strict=True)]
         bias = None
         if any(f"{module}.bias" in self.checkpoint for module in parts):
             bias = torch.cat([self.vector(f"{m}.bias", n) for m, n in parts.items()])
             bias = bias if order is None else bias[order]
-        return self.way.linear(matrices, bias)
+        site, start = _Linear(self.way.linear(matrices, bias)), 0
+        for module, height in parts.items():
+            self.targets[module] = Target(site, height, columns, start, orders.get(module))
+            start += height
+        return site
 
     def _checked(self, name: str, shape: tuple[int, ...]) -> str:
         if (found := self.checkpoint.shape(name)) != list(shape):
@@ -184,7 +204,7 @@ class _Layer:
 
     def attend(self, x: Tensor, batch: Batch, rotation: Tensor) -> Tensor:
         layout = self._layout
-        qkv = self._qkv(self._attention_norm(x)).view(len(x), -1, layout.channels)
+        qkv = self._qkv(self._attention_norm(x), batch.mix).view(len(x), -1, layout.channels)
         rotated = qkv[:, : -layout.key_heads]
         if self._head_norm:
             rotated.copy_(self._head_norm(rotated))
@@ -194,11 +214,11 @@ class _Layer:
             rotated.copy_(wide)
         queries, keys_values = qkv.split_with_sizes([layout.heads, 2 * layout.key_heads], dim=1)
         keys_values = keys_values.view(len(x), 2, layout.key_heads, layout.channels)
-        return self._out(batch.attend(self._number, queries, keys_values, self._rule))
+        return self._out(batch.attend(self._number, queries, keys_values, self._rule), batch.mix)
 
-    def mlp(self, x: Tensor) -> Tensor:
-        gate, up = self._gate_up(self._mlp_norm(x)).chunk(2, dim=1)
-        return self._down(silu(gate).mul_(up))
+    def mlp(self, x: Tensor, mix: Mix | None) -> Tensor:
+        gate, up = self._gate_up(self._mlp_norm(x), mix).chunk(2, dim=1)
+        return self._down(silu(gate).mul_(up), mix)
 
 
 def _norm(weight: Tensor, epsilon: float, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
@@ -234,6 +254,7 @@ class NativeNetwork:
                 loaders.map(lambda i: _Layer(read, layout, i), range(layout.layers))
             )
             self._head = head.result()
+        self.targets: Mapping[str, Target] = read.targets
 
     def __str__(self) -> str:
         return f"the native {self._family} pass"
@@ -245,8 +266,9 @@ class NativeNetwork:
         for layer in self._layers:
             x += layer.attend(x, batch, rotation)
             if layer is self._layers[-1]:  # from here on, only the wanted rows matter
-                x = x[batch.wanted]
-                if not len(x):
+                if not len(batch.wanted):
                     return x.new_empty(0, self.vocab_size)
-            x += layer.mlp(x)
-        return self._head(self._norm(x))
+                if not batch.mix:  # which knows its rows by their places
+                    x = x[batch.wanted]
+            x += layer.mlp(x, batch.mix)
+        return self._head(self._norm(x[batch.wanted] if batch.mix else x))

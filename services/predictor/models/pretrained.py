@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from modelyard.services.predictor.adapters import Target
 from modelyard.services.predictor.checkpoint import Checkpoint
 from modelyard.services.predictor.dequantize import Matrix
 from modelyard.services.predictor.fit import Needs
@@ -33,6 +34,13 @@ class Pretrained:
         with torch.device("meta"):
             self._skeleton = self._class(copy.deepcopy(self.config))
         self._sources, self._others = find_sources(self._skeleton, checkpoint)
+        head = self._skeleton.get_output_embeddings()  # which sees only the rows that yield logits
+        self._adaptable = {
+            path: source
+            for target, source in self._sources.items()
+            if source.kind in ("linear", "transposed")
+            and self._skeleton.get_submodule(path := target.removesuffix(".weight")) is not head
+        }
 
     def needs(self, context: int, *, hooked: bool) -> Needs:
         """Only the hooked families are known never to read a weight that a kernel has packed."""
@@ -58,7 +66,18 @@ class Pretrained:
             context=context,
             cached_per_token=2 * size("num_hidden_layers") * key_heads * channels,
             masked_per_pair=heads if holds_scores else heads // key_heads,
+            adaptable=[source.all_names[0] for source in self._adaptable.values()],
         )
+
+    def targets(self, model: Any) -> dict[str, Target]:
+        """A layer goes by its name in the checkpoint, and by transformers', which peft saves."""
+        renamed, stored = {}, {}
+        for path, source in self._adaptable.items():
+            name = source.all_names[0]
+            rows, columns = self._checkpoint.shape(name)[:: 1 if source.kind == "linear" else -1]
+            target = Target(model.get_submodule(path), rows, columns)
+            renamed[path] = stored[name.removesuffix(".weight")] = target
+        return renamed | stored
 
     def load(self, way: Way, needs: Needs) -> Any:
         model = self._hollow_model(way)

@@ -1,11 +1,15 @@
 """Serves a network whose attention is ours: one pass a step, and one copy of each prompt."""
 
 import math
+from collections.abc import Mapping
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from modelyard.services.predictor.adapters import Adapter, Target
+from modelyard.services.predictor.adapters.arena import Arena
+from modelyard.services.predictor.adapters.mix import Mix
 from modelyard.services.predictor.fit import Fit
 from modelyard.services.predictor.models import Feed
 from modelyard.services.predictor.models.attention import Batch, SharedCache
@@ -15,6 +19,7 @@ from modelyard.services.predictor.prefixes import Prefixes
 class Network(Protocol):
     vocab_size: int
     cache_shape: tuple[int, int, int]  # layers, key heads, channels
+    targets: Mapping[str, Target]
 
     def __call__(self, batch: Batch) -> Tensor:
         """Return the logits of the batch's wanted rows."""
@@ -24,6 +29,7 @@ class SharedModel:
     def __init__(self, network: Network, fit: Fit) -> None:
         self.fit, self.device, self.context = fit, fit.way.device, fit.context
         self.vocab_size = network.vocab_size
+        self.arena, self.targets = Arena(fit.adapters, fit.way), network.targets
         self._network, self._dtype = network, fit.way.dtype
         self._prefixes: Prefixes[Tensor] = Prefixes(fit.prefixes, divisible=True)
 
@@ -33,16 +39,20 @@ class SharedModel:
     def cache_bytes(self, prompt_length: int, n: int, max_tokens: int) -> int:
         return self._dtype.itemsize * math.prod(self._shape(prompt_length + n * max_tokens))
 
-    def open(self, prompt: list[int], n: int, max_tokens: int) -> SharedCache:
+    def open(
+        self, prompt: list[int], n: int, max_tokens: int, adapter: Adapter | None = None
+    ) -> SharedCache:
         shape = self._shape(len(prompt) + n * max_tokens)
         slots = torch.empty(shape, dtype=self._dtype, device=self.device)
-        length, earlier = self._prefixes.find(prompt)
+        length, earlier = self._prefixes.find(prompt, adapter)
         if earlier is not None:
             slots[:, :, :, :length] = earlier[:, :, :, :length]
-        return SharedCache(prompt, slots, length)
+        return SharedCache(prompt, slots, length, adapter)
 
     def forward(self, feeds: list[Feed[SharedCache]]) -> Tensor:
-        return self._network(Batch(feeds, self.device)).float()
+        spans = [(feed.cache.adapter, len(feed.tokens)) for feed in feeds]
+        mix = Mix(self.arena, spans) if any(adapter for adapter, _ in spans) else None
+        return self._network(Batch(feeds, self.device, mix)).float()
 
     def close(self, cache: SharedCache) -> None:
         # Of several replies there is no telling which the caller will go on with.
@@ -52,7 +62,7 @@ class SharedModel:
         if len(tokens) < slots.shape[3] // 2 or slots.nbytes > self._prefixes.capacity:
             tokens = tokens[: self._prefixes.capacity // self.cache_bytes(1, 0, 0)]
             slots = slots[:, :, :, : len(tokens)].clone(memory_format=torch.contiguous_format)
-        self._prefixes.add(tokens, slots, slots.nbytes)
+        self._prefixes.add(tokens, slots, slots.nbytes, cache.adapter)
 
     def _shape(self, slots: int) -> tuple[int, ...]:
         layers, heads, channels = self._network.cache_shape
