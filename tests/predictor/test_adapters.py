@@ -126,8 +126,9 @@ def test_a_mixed_batch_gives_each_request_what_it_gets_alone(case, tmp_path):
         assert mixed.tokens == alone.tokens
         for one, other in zip(mixed.choices, alone.choices, strict=True):
             scores = other["logprobs"]["token_logprobs"]
-            assert one["logprobs"]["token_logprobs"] == pytest.approx(scores, abs=1e-3)
-    assert len({tuple(call.tokens[0][:6]) for call in together}) == 6
+            assert one["logprobs"]["token_logprobs"] == pytest.approx(scores, abs=1e-4)
+    starts = [call.choices[0]["logprobs"]["token_logprobs"][:6] for call in together[:-1]]
+    assert torch.pdist(torch.tensor(starts)).min() > 0.01, "the adapters should differ"
 
 
 def test_neighbours_of_one_form_share_their_products(llama, tmp_path):
