@@ -53,6 +53,11 @@ class Call:
         return self.caller
 
     @property
+    def developer(self) -> str | None:
+        """Whose submissions the caller lists. None, for an admin, is everyone's."""
+        return None if self.key.role == "admin" else self.key.name
+
+    @property
     def submission_id(self) -> str:
         return self.request.match_info["submission_id"]
 

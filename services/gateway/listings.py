@@ -10,11 +10,17 @@ from modelyard.services.gateway.index import Columns, Index
 from modelyard.services.gateway.long_json import LongJson
 
 _TABLE = """
-CREATE TABLE listings (key TEXT PRIMARY KEY, developer_uid, time, status, words, summary);
-CREATE INDEX listings_by_time ON listings (time, key, developer_uid, status, words);
+CREATE TABLE listings (
+    key TEXT PRIMARY KEY, developer_uid, time, status, sweep_id, device_seconds, words, summary
+);
+CREATE INDEX listings_by_time ON listings (time, key, developer_uid, status, sweep_id, words);
+CREATE INDEX listings_by_developer ON listings (developer_uid, device_seconds);
 """
 _OWNED = "FROM listings WHERE (:developer IS NULL OR developer_uid = :developer)"
-_FOUND = f"{_OWNED} AND status = coalesce(:status, status) AND instr(words, :search)"
+_FOUND = (
+    f"{_OWNED} AND status = coalesce(:status, status) AND instr(words, :search)"
+    " AND (:sweep_id IS NULL OR sweep_id = :sweep_id)"
+)
 
 
 class Summary(BaseModel, from_attributes=True):
@@ -26,6 +32,15 @@ class Summary(BaseModel, from_attributes=True):
     status: Status
     stage: str | None
     celo_rating: float | None
+    device_seconds: float
+    sweep_id: str | None = None
+    asleep: bool = False
+
+
+class Cost(BaseModel):
+    developer_uid: str | None
+    submissions: int
+    device_seconds: float = Field(description="Of all their submissions, torn down ones too.")
 
 
 class Page(BaseModel):
@@ -34,8 +49,9 @@ class Page(BaseModel):
 
 
 class Search(BaseModel):
-    search: str = Field("", description="Part of the id, name, repo or developer, in any case.")
+    search: str = Field("", description="Part of the id, name, repo, developer or sweep.")
     status: Status | None = None
+    sweep_id: str | None = Field(None, description="Only this sweep's members.")
     offset: NonNegativeInt = 0
     limit: int = Field(100, ge=1, le=1000)
 
@@ -74,13 +90,29 @@ class Listings:
 
         return await self._index.read(page)
 
+    async def costs(self, developer: str | None) -> list[Cost]:
+        """The highest first."""
+        whose = "" if developer is None else "WHERE developer_uid = :developer"
+        query = (
+            "SELECT developer_uid, count(*), round(total(device_seconds), 3) AS spent "
+            f"FROM listings {whose} GROUP BY developer_uid ORDER BY spent DESC, developer_uid"
+        )
+        rows = await self._index.read(
+            lambda db: db.execute(query, {"developer": developer}).fetchall()
+        )
+        return [Cost(developer_uid=who, submissions=n, device_seconds=s) for who, n, s in rows]
+
 
 def _columns(record: Record) -> Columns:
     words = (record.submission_id, record.model_name, record.model_repo, record.developer_uid)
+    sweep_id, summary = record.submission.sweep_id, Summary.model_validate(record)
+    summary.sweep_id, summary.asleep = sweep_id, record.is_asleep
     return {
         "developer_uid": record.developer_uid,
         "time": record.timestamp.timestamp(),
         "status": record.status,
-        "words": "\n".join(filter(None, words)).lower(),
-        "summary": Summary.model_validate(record).model_dump_json(),
+        "sweep_id": sweep_id,
+        "device_seconds": record.device_seconds,
+        "words": "\n".join(filter(None, (*words, sweep_id))).lower(),
+        "summary": summary.model_dump_json(),
     }

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Literal, Self, TypeVar
@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from modelyard.bus.layout import open_table
 from modelyard.bus.tables import Table
-from modelyard.errors import PermanentError
+from modelyard.errors import ModelyardError, PermanentError
 from modelyard.schemas.events import Request
 from modelyard.schemas.keys import Key
 from modelyard.schemas.record import Record
@@ -71,28 +71,37 @@ class Quota:
 
     async def within(self, key: Key, request: R, send: Callable[[R], Awaitable[Record]]) -> Record:
         """Send a request that makes a model live, if the key has room for it."""
+        async with self.holding(key, [request]) as queue:
+            return await send(next(queue))
+
+    @contextlib.asynccontextmanager
+    async def holding(self, key: Key, requests: Sequence[R]) -> AsyncIterator[Iterator[R]]:
+        """Places for all the requests or for none. Send each as it is taken from the queue."""
         limit = self.limit(key)
-        if limit is None:
-            return await send(request)
-        request = request.model_copy(update={"event_id": uuid.uuid4().hex})
-        envelope = Envelope(request.subject, request.model_dump_json().encode(), sequence=0)
-        hold = Hold(receipt_key=envelope.key, submission_id=request.submission_id, time=now())
-        await self._take(key, hold, limit)
+        if limit is None or not requests:
+            yield iter(requests)
+            return
+        requests = [each.model_copy(update={"event_id": uuid.uuid4().hex}) for each in requests]
+        holds, queue = [_hold_for(request) for request in requests], iter(requests)
+        await self._take(key, holds, limit)
         try:
-            return await send(request)
-        except PermanentError:  # after any other, the request may still be queued
-            await self._table.change(_entry(key), partial(_without, hold))
+            yield queue
+        except ModelyardError as error:
+            # After any other error, the last request that was sent may still be queued.
+            unused = len(list(queue)) + isinstance(error, PermanentError)
+            if unused:
+                await self._table.change(_entry(key), partial(_without, holds[-unused:]))
             raise
 
-    async def _take(self, key: Key, hold: Hold, limit: int) -> None:
+    async def _take(self, key: Key, wanted: list[Hold], limit: int) -> None:
         while True:
             seen = await self._table.get(_entry(key)) or Holds()
-            holds = [*[other for other in seen.holds if await self._is_open(other)], hold]
+            holds = [*[other for other in seen.holds if await self._is_open(other)], *wanted]
             await self._catalog.mirror.catch_up_live()  # after the receipts, for what they admitted
             live = self._catalog.live(key.name)
             held = {h.submission_id or live.get(h.receipt_key, h.receipt_key) for h in holds}
-            if len(held.union(live.values())) > limit:
-                raise _no_room(key, limit)
+            if (over := len(held.union(live.values())) - limit) > 0:
+                raise _no_room(key, limit, len(wanted), over)
             with contextlib.suppress(_OvertakenError):
                 await self._table.change(_entry(key), partial(_replaced, seen, holds))
                 return
@@ -102,11 +111,20 @@ class Quota:
         return recent and await self._receipts.get(hold.receipt_key) is None
 
 
-def _no_room(key: Key, limit: int) -> PermanentError:
+def _hold_for(request: Request) -> Hold:
+    envelope = Envelope(request.subject, request.model_dump_json().encode(), sequence=0)
+    return Hold(receipt_key=envelope.key, submission_id=request.submission_id, time=now())
+
+
+def _no_room(key: Key, limit: int, wanted: int = 1, over: int = 1) -> PermanentError:
+    lack = "has no room for another model. Deactivate or tear down one first."
+    if wanted > 1:
+        lack = (
+            f"a sweep of {wanted} is {over} too many. Try fewer values, or deactivate or tear "
+            "down others first."
+        )
     return PermanentError(
-        "quota_reached",
-        f"{key.name} may have {limit} pending or deployed at once, and has no room for another "
-        "model. Deactivate or tear down one first.",
+        "quota_reached", f"{key.name} may have {limit} pending or deployed at once, and {lack}"
     )
 
 
@@ -120,6 +138,6 @@ def _replaced(seen: Holds, holds: list[Hold], current: Holds | None) -> Holds:
     return Holds(changes=seen.changes + 1, holds=tuple(holds))
 
 
-def _without(hold: Hold, current: Holds | None) -> Holds:
+def _without(holds: list[Hold], current: Holds | None) -> Holds:
     current = current or Holds()
-    return _replaced(current, [other for other in current.holds if other != hold], current)
+    return _replaced(current, [other for other in current.holds if other not in holds], current)

@@ -36,6 +36,7 @@ _MODEL = "/models/{submission_id}"
 
 ROUTES = (
     Route("POST", "/models/submit", "developer", submissions.submit),
+    Route("POST", "/sweeps", "developer", submissions.sweep),
     Route("GET", "/models/", "developer", submissions.statuses, reply=submissions.Statuses),
     Route("GET", "/submissions", "developer", submissions.search),
     Route("GET", "/records", "developer", submissions.records),
@@ -66,6 +67,7 @@ ROUTES = (
     Route("POST", "/feedback/{submission_id}", "any key", feedback.give),
     Route("GET", "/feedback/{submission_id}", "any key", feedback.read),
     Route("GET", "/me", "any key", account.me),
+    Route("GET", "/costs", "developer", account.costs),
     Route("GET", "/keys", "admin", keys.every),
     Route("POST", "/keys/create", "admin", keys.create),
     Route("POST", "/keys/revoke", "admin", keys.revoke),

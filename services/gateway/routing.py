@@ -84,7 +84,8 @@ async def _handle(
 ) -> web.StreamResponse:
     seconds = _PATIENCE_SECONDS
     if route.kind == "inference":
-        seconds += round(gateway.settings.request_timeout_seconds)
+        settings = gateway.settings
+        seconds += round(settings.wake_timeout_seconds + settings.request_timeout_seconds)
     try:
         async with asyncio.timeout(seconds) as deadline:
             call = await _identified(gateway, route, request)

@@ -1,11 +1,14 @@
-"""Who the caller is, and signing in by a link."""
+"""Who the caller is, what they have cost, and signing in by a link."""
 
+import contextlib
 from datetime import datetime
 
 from pydantic import BaseModel, Field
 
+from modelyard.errors import BlockedError
 from modelyard.schemas.keys import Role
 from modelyard.services.gateway.calls import Call
+from modelyard.services.gateway.listings import Cost
 
 
 class Me(BaseModel):
@@ -13,6 +16,14 @@ class Me(BaseModel):
     role: Role
     live_models: int | None
     most_live_models: int | None
+    device_seconds: float | None = Field(
+        description="A developer's, or for an admin everyone's. Null for a voter, and while a "
+        "gateway that has just started reads the records: /costs waits for that."
+    )
+
+
+class Costs(BaseModel):
+    developers: list[Cost]
 
 
 class TicketBody(BaseModel):
@@ -25,12 +36,26 @@ class Session(BaseModel):
 
 
 async def me(call: Call) -> Me:
-    """The key's name and role, and a developer's use of their quota."""
+    """The key's name and role, a developer's use of their quota, and device-seconds."""
     key, catalog = call.key, call.gateway.catalog
     await catalog.mirror.catch_up_live()
     most = call.gateway.quota.limit(key)
     live = None if most is None else len(catalog.live(key.name))
-    return Me(name=key.name, role=key.role, live_models=live, most_live_models=most)
+    spent = None
+    if key.role != "voter" and catalog.mirror.has_the_past.is_set():
+        with contextlib.suppress(BlockedError):  # signing in must outlast a full disk
+            found = await catalog.listings.costs(call.developer)
+            spent = round(sum(cost.device_seconds for cost in found), 3)
+    return Me(
+        name=key.name, role=key.role, live_models=live, most_live_models=most, device_seconds=spent
+    )
+
+
+async def costs(call: Call) -> Costs:
+    """Device-seconds by developer, the highest first. A developer gets only their own."""
+    catalog = call.gateway.catalog
+    await catalog.mirror.catch_up()
+    return Costs(developers=await catalog.listings.costs(call.developer))
 
 
 async def sign_in(call: Call, body: TicketBody) -> Session:

@@ -12,13 +12,13 @@ from modelyard.schemas.events import BattleVoted
 from modelyard.services.gateway.api.submissions import public
 from modelyard.services.gateway.calls import Call
 from modelyard.services.gateway.server_events import EventStream
+from modelyard.services.gateway.sight import Sight
 from modelyard.state.intake import Envelope
 from modelyard.system.tasks import guarded, together
 
 T = TypeVar("T")
 
 _LAST_SEQUENCE = 2**63
-_OWNERS_KEPT = 1000
 
 
 class From(BaseModel):
@@ -31,7 +31,7 @@ class From(BaseModel):
 async def events(call: Call, query: From) -> web.StreamResponse:
     """The events of the caller's submissions. `Last-Event-ID` resumes, on any replica."""
     last = _last_id(call)
-    sight = _Sight(call)
+    sight = Sight(call)
     if query.submission_id and not await sight.takes_in(query.submission_id):
         raise PermanentError("forbidden", f"{query.submission_id[:64]} is not your submission.")
     state = call.gateway.state
@@ -49,6 +49,7 @@ async def events(call: Call, query: From) -> web.StreamResponse:
                 event = await state.intake.shown(Envelope(message.subject, message.data, sequence))
                 about = event.get("submission_id")
                 if query.submission_id in (None, about) and await sight.takes_in(about):
+                    event = await sight.of_event(event)
                     await stream.send(event, event=message.subject, event_id=sequence)
 
     await guarded(relay(), stream.keep_alive())
@@ -65,9 +66,15 @@ async def watch(call: Call) -> web.StreamResponse:
             async for item in source:
                 await stream.send(shown(item), event=event)
 
+    async def relay_records() -> None:
+        sight = Sight(call)
+        async with contextlib.aclosing(state.records.scan(submission_id, follow=True)) as records:
+            async for record in records:
+                await stream.send(await public(sight, record), event="record")
+
     await together(
         [
-            relay("record", state.records.scan(submission_id, follow=True), public),
+            relay_records(),
             relay("log", state.journal.lines(submission_id, follow=True), lambda x: x.as_json()),
             relay("progress", state.journal.progress(submission_id), lambda report: report),
             stream.keep_alive(),
@@ -96,24 +103,3 @@ def _last_id(call: Call) -> str | None:
     if last and not (last.isdecimal() and len(last) < 19):
         raise PermanentError("bad_request", "Last-Event-ID should be the id of an event.")
     return last
-
-
-class _Sight:
-    """Which submissions a caller may see. An owner never changes, so recent answers are kept."""
-
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self._known: dict[str, bool] = {}
-
-    async def takes_in(self, submission_id: object) -> bool:
-        if self._call.key.role == "admin":
-            return True
-        if not isinstance(submission_id, str):
-            return False
-        if submission_id not in self._known:
-            if (record := await self._call.gateway.catalog.find(submission_id)) is None:
-                return False
-            if len(self._known) >= _OWNERS_KEPT:
-                self._known.clear()
-            self._known[submission_id] = self._call.owns(record)
-        return self._known[submission_id]

@@ -176,4 +176,5 @@ def _model(record: Record) -> Model:
         ready=record.is_serving,
         model_name=record.model_name,
         ranking_group=record.ranking_group,
+        asleep=record.is_asleep,
     )

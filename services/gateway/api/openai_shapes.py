@@ -175,6 +175,7 @@ class Model(BaseModel):
     ready: bool
     model_name: str
     ranking_group: str
+    asleep: bool = Field(description="It is ready, but a request must wait for it to wake.")
 
 
 class Models(BaseModel):

@@ -17,6 +17,7 @@ const PAGES = new Map([
     "submissions",
     { label: "Submissions", show: (visit) => (visit.id ? submission : submissions)(visit) },
   ],
+  ["sweeps", { label: "Sweep", show: submissions, unlisted: true }],
   ["submit", { label: "Submit", show: submit }],
   ["chat", { label: "Chat", show: chat, forVoters: true }],
   ["battle", { label: "Battle", show: battle, forVoters: true }],
@@ -51,7 +52,9 @@ function askForKey(reason) {
 }
 
 function showFrame(me, current) {
-  const links = [...PAGES].filter(([, page]) => page.forVoters || me.role !== "voter");
+  const links = [...PAGES].filter(
+    ([, page]) => !page.unlisted && (page.forVoters || me.role !== "voter"),
+  );
   fill(
     nav,
     links.map(([name, { label }]) =>

@@ -65,6 +65,8 @@ export default async function chat({ me, id, signal }) {
     const asked = choice.value;
     const bubble = h("p.bubble", typing());
     turn.append(bubble);
+    const { asleep } = await call(`/v1${modelPath(asked)}`, { signal });
+    if (asleep) bubble.append(h("small", " It is asleep and is being woken, which takes longer."));
     const reply = await call(`${modelPath(asked)}/chat`, { body: said, signal });
     bubble.before(h("small.speaker", reply.model_name));
     fill(bubble, reply.model_output);

@@ -21,6 +21,10 @@ export const seconds = measured((value) => {
   const all = Math.round(value);
   return `${Math.floor(all / 60)} min ${all % 60} s`;
 });
+export const deviceTime = measured((value) => {
+  const minutes = Math.round(value / 60);
+  return minutes < 60 ? seconds(value) : `${whole(Math.floor(minutes / 60))} h ${minutes % 60} min`;
+});
 export const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
 export const moment = (time) =>
   new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });

@@ -9,6 +9,10 @@ export const card = (title, ...content) => h("section.card", h("h2", title), con
 
 export const pill = (status, label = status) => h(`span.pill.${status}`, label);
 
+/** Says that a model sleeps, or that a request is waking it. */
+export const sleep = (asleep, waking) =>
+  waking ? pill("pending", "waking") : asleep && h("span.tag.asleep", "asleep");
+
 export const problem = (message) => h("p.notice.bad", { role: "alert" }, message);
 
 export const empty = (title, advice, action) =>

@@ -3,6 +3,9 @@
 import { chart, line } from "./charts.js";
 import { h, svg } from "./dom.js";
 import * as format from "./format.js";
+import { submissionLink } from "./parts.js";
+
+const MOST_NAMED = 8;
 
 export function figures(record) {
   const { profile, stress, family_friendly: friendly, celo_interval: interval } = record;
@@ -43,12 +46,15 @@ export function figures(record) {
 }
 
 /** `progress` holds the latest report of each stage. */
-export function timeline(stages, progress) {
+export function timeline(runs, progress) {
+  // A wake may come days later, and beside it every other bar would shrink to a dot.
+  const isWake = (run) => run.name === "wake";
+  const stages = runs.filter((run) => !isWake(run) || !["done", "cancelled"].includes(run.state));
   const worked = (run) =>
     (run.seconds ?? 0) +
     (run.running_since ? Math.max(0, Date.now() - Date.parse(run.running_since)) / 1000 : 0);
   const start = (run) => Date.parse(run.start) / 1000;
-  const begun = stages.filter((run) => run.start);
+  const begun = stages.filter((run) => run.start && !isWake(run));
   const first = Math.min(...begun.map(start));
   const whole = Math.max(...begun.map((run) => start(run) + worked(run))) - first || 1;
   const bar = (run) =>
@@ -75,7 +81,7 @@ export function timeline(stages, progress) {
     h(
       `li.${run.state}`,
       h("span.stage", run.label),
-      h("div.lane", run.start && bar(run)),
+      h("div.lane", begun.includes(run) && bar(run)),
       h("span.figure", run.start ? format.seconds(worked(run)) : ""),
       h("small", note(run)),
     ),
@@ -121,6 +127,8 @@ export function latencyCurve(profile) {
       "small",
       "The mean, in a band from the median to the 90th percentile. The dashes are the target.",
     ),
+    profile.reused &&
+      h("small", "Reused: measured earlier for the same weights, hardware and request shape."),
     profile.notes.map((note) => h("small", note)),
   ];
 }
@@ -146,10 +154,28 @@ export function unfitReplies(score) {
   );
 }
 
+function sharing({ service, submission }) {
+  const others = service?.shared_with ?? [];
+  if (!others.length) return submission.alone && "No other, as it asked to be alone";
+  return [
+    others
+      .slice(0, MOST_NAMED)
+      .map((id, i) => [i > 0 && ", ", h("a", { href: submissionLink(id) }, id)]),
+    others.length > MOST_NAMED && ` and ${others.length - MOST_NAMED} more`,
+  ];
+}
+
+function adapterUse({ how, why, rank, base }) {
+  const to = base ? ` to a ${base.scheme} base of ${format.bytes(base.bytes)}` : "";
+  return `${how === "attached" ? "Attached" : "Merged"}${to}${rank ? `, rank ${rank}` : ""}. ${why}`;
+}
+
 export function fields(record) {
-  const { artifact, model, profile } = record;
+  const { artifact, model, profile, service } = record;
+  const sweep = record.submission.sweep_id;
   const rows = {
     Id: record.submission_id,
+    Sweep: sweep && h("a", { href: `#/sweeps/${encodeURIComponent(sweep)}` }, sweep),
     Revision: record.model_revision,
     Developer: record.developer_uid,
     Submitted: format.moment(record.timestamp),
@@ -159,13 +185,18 @@ export function fields(record) {
     Artifact:
       artifact &&
       `${artifact.scheme}, ${format.bytes(artifact.bytes)}${artifact.reused ? ", reused" : ""}`,
+    Adapter: record.adapter && adapterUse(record.adapter),
     Prompts: `${record.max_input_tokens} tokens in, ${record.max_output_tokens} out, best of ${record.best_of}`,
     Speed:
       profile?.tokens_per_second &&
       `${format.whole(profile.tokens_per_second)} tokens a second; the first after ${format.seconds(profile.time_to_first_token)}`,
     "Reward model": record.reward_repo,
     Endpoint: record.endpoint,
-    "Served by": record.service && `${record.service.engine} on ${record.service.device}`,
+    "Served by":
+      service &&
+      `${service.engine} on ${service.device}${service.asleep ? ". It is asleep: it holds no memory, and the next request wakes it." : ""}`,
+    "Shared with": sharing(record),
+    "Device time": record.device_seconds > 0 && format.deviceTime(record.device_seconds),
     "Sample reply": record.stress?.sample_reply,
   };
   return Object.entries(rows).map(([label, value]) => value && [h("dt", label), h("dd", value)]);

@@ -3,7 +3,7 @@
 import { call, follow, modelPath } from "./api.js";
 import { fill, h } from "./dom.js";
 import * as format from "./format.js";
-import { attempt, card, heading, pill, problem } from "./parts.js";
+import { attempt, card, heading, pill, problem, sleep } from "./parts.js";
 import { fields, figures, latencyCurve, timeline, unfitReplies } from "./record.js";
 
 /** Draws again only when `value` has changed, which keeps focus and selection where they are. */
@@ -38,9 +38,12 @@ export default async function submission({ id, signal }) {
     ),
   );
 
-  const top = part(h("div"), (name, repo, status, ending) =>
+  const top = part(h("div"), (name, repo, status, ending, asleep, waking) =>
     heading(
-      [name, " ", ending ? pill("pending", "tearing down") : pill(status)],
+      [
+        [name, " ", ending ? pill("pending", "tearing down") : pill(status)],
+        (asleep || waking) && [" ", sleep(asleep, waking)],
+      ],
       repo,
       status === "deployed" &&
         !ending && [
@@ -74,7 +77,8 @@ export default async function submission({ id, signal }) {
   function show({ logs, ...record }) {
     runs = record.stages;
     const ending = runs.some((run) => run.name === "teardown" && run.state !== "done");
-    top.show(record.model_name, record.model_repo, record.status, ending);
+    const rest = [record.service?.asleep, record.stage === "wake"];
+    top.show(record.model_name, record.model_repo, record.status, ending, ...rest);
     reason.show(record.error, record.status, record.status_reason);
     curve.show(record.profile);
     unfit.show(record.family_friendly);

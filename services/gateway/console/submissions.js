@@ -1,9 +1,18 @@
-// The list of the visitor's submissions.
+// The list of the visitor's submissions, or of one sweep's, and what they have cost.
 
 import { poll } from "./api.js";
 import { fill, h } from "./dom.js";
 import * as format from "./format.js";
-import { empty, heading, options, pill, submissionLink, submitButton, table } from "./parts.js";
+import {
+  empty,
+  heading,
+  options,
+  pill,
+  sleep,
+  submissionLink,
+  submitButton,
+  table,
+} from "./parts.js";
 
 const PAGE = 50;
 const STATUSES = ["pending", "deployed", "failed", "inactive", "torndown"];
@@ -12,7 +21,13 @@ const COLUMNS = [
   ["Status", "state"],
   ["Developer", "wide"],
   ["Submitted", "wide"],
+  ["Device time", "figure.wide"],
   ["Rating", "figure.wide"],
+];
+const COST_COLUMNS = [
+  ["Developer", "model"],
+  ["Submissions", "figure"],
+  ["Device time", "figure"],
 ];
 
 const shown = (row) =>
@@ -23,13 +38,37 @@ const shown = (row) =>
       h("a.name", { href: submissionLink(row.submission_id) }, row.model_name),
       h("small", row.model_repo, row.model_name !== row.submission_id && ` · ${row.submission_id}`),
     ),
-    h("td.state", pill(row.status), row.stage && h("small", row.stage.replace("_", " "))),
+    h(
+      "td.state",
+      pill(row.status),
+      sleep(row.asleep, row.stage === "wake"),
+      row.stage && row.stage !== "wake" && h("small", row.stage.replace("_", " ")),
+    ),
     h("td.wide.by", row.developer_uid ?? "–"),
     h("td.wide.when", format.moment(row.timestamp)),
+    h("td.figure.wide", format.deviceTime(row.device_seconds)),
     h("td.figure.wide", format.rating(row.celo_rating)),
   );
 
-export default async function submissions({ me, signal }) {
+const cost = (row) =>
+  h(
+    "tr",
+    h("td.model", h("span", row.developer_uid ?? "The operator")),
+    h("td.figure", format.whole(row.submissions)),
+    h("td.figure", format.deviceTime(row.device_seconds)),
+  );
+
+const costs = (developers) =>
+  developers.length > 0 && [
+    h(
+      "div.group",
+      h("h2", "What it has cost"),
+      h("small", "Torn down submissions too. The users of a service share its time equally."),
+    ),
+    h("div.card.flush", table(COST_COLUMNS, developers.map(cost))),
+  ];
+
+export default async function submissions({ me, signal, id: sweep = "" }) {
   let offset = 0;
   const turnTo = (first) => () => {
     offset = first;
@@ -71,14 +110,31 @@ export default async function submissions({ me, signal }) {
   }
 
   const query = () =>
-    new URLSearchParams({ search: search.value.trim(), status: status.value, offset, limit: PAGE });
+    new URLSearchParams({
+      search: search.value.trim(),
+      status: status.value,
+      sweep_id: sweep,
+      offset,
+      limit: PAGE,
+    });
   const look = await poll(() => `/submissions?${query()}`, signal, 3, show);
+  const spent = h("section.costs");
+  if (!sweep)
+    await poll(
+      () => "/costs",
+      signal,
+      10,
+      ({ developers }) => fill(spent, costs(developers)),
+    );
   const quota =
     me.most_live_models != null &&
     `${me.live_models} of your ${me.most_live_models} places are in use.`;
   return [
-    heading("Submissions", quota || "Everybody's, the newest first.", submitButton(me)),
+    sweep
+      ? heading(sweep, "This sweep's members, the newest first.")
+      : heading("Submissions", quota || "Everybody's, the newest first.", submitButton(me)),
     h("div.filters", search, status),
     content,
+    spent,
   ];
 }

@@ -29,6 +29,14 @@ const escaped = (text) => text.replaceAll("\\", "\\\\").replaceAll("\n", "\\n");
 const unescaped = (text) =>
   text.replace(/\\([n\\])/g, (_, letter) => (letter === "n" ? "\n" : "\\"));
 
+/** A resubmission leaves its sweep, so its name loses the values that the sweep added. */
+function outsideItsSweep(member) {
+  if (!member.sweep_id || !member.model_name) return member;
+  const stem = member.model_name.replace(/ \[(?:[a-z_.]+=.*|\d+ of \d+)\]$/, "");
+  const isTheModels = member.model_repo.split(/[/:@]/).includes(stem);
+  return { ...member, model_name: isTheModels ? undefined : stem };
+}
+
 function read(form, earlier) {
   const { elements } = form;
   const each = (names, value) =>
@@ -38,6 +46,7 @@ function read(form, earlier) {
     "model_name",
     "revision",
     "scheme",
+    "adapter",
     "ranking_group",
     "reward_repo",
     "hf_auth_token",
@@ -48,6 +57,8 @@ function read(form, earlier) {
     ...earlier,
     ...each(texts, (text) => text.trim() || undefined),
     submission_id: undefined,
+    sweep_id: undefined,
+    alone: elements.alone.checked,
     generation_params: {
       ...each(Object.keys(NUMBERS), (text) => (text === "" ? undefined : Number(text))),
       stopping_words: words.length || stopsAtNothing ? words : undefined,
@@ -62,7 +73,7 @@ function read(form, earlier) {
 }
 
 export default async function submit({ id, signal }) {
-  const earlier = id ? (await call(modelPath(id), { signal })).submission : {};
+  const earlier = id ? outsideItsSweep((await call(modelPath(id), { signal })).submission) : {};
   const { schemas } = (await call("/openapi.json", { signal })).components;
   const params = earlier.generation_params ?? {};
   const text = (name, more) =>
@@ -79,6 +90,8 @@ export default async function submit({ id, signal }) {
     options(["w8a8", "fp8", "w4a16", "none"]),
   );
   scheme.value = earlier.scheme ?? "";
+  const adapter = h("select", { name: "adapter" }, options(["auto", "merge", "attach"]));
+  adapter.value = earlier.adapter ?? "auto";
   const numbers = Object.entries(NUMBERS).map(([name, label]) =>
     field(
       label,
@@ -170,6 +183,16 @@ export default async function submit({ id, signal }) {
             "Drop whole messages when the history is too long",
           ),
         ),
+      ),
+      section(
+        "Serving",
+        earlier.alone || adapter.value !== "auto",
+        field(
+          "LoRA adapter",
+          adapter,
+          "Attach it to a shared base, or merge it into weights of its own. Auto attaches if it can.",
+        ),
+        check("alone", earlier.alone, "Share no inference service with other submissions"),
       ),
       outlet,
       h("div.actions", button),

@@ -8,7 +8,7 @@ import typer
 
 from modelyard.cli import options
 from modelyard.cli.options import asynchronous
-from modelyard.cli.output import say, show_json, show_table
+from modelyard.cli.output import say, show_json, show_table, status_in_words
 
 if TYPE_CHECKING:
     from modelyard.schemas.record import Record
@@ -28,6 +28,9 @@ async def list_(
     ] = None,
     page: Annotated[int | None, typer.Option(min=1, help="Which page. The newest is 1.")] = None,
     every: Annotated[bool, typer.Option("--all", help="All of them, on one page.")] = False,
+    sweep: Annotated[
+        str | None, typer.Option(metavar="ID", help="Only this sweep's members.")
+    ] = None,
 ) -> None:
     """List submissions, the newest first. --json alone gives them all, the oldest first."""
     gc.disable()  # imports are most of the time, and walking what they made is a quarter of that
@@ -37,14 +40,14 @@ async def list_(
     gc.enable()
     if every and (limit or page):
         raise typer.BadParameter("--all has no pages. Leave it out, or --limit and --page.")
-    paged = bool(limit or page) or not (every or as_json)
+    paged = bool(limit or page) or not (every or as_json or sweep)
     limit, page = limit or _PAGE, page or 1
     skip = (page - 1) * limit
-    if paged and not failed:
+    if paged and not failed and sweep is None:
         async with Client() as client:
             records, total = await client.newest(limit, skip)
     else:
-        records = await every_record()
+        records = await every_record(sweep)
         if failed:
             records = [record for record in records if record.error and record.status != "torndown"]
         total = len(records)
@@ -53,6 +56,10 @@ async def list_(
 
     if as_json:
         show_json([record.as_json() for record in records])
+    elif records and sweep and not failed:
+        from modelyard.cli.record_view import show_records
+
+        show_records(records, as_json=False)
     elif records:
         (_show_failures if failed else _show)(records)
     elif not total:
@@ -66,7 +73,13 @@ async def list_(
 
 def _show(records: list["Record"]) -> None:
     rows = (
-        (r.submission_id, r.status, r.stage, f"{r.timestamp.astimezone():%F %R}", r.model_repo)
+        (
+            r.submission_id,
+            status_in_words(r),
+            r.stage,
+            f"{r.timestamp.astimezone():%F %R}",
+            r.model_repo,
+        )
         for r in records
     )
     show_table(("submission", "status", "stage", "submitted", "model"), rows)
@@ -77,9 +90,9 @@ def _show_failures(records: list["Record"]) -> None:
     show_table(("submission", "status", "failed at", "because"), rows)
 
 
-async def every_record() -> list["Record"]:
+async def every_record(sweep: str | None = None) -> list["Record"]:
     from modelyard.client import Client
 
     gc.disable()  # it would take half the time, walking records that are all still needed
     async with Client() as client:
-        return await client.list()
+        return await (client.list() if sweep is None else client.members(sweep))

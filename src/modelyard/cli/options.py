@@ -30,6 +30,21 @@ Sets = Annotated[
         help="Any field, parameter or template of the submission, such as temperature=0.8.",
     ),
 ]
+Sweeps = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--sweep",
+        metavar="KEY=A,B,C",
+        help="A submission for each value, as in temperature=0.7,1.0. Several sweeps multiply.",
+    ),
+]
+Adapter = Annotated[
+    str | None,
+    typer.Option(help="auto, merge or attach: whether a LoRA is served on its shared base."),
+]
+Alone = Annotated[
+    bool | None, typer.Option("--alone/--no-alone", help="Give it an inference service of its own.")
+]
 Overrides = Annotated[
     Path | None, typer.Option("--with", metavar="FILE", help="A file of submission fields.")
 ]

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from modelyard.schemas.record import Record
+
 _MOST_FOLDED = 200  # rich takes about a millisecond a row
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -17,6 +19,10 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def printable(text: object) -> str:
     """Without the characters that would steer a terminal."""
     return _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", str(text))
+
+
+def status_in_words(record: "Record") -> str:
+    return record.status + ", asleep" * record.is_asleep
 
 
 def say(text: str) -> None:

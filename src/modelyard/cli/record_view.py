@@ -1,21 +1,22 @@
 """A record, laid out for a person."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import typer
 
 from modelyard.cli.evaluation_view import profile_rows, score_rows, show_latencies
-from modelyard.cli.output import show_json, show_table
+from modelyard.cli.output import show_json, show_table, status_in_words
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import EVALUATION_OF, StageRun
 from modelyard.schemas.stress import StressCheck
+
+_MOST_NAMED = 5
 
 
 def show_record(record: Record, *, as_json: bool, sample: tuple[str, str] | None = None) -> None:
     """`sample` is a message and the model's reply to it."""
     if as_json:
-        extra = dict(zip(("sample_message", "sample_reply"), sample or (), strict=False))
-        show_json(record.as_json() | extra)
+        show_json(_as_json(record, sample))
     else:
         chat = zip(("you", "model"), sample or (), strict=False)
         show_table(None, [*_rows(record), *_result_rows(record), *chat])
@@ -28,6 +29,49 @@ def conclude(record: Record, *, as_json: bool, sample: tuple[str, str] | None = 
     show_record(record, as_json=as_json, sample=sample)
     if record.status not in ("pending", "deployed"):
         raise typer.Exit(1)
+
+
+def show_records(
+    records: Sequence[Record],
+    *,
+    as_json: bool,
+    samples: Mapping[str, tuple[str, str]] | None = None,
+) -> None:
+    """A row for each, with why it failed or else its sample reply."""
+    samples = samples or {}
+    if as_json:
+        show_json([_as_json(record, samples.get(record.submission_id)) for record in records])
+        return
+
+    def note(record: Record) -> str:
+        if record.error and record.status != "torndown":
+            return f"{record.error.stage} failed: {record.error.message}"
+        return samples.get(record.submission_id, ("", ""))[1]
+
+    headers = ["submission", "name", "status", "stage"] + ["result"] * any(map(note, records))
+    rows = (
+        (r.submission_id, r.submission.model_name, status_in_words(r), r.stage, note(r))
+        for r in records
+    )
+    if records:
+        lines = ([cell and " ".join(cell.split()) for cell in row[: len(headers)]] for row in rows)
+        show_table(headers, lines)
+
+
+def conclude_all(
+    records: Sequence[Record],
+    *,
+    as_json: bool,
+    samples: Mapping[str, tuple[str, str]] | None = None,
+) -> None:
+    show_records(records, as_json=as_json, samples=samples)
+    if any(record.status not in ("pending", "deployed") for record in records):
+        raise typer.Exit(1)
+
+
+def stages_shown(record: Record) -> list[StageRun]:
+    """A wake that is over is no part of how the submission was deployed."""
+    return [r for r in record.stages if r.name != "wake" or r.state not in ("done", "cancelled")]
 
 
 def stage_summary(run: StageRun) -> str:
@@ -47,10 +91,17 @@ def stage_progress(record: Record, run: StageRun) -> str:
     return stage_summary(run) + (f", {where}" if where else "")
 
 
+def _as_json(record: Record, sample: tuple[str, str] | None) -> dict[str, object]:
+    extra = zip(("sample_message", "sample_reply"), sample or (), strict=False)
+    return record.as_json() | dict(extra)
+
+
 def _rows(record: Record) -> Iterator[tuple[str, str]]:
     yield "submission", record.submission_id
     if record.submission.model_name:
         yield "name", record.submission.model_name
+    if record.submission.sweep_id:
+        yield "sweep", record.submission.sweep_id
     reason = None if record.error and record.status == "failed" else record.status_reason
     yield "status", record.status + (f": {reason}" if reason else "")
     if record.pinned:
@@ -70,17 +121,39 @@ def _rows(record: Record) -> Iterator[tuple[str, str]]:
             yield "", f"worst error {fidelity.worst_relative_error:.2%} in {fidelity.worst_tensor}"
         if fidelity.kl is not None:
             yield "", f"KL {fidelity.kl:.3g}, top-1 agreement {fidelity.top1_agreement:.1%}"
+    if adapter := record.adapter:
+        rank = f", rank {adapter.rank}" if adapter.rank else ""
+        base = (
+            adapter.base
+            and f" to a {adapter.base.scheme} base of {adapter.base.bytes / 1e6:,.1f} MB"
+        )
+        yield "adapter", f"{adapter.how}{base or ''}{rank}. {adapter.why}"
     if record.endpoint:
         served_by = f", {record.service.describe()}" if record.service else ""
         yield "endpoint", record.endpoint + served_by
+    yield from _service_rows(record)
     sizes = f"{record.max_input_tokens} tokens in, {record.max_output_tokens} out"
     templates = "formatter" if record.formatter else "the model's chat template"
     yield (
         "prompts",
         f"{sizes}, best of {record.best_of}" + (f", {templates}" if record.model else ""),
     )
-    for index, run in enumerate(record.stages):
+    for index, run in enumerate(stages_shown(record)):
         yield "" if index else "stages", f"{run.name:<15} {stage_summary(run)}"
+
+
+def _service_rows(record: Record) -> Iterator[tuple[str, str]]:
+    if record.starting_stage == "wake":
+        yield "", "being woken"
+    elif record.is_asleep:
+        yield "", "asleep: it holds no memory, and the next request wakes it"
+    if others := record.service and record.service.shared_with:
+        more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
+        yield "shared with", ", ".join(others[:_MOST_NAMED]) + more
+    elif record.submission.alone:
+        yield "shared with", "no other, as it asked to be alone"
+    if record.device_seconds:
+        yield "cost", f"{record.device_seconds:,.1f} device-seconds"
 
 
 def _result_rows(record: Record) -> Iterator[tuple[str, str]]:

@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import os
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -18,8 +18,9 @@ from modelyard.services import NAMES
 if TYPE_CHECKING:
     from modelyard.client import Client
     from modelyard.schemas.record import Record
-    from modelyard.schemas.submission import Submission
     from modelyard.settings import Settings
+
+_Submit = Callable[["Client"], Awaitable[list["Record"]]]
 
 _GREETING = "Hello! Who are you, and what can you do for me?"
 
@@ -33,17 +34,36 @@ async def run(
     sets: options.Sets = None,
     file: options.Overrides = None,
     as_json: options.Json = False,
+    sweeps: options.Sweeps = None,
+    adapter: options.Adapter = None,
+    alone: options.Alone = None,
 ) -> None:
     """Take a model through every stage, on a local stack of its own if none is running."""
     from modelyard.cli.overrides import overrides
-    from modelyard.client.submissions import check_folder, make_submission
+    from modelyard.client.submissions import check_folder, is_sweep, make_submission, make_sweep
     from modelyard.settings import Settings
 
-    fields = overrides(file, sets, scheme=scheme, revision=revision, model_name=name)
-    submission = make_submission(model, fields)
+    fields = overrides(
+        file,
+        sets,
+        sweeps,
+        scheme=scheme,
+        revision=revision,
+        model_name=name,
+        adapter=adapter,
+        alone=alone,
+    )
+    sweep = is_sweep(model, fields)
+    submission = make_sweep(model, fields).common if sweep else make_submission(model, fields)
     settings = Settings.load()
     check_folder(submission, settings)
-    if await _until_signalled(_run(settings, submission, as_json)):
+
+    async def submit(client: "Client") -> "list[Record]":
+        if sweep:
+            return await client.submit_sweep(model, **fields)
+        return [await client.submit(submission)]
+
+    if await _until_signalled(_run(settings, submit, as_json, sweep=sweep)):
         say("Interrupted. The submission goes on whenever a stack runs: `modelyard up`.")
         raise typer.Exit(1)
 
@@ -96,8 +116,8 @@ async def _up(settings: "Settings", as_json: bool) -> None:
         await stack.supervise(say)
 
 
-async def _run(settings: "Settings", submission: "Submission", as_json: bool) -> None:
-    from modelyard.cli.record_view import conclude
+async def _run(settings: "Settings", submit: _Submit, as_json: bool, *, sweep: bool) -> None:
+    from modelyard.cli.record_view import conclude, conclude_all
     from modelyard.client import Client
     from modelyard.client.login import find_gateway
     from modelyard.serving.backends import check_devices
@@ -120,31 +140,42 @@ async def _run(settings: "Settings", submission: "Submission", as_json: bool) ->
                     raise BlockedError("cannot_serve", devices.message)
                 say(devices.message)
         client = await resources.enter_async_context(Client(settings=settings))
-        job = _submit_and_settle(client, submission, deactivate=stack is not None)
-        record, reply = await (guarded(job, stack.supervise(say)) if stack else job)
+        job = _submit_and_settle(client, submit, sweep=sweep, deactivate=stack is not None)
+        records, samples = await (guarded(job, stack.supervise(say)) if stack else job)
         if stack is not None:
             await guarded(runs.others_ended(say), stack.supervise(say))
-    conclude(record, as_json=as_json, sample=(_GREETING, reply) if reply is not None else None)
+    if sweep:
+        conclude_all(records, as_json=as_json, samples=samples)
+    else:
+        conclude(records[0], as_json=as_json, sample=samples.get(records[0].submission_id))
     if stack is not None:
-        again = f"`modelyard up`, then `modelyard redeploy {record.submission_id}`"
+        which = "ID" if sweep else records[0].submission_id
+        again = f"`modelyard up`, then `modelyard redeploy {which}`"
         say(f"The local stack has stopped, and serves nothing now. To deploy this again: {again}.")
 
 
 async def _submit_and_settle(
-    client: "Client", submission: "Submission", *, deactivate: bool
-) -> "tuple[Record, str | None]":
-    from modelyard.cli.following import follow
+    client: "Client", submit: _Submit, *, sweep: bool, deactivate: bool
+) -> "tuple[list[Record], dict[str, tuple[str, str]]]":
+    """The records, and by id a message and the reply of each that was deployed."""
+    from modelyard.cli.following import follow, follow_all
 
-    record = await client.submit(submission)
-    say(f"Submitted as {record.submission_id}.")
-    record = await follow(client, record, lambda record: record.is_settled)
-    if record.status != "deployed":
-        return record, None
+    records = await submit(client)
+    if sweep:
+        say(f"Submitted {len(records)} as {records[0].submission.sweep_id}.")
+        records = await follow_all(client, records, lambda record: record.is_settled)
+    else:
+        say(f"Submitted as {records[0].submission_id}.")
+        records = [await follow(client, records[0], lambda record: record.is_settled)]
+    deployed = [record.submission_id for record in records if record.status == "deployed"]
     try:
-        return record, (await client.chat(record.submission_id, _GREETING)).text
+        return records, {
+            each: (_GREETING, (await client.chat(each, _GREETING)).text) for each in deployed
+        }
     finally:
         if deactivate:
-            await client.deactivate(record.submission_id, wait=True)
+            for each in deployed:
+                await client.deactivate(each, wait=True)
 
 
 async def _until_signalled(work: Coroutine[Any, Any, None]) -> bool:

@@ -21,13 +21,30 @@ async def submit(
     sets: options.Sets = None,
     file: options.Overrides = None,
     as_json: options.Json = False,
+    sweeps: options.Sweeps = None,
+    adapter: options.Adapter = None,
+    alone: options.Alone = None,
 ) -> None:
     """Submit a model to the running stack, and print its record."""
     from modelyard.cli.overrides import overrides
     from modelyard.client import Client
-    from modelyard.client.submissions import make_submission
+    from modelyard.client.submissions import is_sweep, make_submission, make_sweep
 
-    fields = overrides(file, sets, scheme=scheme, revision=revision, model_name=name)
+    fields = overrides(
+        file,
+        sets,
+        sweeps,
+        scheme=scheme,
+        revision=revision,
+        model_name=name,
+        adapter=adapter,
+        alone=alone,
+    )
+    if is_sweep(model, fields):
+        make_sweep(model, fields)  # so that no mistyped field is taken for an argument below
+        async with Client() as client:
+            await _report_sweep(client, await client.submit_sweep(model, **fields), wait, as_json)
+        return
     submission = make_submission(model, fields)
     async with Client() as client:
         await report_deployment(client, await client.submit(submission), wait, as_json)
@@ -43,15 +60,31 @@ async def resubmit(
     sets: options.Sets = None,
     file: options.Overrides = None,
     as_json: options.Json = False,
+    sweeps: options.Sweeps = None,
+    adapter: options.Adapter = None,
+    alone: options.Alone = None,
 ) -> None:
     """Submit the same model again, with changes. Unchanged weights are not quantized again."""
     from modelyard.cli.overrides import overrides
     from modelyard.client import Client
 
-    fields = overrides(file, sets, scheme=scheme, revision=revision, model_name=name)
+    fields = overrides(
+        file,
+        sets,
+        sweeps,
+        scheme=scheme,
+        revision=revision,
+        model_name=name,
+        adapter=adapter,
+        alone=alone,
+    )
     async with Client() as client:
-        record = await client.resubmit(submission_id, **fields)
-        await report_deployment(client, record, wait, as_json)
+        if fields.get("sweep") is not None:
+            records = await client.resubmit_sweep(submission_id, **fields)
+            await _report_sweep(client, records, wait, as_json)
+        else:
+            record = await client.resubmit(submission_id, **fields)
+            await report_deployment(client, record, wait, as_json)
 
 
 async def report_deployment(client: "Client", record: "Record", wait: bool, as_json: bool) -> None:
@@ -63,3 +96,17 @@ async def report_deployment(client: "Client", record: "Record", wait: bool, as_j
         say(f"Deploying {record.submission_id}. It goes on if you press Ctrl-C.")
         record = await follow(client, record, lambda record: record.status != "pending")
     conclude(record, as_json=as_json)
+
+
+async def _report_sweep(
+    client: "Client", records: list["Record"], wait: bool, as_json: bool
+) -> None:
+    from modelyard.cli.record_view import conclude_all
+
+    submitted = f"Submitted {len(records)} as {records[0].submission.sweep_id}."
+    say(submitted + " They go on if you press Ctrl-C." * wait)
+    if wait:
+        from modelyard.cli.following import follow_all
+
+        records = await follow_all(client, records, lambda record: record.status != "pending")
+    conclude_all(records, as_json=as_json)

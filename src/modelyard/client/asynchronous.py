@@ -1,9 +1,11 @@
 """The async client, which works the same over NATS and through a gateway."""
 
 import asyncio
+import builtins
 import contextlib
+import logging
 import os
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,6 +16,8 @@ from modelyard.client.submissions import (
     local_folders,
     make_resubmission,
     make_submission,
+    make_sweep,
+    to_resubmit,
 )
 from modelyard.client.transport import Transport, open_transport
 from modelyard.errors import PermanentError
@@ -22,12 +26,15 @@ from modelyard.schemas.mistakes import did_you_mean
 from modelyard.schemas.prompting import Conversation, Message
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import EVALUATION_OF, Evaluation
+from modelyard.schemas.sweep import Sweep
 from modelyard.settings import Settings
 from modelyard.settings.remote import overruled
 from modelyard.state.journal import LogLine, Progress
 
 if TYPE_CHECKING:
     from modelyard.inference.chat import Reply
+
+log = logging.getLogger(__name__)
 
 _HINTED_FROM = 200
 
@@ -105,6 +112,50 @@ class Client:
             is_internal_developer=earlier.is_internal_developer,
         )
         return await self._submit(created, hf_auth_token, local_folders(created) & {*fields}, wait)
+
+    async def submit_sweep(
+        self,
+        /,
+        model: Model,
+        sweep: Mapping[str, Any] | None = None,
+        *,
+        wait: bool = False,
+        hf_auth_token: str | None = None,
+        **fields: Any,
+    ) -> list[Record]:
+        """Submit once for each combination of values, as of `{"temperature": [0.7, 1.0]}`.
+
+        A submission file may hold the sweep. With `wait`, return once each has its verdict.
+        """
+        made = make_sweep(model, fields | {"sweep": sweep})
+        local = {field for member in made.members() for field in local_folders(member)}
+        return await self._submit_sweep(made, hf_auth_token, local, wait, internal=True)
+
+    async def resubmit_sweep(
+        self,
+        submission_id: str,
+        /,
+        sweep: Mapping[str, Any],
+        *,
+        wait: bool = False,
+        hf_auth_token: str | None = None,
+        **fields: Any,
+    ) -> list[Record]:
+        """Submit the same again for each combination of values, with `fields` changed."""
+        earlier = await self.status(submission_id)
+        made = make_sweep(to_resubmit(earlier.submission, fields), fields | {"sweep": sweep})
+        local = {field for member in made.members() for field in local_folders(member)}
+        local &= {*fields, *made.values}
+        internal = earlier.is_internal_developer
+        return await self._submit_sweep(made, hf_auth_token, local, wait, internal=internal)
+
+    async def members(self, sweep_id: str) -> list[Record]:
+        """A sweep's records, in the order of its values."""
+        if found := sweep_id and await (await self._connected()).members(sweep_id):
+            return sorted(found, key=lambda record: record.timestamp)
+        raise PermanentError(
+            "not_found", f"There is no sweep {sweep_id}. A member's `status` shows its sweep's id."
+        )
 
     async def retry(
         self, submission_id: str, stage: Evaluation | None = None, *, wait: bool = False
@@ -195,17 +246,8 @@ class Client:
 
     async def ready(self, submission_id: str) -> str:
         """The model's name, once any restore is over. Raises if it cannot be chatted with."""
-        try:
-            record = await self.status(submission_id)
-        except PermanentError as error:
-            if error.code != "forbidden":  # any key may chat, and only an owner's sees the record
-                raise
-            return await (await self._connected()).model_name(submission_id)
-        if record.is_due("restore", record.generation):
-            record = await self.wait(submission_id, lambda r: not r.is_due("restore", r.generation))
-        if not record.is_serving:
-            raise PermanentError("not_deployed", record.why_not_serving)
-        return record.model_name
+        name, _ = await self._ready(submission_id)
+        return name
 
     async def chat(self, submission_id: str, conversation: str | Conversation) -> "Reply":
         """The model's reply to one message, or to a conversation."""
@@ -213,7 +255,9 @@ class Client:
             conversation = Conversation(chat_history=[Message(sender="user", message=conversation)])
         if excess := conversation.excess():
             raise PermanentError("too_large", excess)
-        await self.ready(submission_id)
+        _, asleep = await self._ready(submission_id)
+        if asleep:
+            log.info("%s is asleep and is being woken, so this reply takes longer.", submission_id)
         return await (await self._connected()).chat(submission_id, conversation)
 
     async def newest(self, limit: int, skip: int = 0) -> tuple[list[Record], int]:
@@ -233,6 +277,29 @@ class Client:
             check_folder(created, self._settings)
         record = await (await self._connected()).submit(created, token, local)
         return await self.wait(record.submission_id) if wait else record
+
+    async def _submit_sweep(
+        self, sweep: Sweep, token: str | None, local: set[str], wait: bool, *, internal: bool
+    ) -> builtins.list[Record]:
+        if "model_repo" in local or find_gateway(self._settings) is None:
+            check_folder(sweep.common, self._settings)
+        transport = await self._connected()
+        records = await transport.submit_sweep(sweep, token, local, internal=internal)
+        return [await self.wait(each.submission_id) for each in records] if wait else records
+
+    async def _ready(self, submission_id: str) -> tuple[str, bool]:
+        """The model's name, and whether it is asleep."""
+        try:
+            record = await self.status(submission_id)
+        except PermanentError as error:
+            if error.code != "forbidden":  # any key may chat, and only an owner's sees the record
+                raise
+            return await (await self._connected()).name_and_sleep(submission_id)
+        if record.is_due("restore", record.generation):
+            record = await self.wait(submission_id, lambda r: not r.is_due("restore", r.generation))
+        if not record.is_serving:
+            raise PermanentError("not_deployed", record.why_not_serving)
+        return record.model_name, record.is_asleep
 
     async def _request_for(self, submission_id: str, request: events.Request) -> Record:
         record = await self.status(submission_id)

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import TypeAdapter
+from pydantic_core import to_jsonable_python
 
 from modelyard.arena.leaderboard import Row
 from modelyard.client.connection import Connection, connect, path
 from modelyard.client.login import Login
+from modelyard.client.submissions import local_folders
 from modelyard.client.uploading import upload
 from modelyard.errors import PermanentError
 from modelyard.schemas import events
@@ -20,6 +22,8 @@ from modelyard.schemas.ids import is_submission_id
 from modelyard.schemas.keys import Key, Role
 from modelyard.schemas.prompting import Conversation
 from modelyard.schemas.record import Ledger, Record
+from modelyard.schemas.submission import Submission
+from modelyard.schemas.sweep import Sweep
 from modelyard.state.journal import LogLine, Progress
 
 if TYPE_CHECKING:
@@ -38,36 +42,30 @@ class OverHttp:
     async def submit(
         self, created: events.SubmissionCreated, hub_token: str | None, local: Collection[str]
     ) -> Record:
-        if "reward_repo" in local:
-            raise PermanentError(
-                "bad_submission",
-                f"reward_repo is the folder {created.reward_repo}, and only the model is uploaded. "
-                "Put the reward model on the Hub, and give its id.",
-            )
-        if "model_repo" in local and created.revision:
-            message = f"{created.model_repo} is a folder, which has no revisions. Leave it out."
-            raise PermanentError("bad_submission", message)
-        body = created.submission.model_dump(mode="json") | {"hf_auth_token": hub_token}
-        send = partial(
-            self._gateway.call,
-            "POST",
-            "/models/submit",
-            params={"internal": str(created.is_internal_developer)},
-            repeatable=False,
+        _check_uploadable(created, local)
+        # An earlier release's gateway refuses the fields that it does not know.
+        usual = {n for n, f in Submission.model_fields.items() if getattr(created, n) == f.default}
+        body = created.submission.model_dump(mode="json", exclude=usual - {"generation_params"})
+        body["hf_auth_token"] = hub_token
+        return _record(
+            await self._send("/models/submit", body, local, created.is_internal_developer)
         )
-        if "model_repo" not in local:
-            return _record(await send(json=body))
 
-        async def upload_and_send() -> Record:
-            uploaded = await upload(self._gateway, Path(created.model_repo))
-            return _record(await send(json=body | {"model_repo": uploaded}))
+    async def submit_sweep(
+        self, sweep: Sweep, hub_token: str | None, local: Collection[str], *, internal: bool
+    ) -> list[Record]:
+        for member in sweep.members():
+            _check_uploadable(member, local_folders(member) & {*local})
+        if "model_repo" in local and sweep.common.submission_id is None:
+            await self._require_room(sweep.size)  # with ids, some may be there from an earlier try
+        body = sweep.common.model_dump(mode="json", exclude_unset=True)
+        body |= {"sweep": to_jsonable_python(sweep.values), "hf_auth_token": hub_token}
+        made = await self._send("/sweeps", body, local, internal)
+        return [_record(each) for each in made["records"]]
 
-        try:
-            return await upload_and_send()
-        except PermanentError as error:
-            if error.code != "upload_gone":
-                raise
-        return await upload_and_send()  # the last user of the same files was being torn down
+    async def members(self, sweep_id: str) -> list[Record]:
+        found, _ = await self.newest(sys.maxsize, 0, sweep_id=sweep_id)
+        return [record for record in found if record.submission.sweep_id == sweep_id]
 
     async def ask(self, record: Record, request: events.Request) -> Record:
         verb, options = request.subject.removeprefix("submission."), dict[str, Any]()
@@ -87,11 +85,11 @@ class OverHttp:
                 raise
         return None
 
-    async def newest(self, limit: int, skip: int) -> tuple[list[Record], int]:
+    async def newest(self, limit: int, skip: int, **only: str) -> tuple[list[Record], int]:
         found: dict[str, Record] = {}  # a new submission pushes one into the next page as well
         while True:
             wanted = min(_PAGE, limit - len(found))
-            query = {"limit": max(1, wanted), "offset": skip}
+            query = {"limit": max(1, wanted), "offset": skip, **only}
             page = await self._gateway.call("GET", "/records", params=query)
             found |= {each["submission_id"]: _record(each) for each in page["records"][:wanted]}
             skip += wanted
@@ -129,11 +127,11 @@ class OverHttp:
             async for _, event in stream:
                 yield event
 
-    async def model_name(self, submission_id: str) -> str:
+    async def name_and_sleep(self, submission_id: str) -> tuple[str, bool]:
         model = await self._gateway.call("GET", path("v1", "models", submission_id))
         if not model["ready"]:
             raise PermanentError("not_deployed", f"{submission_id} is not serving right now.")
-        return str(model["model_name"])
+        return str(model["model_name"]), bool(model.get("asleep"))
 
     async def chat(self, submission_id: str, conversation: Conversation) -> "Reply":
         from modelyard.inference.chat import Reply  # slow, and only chat needs it
@@ -153,6 +151,35 @@ class OverHttp:
 
     async def keys(self) -> "_Keys":
         return _Keys(self._gateway)
+
+    async def _send(
+        self, route: str, body: dict[str, Any], local: Collection[str], internal: bool
+    ) -> Any:
+        query = {"internal": str(internal)}
+        send = partial(self._gateway.call, "POST", route, params=query, repeatable=False)
+        if "model_repo" not in local:
+            return await send(json=body)
+
+        async def upload_and_send() -> Any:
+            uploaded = await upload(self._gateway, Path(body["model_repo"]))
+            return await send(json=body | {"model_repo": uploaded})
+
+        try:
+            return await upload_and_send()
+        except PermanentError as error:
+            if error.code != "upload_gone":
+                raise
+        return await upload_and_send()  # the last user of the same files was being torn down
+
+    async def _require_room(self, size: int) -> None:
+        """Refuse before a long upload what the gateway would refuse after it."""
+        me = await self._gateway.call("GET", "/me")
+        if (most := me["most_live_models"]) is not None and me["live_models"] + size > most:
+            raise PermanentError(
+                "quota_reached",
+                f"A sweep of {size} does not fit: {me['live_models']} of your {most} places are "
+                "in use. Try fewer values, or deactivate or tear down others first.",
+            )
 
     def _following(
         self, *parts: str, **query: Any
@@ -188,6 +215,18 @@ class _Keys:
 async def open_over_http(login: Login) -> AsyncIterator[OverHttp]:
     async with connect(login) as connection:
         yield OverHttp(connection)
+
+
+def _check_uploadable(submission: Submission, local: Collection[str]) -> None:
+    if "reward_repo" in local:
+        raise PermanentError(
+            "bad_submission",
+            f"reward_repo is the folder {submission.reward_repo}, and only the model is uploaded. "
+            "Put the reward model on the Hub, and give its id.",
+        )
+    if "model_repo" in local and submission.revision:
+        message = f"{submission.model_repo} is a folder, which has no revisions. Leave it out."
+        raise PermanentError("bad_submission", message)
 
 
 def _of(submission_id: str) -> str:

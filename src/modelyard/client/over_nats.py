@@ -9,6 +9,8 @@ from modelyard.errors import PermanentError
 from modelyard.schemas import events
 from modelyard.schemas.prompting import Conversation
 from modelyard.schemas.record import Record
+from modelyard.schemas.sweep import Sweep
+from modelyard.services.gateway.sweeps import submit_sweep
 from modelyard.settings import Settings
 from modelyard.state import State, open_state
 from modelyard.state.intake import Envelope
@@ -35,6 +37,16 @@ class OverNats:
         self, created: events.SubmissionCreated, hub_token: str | None, local: Collection[str]
     ) -> Record:
         return await self._state.requests.submit(created, hub_token)
+
+    async def submit_sweep(
+        self, sweep: Sweep, hub_token: str | None, local: Collection[str], *, internal: bool
+    ) -> list[Record]:
+        members = sweep.members(is_internal_developer=internal)
+        return await submit_sweep(self._state, members, hub_token)
+
+    async def members(self, sweep_id: str) -> list[Record]:
+        found = (each async for each in self.records() if each.submission.sweep_id == sweep_id)
+        return list({record.submission_id: record async for record in found}.values())
 
     async def ask(self, record: Record, request: events.Request) -> Record:
         return await self._state.requests.ask(record, request)
@@ -65,8 +77,9 @@ class OverNats:
                 sequence = message.metadata.sequence.stream
                 yield await state.intake.shown(Envelope(message.subject, message.data, sequence))
 
-    async def model_name(self, submission_id: str) -> str:
-        return (await self._serving(submission_id)).model_name
+    async def name_and_sleep(self, submission_id: str) -> tuple[str, bool]:
+        record = await self._serving(submission_id)
+        return record.model_name, record.is_asleep
 
     async def chat(self, submission_id: str, conversation: Conversation) -> "Reply":
         from modelyard.inference.models import open_chat_models  # slow, and only chat needs it

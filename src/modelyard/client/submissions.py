@@ -15,6 +15,7 @@ from modelyard.errors import PermanentError
 from modelyard.schemas.mistakes import explain
 from modelyard.schemas.source import is_folder
 from modelyard.schemas.submission import Submission
+from modelyard.schemas.sweep import Sweep, name_outside_its_sweep, swept, without
 from modelyard.settings import Settings
 
 Model = str | os.PathLike[str] | Submission | Mapping[str, Any]
@@ -26,19 +27,39 @@ _PATHS = ("model_repo", "reward_repo")
 
 def make_submission(model: Model, overrides: Mapping[str, Any]) -> Submission:
     """Raises one PermanentError that names every mistake."""
-    try:
-        fields = merged(_fields_of(model), _with_absolute_folders(overrides, Path.cwd()))
-        return Submission.model_validate(fields)
-    except ValidationError as error:
-        mistakes = explain(error, Submission)
-        raise PermanentError("bad_submission", f"Bad submission: {mistakes}") from error
+    fields = merged(_fields_of(model), _with_absolute_folders(overrides, Path.cwd()))
+    if fields.pop("sweep", None) is not None:
+        cure = "Call submit_sweep or resubmit_sweep, which return them all."
+        raise PermanentError("bad_submission", f"A sweep makes several submissions. {cure}")
+    return _validated(fields)
 
 
 def make_resubmission(earlier: Submission, overrides: Mapping[str, Any]) -> Submission:
-    """What was submitted before, less its id, and less its revision if the model changes."""
-    left_out = {"submission_id", "revision"} if "model_repo" in overrides else {"submission_id"}
-    same = Submission(**earlier.model_dump(exclude=left_out))
-    return make_submission(same, overrides)
+    return make_submission(to_resubmit(earlier, overrides), overrides)
+
+
+def to_resubmit(earlier: Submission, overrides: Mapping[str, Any]) -> Submission:
+    """What was submitted before, less its id and sweep, and its revision if the model changes."""
+    left_out = {"submission_id", "sweep_id", *["revision"] * ("model_repo" in overrides)}
+    name = {"model_name": name_outside_its_sweep(earlier)}
+    return Submission(**earlier.model_dump(exclude=left_out) | name)
+
+
+def is_sweep(model: Model, overrides: Mapping[str, Any]) -> bool:
+    return any(each.get("sweep") is not None for each in (overrides, _fields_of(model)))
+
+
+def make_sweep(model: Model, overrides: Mapping[str, Any]) -> Sweep:
+    """A sweep among the overrides wins over the model's own fields, as any override does."""
+    own, given = _fields_of(model), _with_absolute_folders(overrides, Path.cwd())
+    try:
+        over = swept(given.pop("sweep", None))
+        values = swept(own.pop("sweep", None), over)
+        sweep = Sweep(_validated(merged(without(own, over), given)), values)
+        sweep.members()
+    except ValueError as error:
+        raise PermanentError("bad_submission", f"Bad sweep: {error}") from error
+    return sweep
 
 
 def local_folders(submission: Submission) -> set[str]:
@@ -68,10 +89,24 @@ def read_submission_file(path: Path) -> dict[str, Any]:
     """A relative folder in the file is taken from where the file is."""
     fields = read_document(path)
     try:
-        fields |= {k: snake_keys(fields[k]) for k in _NESTED if isinstance(fields.get(k), dict)}
+        fields = _with_snake_keys(fields, (*_NESTED, "sweep"))
+        if isinstance(fields.get("sweep"), dict):
+            fields["sweep"] = _with_snake_keys(fields["sweep"], _NESTED)
     except ValueError as error:
         raise PermanentError("bad_file", f"Cannot read {path}: {error}.") from error
     return _with_absolute_folders(fields, path.parent)
+
+
+def _with_snake_keys(fields: dict[str, Any], tables: tuple[str, ...]) -> dict[str, Any]:
+    return fields | {k: snake_keys(fields[k]) for k in tables if isinstance(fields.get(k), dict)}
+
+
+def _validated(fields: Mapping[str, Any]) -> Submission:
+    try:
+        return Submission.model_validate(fields)
+    except ValidationError as error:
+        mistakes = explain(error, Submission)
+        raise PermanentError("bad_submission", f"Bad submission: {mistakes}") from error
 
 
 def _fields_of(model: Model) -> dict[str, Any]:
@@ -100,11 +135,16 @@ def _is_missing_file(text: str, path: Path) -> bool:
 
 def _with_absolute_folders(fields: Mapping[str, Any], origin: Path) -> dict[str, Any]:
     """The services have another working folder, so they get no relative path."""
-    result = dict(fields)
-    for key in _PATHS:
-        if isinstance(result.get(key), str | os.PathLike):
-            text = os.fspath(result[key]).strip()
-            path = origin / os.path.expanduser(text)
-            local = text and (is_folder(text) or os.path.isdir(path))
-            result[key] = os.path.abspath(path) if local else text
+    result = {k: _absolute(value, origin) if k in _PATHS else value for k, value in fields.items()}
+    sweep = result.get("sweep")
+    if isinstance(sweep, Mapping) and isinstance(repos := sweep.get("reward_repo"), list | tuple):
+        result["sweep"] = {**sweep, "reward_repo": [_absolute(each, origin) for each in repos]}
     return result
+
+
+def _absolute(named: Any, origin: Path) -> Any:
+    if not isinstance(named, str | os.PathLike):
+        return named
+    text = os.fspath(named).strip()
+    path = origin / os.path.expanduser(text)
+    return os.path.abspath(path) if text and (is_folder(text) or os.path.isdir(path)) else text

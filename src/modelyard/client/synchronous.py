@@ -100,6 +100,9 @@ class SyncClient:
 
     submit = _blocking(Client.submit)
     resubmit = _blocking(Client.resubmit)
+    submit_sweep = _blocking(Client.submit_sweep)
+    resubmit_sweep = _blocking(Client.resubmit_sweep)
+    members = _blocking(Client.members)
     deactivate = _blocking(Client.deactivate)
     redeploy = _blocking(Client.redeploy)
     teardown = _blocking(Client.teardown)

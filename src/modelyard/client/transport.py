@@ -11,6 +11,7 @@ from modelyard.schemas import events
 from modelyard.schemas.keys import Key, Role
 from modelyard.schemas.prompting import Conversation
 from modelyard.schemas.record import Record
+from modelyard.schemas.sweep import Sweep
 from modelyard.settings import Settings
 from modelyard.state.journal import LogLine, Progress
 
@@ -37,6 +38,13 @@ class Transport(Protocol):
     ) -> Record:
         """`local` names the fields that are folders of this machine."""
 
+    async def submit_sweep(
+        self, sweep: Sweep, hub_token: str | None, local: Collection[str], *, internal: bool
+    ) -> list[Record]: ...
+
+    async def members(self, sweep_id: str) -> list[Record]:
+        """In any order."""
+
     async def ask(self, record: Record, request: events.Request) -> Record: ...
 
     async def get(self, submission_id: str) -> Record | None: ...
@@ -54,8 +62,8 @@ class Transport(Protocol):
 
     def tail(self, *, from_start: bool) -> AsyncGenerator[dict[str, Any]]: ...
 
-    async def model_name(self, submission_id: str) -> str:
-        """That of anybody's model. Raises unless it is serving."""
+    async def name_and_sleep(self, submission_id: str) -> tuple[str, bool]:
+        """Anybody's model's name, and whether it is asleep. Raises unless it is serving."""
 
     async def chat(self, submission_id: str, conversation: Conversation) -> "Reply": ...
 
