@@ -145,8 +145,10 @@ def _delta(
 
 
 def _refuse_other_kinds(config: dict[str, Any]) -> None:
-    if (kind := str(config.get("peft_type")).upper()) != "LORA":
-        raise _unmerged(kind)
+    if not config.get("peft_type"):
+        raise _bad(f'{ADAPTER_CONFIG} has no peft_type. For a LoRA, set it to "LORA".')
+    if str(kind := config["peft_type"]).upper() != "LORA":
+        raise _unmerged(f"{kind!r} (peft_type)")
     if (task := config.get("task_type")) not in (None, "CAUSAL_LM"):
         raise PermanentError(
             "not_causal_lm",

@@ -99,12 +99,12 @@ class Quantizer:
         if obstacle := await self._chooser.serving_obstacle(architecture, scheme):
             raise obstacle.refusal(record)
         base = await self._find(job, use.base)
-        return base and self._quantized(record, own, record.model_revision, use, base)
+        return self._quantized(record, own, record.model_revision, use, base) if base else None
 
     async def _find(self, job: Job, artifact: Artifact) -> _Made | None:
         key = await self._claim(job, artifact.digest)
         manifest = await finished_artifact(self.store, key)
-        return manifest and _Made(key, manifest, reused=True)
+        return _Made(key, manifest, reused=True) if manifest else None
 
     @property
     def _chooser(self) -> AdapterChooser:

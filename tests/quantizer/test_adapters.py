@@ -98,6 +98,7 @@ async def test_an_adapter_on_the_hub_cannot_name_a_folder(adapter, hub, allow_fo
     [
         ({"use_dora": True}, "DoRA"),
         ({"peft_type": "IA3"}, "IA3"),
+        ({"peft_type": None}, "no peft_type"),
         ({"peft_type": "PROMPT_TUNING"}, "PROMPT_TUNING"),
         ({"init_lora_weights": "pissa_niter_4"}, "PiSSA"),
         ({"task_type": "SEQ_CLS"}, "SEQ_CLS"),

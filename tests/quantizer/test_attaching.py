@@ -28,6 +28,7 @@ from tests.quantizer.checkpoints import (
     train,
 )
 from tests.records import failure
+from tests.stores.s3_server import running_s3
 from tests.tiny_models import TURN_END, build_adapter, build_model, save_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -43,7 +44,7 @@ def lora(model, tmp_path):
 async def routed(yard):
     """A yard with a quantizer, in which a gateway has run."""
     await yard.state.router.announce("http://127.0.0.1:9")
-    await yard.start_all("quantizer", "deleter", engine="predictor")
+    await yard.start_all("quantizer", "deleter")
     return yard
 
 
@@ -134,6 +135,22 @@ async def test_adapters_and_their_base_share_one_artifact_until_the_last_leaves(
     assert {*routed.artifacts()} == {folder_of(second.artifact), folder_of(second.adapter.base)}
     await routed.client.teardown(second.submission_id, wait=True)
     assert routed.artifacts() == []
+
+
+async def test_both_artifacts_are_made_and_reused_in_s3(yard, lora, model, hub, tmp_path):
+    hub.publish("org/base", model)
+    edit_json(lora / CONFIG, base_model_name_or_path="org/base")
+    hub.publish("org/lora", lora)
+    await yard.state.router.announce("http://127.0.0.1:9")
+    (tmp_path / "s3").mkdir()
+    with running_s3(tmp_path / "s3") as s3:
+        where = s3.settings()
+        quantizer = await yard.start("quantizer", **where)
+        first, again = await submit(yard, "org/lora"), await submit(yard, "org/lora")
+        await quantizer.stop()
+        stored = {"/".join(name.split("/")[-2:]) for name in s3.objects(where["s3_bucket"])}
+    assert {f"{first.attached.key}/{WEIGHTS}", f"{first.weights.key}/model.safetensors"} <= stored
+    assert (again.attached.reused, again.weights.reused) == (True, True)
 
 
 async def test_the_digest_follows_the_alpha_the_template_and_the_scheme(routed, lora):
@@ -235,13 +252,13 @@ async def test_what_shares_nothing_is_attached_only_on_request(
     yard, lora, settings, fields, reason
 ):
     await yard.state.router.announce("http://127.0.0.1:9")
-    await yard.start("quantizer", engine="predictor", **settings)
+    await yard.start("quantizer", **settings)
     assert reason in (await submit(yard, lora, **fields)).adapter.why
     assert (await submit(yard, lora, adapter="attach", **fields)).attached
 
 
 async def test_an_adapter_that_was_merged_for_want_of_a_gateway_stays_merged(yard, lora):
-    await yard.start_all("quantizer", "deleter", engine="predictor")
+    await yard.start_all("quantizer", "deleter")
     assert "start the gateway" in (await submit(yard, lora, adapter="attach")).error.message
     first = await submit(yard, lora)
     assert "No gateway has run" in first.adapter.why
@@ -283,7 +300,7 @@ async def test_an_attached_adapter_is_never_merged_by_a_redeploy(routed, model, 
 
 async def test_the_base_is_verified_and_gated_as_if_it_were_submitted(yard, lora):
     await yard.state.router.announce("http://127.0.0.1:9")
-    await yard.start("quantizer", engine="predictor", max_kl=1e-9)
+    await yard.start("quantizer", max_kl=1e-9)
     record = await submit(yard, lora, scheme="w4a16", adapter="attach")
     assert record.error.code == "fidelity_too_low"
 

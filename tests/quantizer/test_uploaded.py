@@ -18,10 +18,14 @@ async def test_an_uploaded_adapter_and_pickle_are_quantized_as_their_folders(
     await yard.start("quantizer", verify=True)
     async with Site(yard) as site, Client(url=site.url, key=site.alice.key) as alice:
         for folder in (adapter, model):
-            record = await alice.submit(folder, scheme="w8a8")
+            record = await alice.submit(folder, scheme="w8a8", adapter="merge")
             record = await alice.wait(record.submission_id, lambda r: r.stage != "quantize")
             assert record.error is None
             assert record.artifact.fidelity.kl < 0.1
             await quantize(folder, expected := tmp_path / f"of-{folder.name}")
             [made] = [place for place in yard.artifacts() if place.name == record.artifact.key]
             assert_same_tensors(made, expected)
+        record = await alice.submit(adapter)
+        record = await alice.wait(record.submission_id, lambda r: r.stage != "quantize")
+        [made] = [place for place in yard.artifacts() if place.name == record.attached.key]
+        assert_same_tensors(made, adapter)

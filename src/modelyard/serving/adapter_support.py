@@ -4,11 +4,15 @@ from modelyard.schemas.service import engine_label
 from modelyard.serving.engines import choose_engine
 from modelyard.settings import Settings
 
-_DENSE = ("Llama", "Mistral", "Qwen2", "Qwen3", "Phi3", "Gemma", "Gemma2", "Gemma3")
 # vLLM silently skips a layer that it has under another name, so not all its SupportsLoRA are here.
-_ARCHITECTURES = {
-    "predictor": {f"{name}ForCausalLM" for name in _DENSE},
-    "vllm": {f"{name}ForCausalLM" for name in (*_DENSE, "Granite", "Cohere", "Cohere2")},
+_IN_BOTH = (
+    *("Llama", "Mistral", "Qwen2", "Qwen3", "Phi3", "Gemma", "Gemma2", "Gemma3"),
+    *("Granite", "Cohere", "Cohere2"),
+)
+_IN_THE_PREDICTOR = ("Bloom", "GPTNeoX", "Lfm2", "Olmo2", "Phi", "SmolLM3", "Starcoder2")
+ARCHITECTURES = {
+    "predictor": {f"{name}ForCausalLM" for name in (*_IN_BOTH, *_IN_THE_PREDICTOR)},
+    "vllm": {f"{name}ForCausalLM" for name in _IN_BOTH},
 }
 
 
@@ -19,7 +23,7 @@ def engine_obstacle(settings: Settings, architecture: str, scheme: str) -> tuple
     else:
         engine, gpus = choose_engine(settings)
         on_gpu = bool(gpus)
-    if architecture not in _ARCHITECTURES[engine]:
+    if architecture not in ARCHITECTURES[engine]:
         return f"Adapters on {architecture} are not known to work in {engine_label(engine)}.", ""
     if engine == "vllm" and not on_gpu and scheme == "w8a8":
         return "On a CPU, vLLM cannot run an adapter on a w8a8 base.", "use the scheme w4a16"
