@@ -2,12 +2,17 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from modelyard.errors import PermanentError
 from modelyard.services.predictor import devices
 from modelyard.services.predictor.adapters.files import CONFIG, WEIGHTS, AdapterFiles
 from modelyard.services.predictor.adapters.mix import Mix
 from modelyard.services.predictor.protocol import RequestError
+from modelyard.services.quantizer.adapter_artifact import AdapterPlan, build_adapter_artifact
+from modelyard.services.quantizer.plan import make_plan
+from modelyard.serving.adapter_support import ARCHITECTURES
+from modelyard.stores.folder import FolderStore
 from tests.predictor.harness import (
     DEVICES,
     Stepper,
@@ -61,12 +66,9 @@ def made_by_peft(base, folder, **settings):
         ("llama-biased", {}),
         ("llama", {"target_modules": ["k_proj", "up_proj"], "layers_to_transform": [1], "r": 3}),
         ("qwen3", {"use_rslora": True}),
-        ("phi3-window", {}),
-        ("gemma2", {}),
+        ("phi3-partial", {}),
         ("gpt2", {"fan_in_fan_out": True}),
         ("mixtral", {"target_modules": ["q_proj", "o_proj"]}),
-        ("bloom-alibi", {}),
-        ("lfm2-convolution", {}),
     ],
 )
 def test_logits_equal_peft_s_on_the_same_base(case, settings, tmp_path):
@@ -76,7 +78,25 @@ def test_logits_equal_peft_s_on_the_same_base(case, settings, tmp_path):
         assert_matches_a_plain_pass(Attached(base, lora, weights=weights), reference)
 
 
-@pytest.mark.parametrize("scheme", ["w8a8", "fp8", "w4a16"])
+@pytest.mark.parametrize("architecture", sorted(ARCHITECTURES["predictor"]))
+async def test_each_listed_architecture_s_two_artifacts_give_peft_s_logits(architecture, tmp_path):
+    case = next(
+        case
+        for case, (kind, _, _) in CASES.items()
+        if MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind] == architecture
+    )
+    source, lora = build_case(case, tmp_path), tmp_path / "lora"
+    base = await quantize(source, "w8a8", tmp_path)
+    reference = made_by_peft(base, lora)
+    edit_json(lora / CONFIG, base_model_name_or_path=str(source))
+    plan = await AdapterPlan.of(await make_plan(str(lora), revision=None, scheme="w8a8"), "base")
+    await build_adapter_artifact(plan, FolderStore(tmp_path), "attached")
+    for weights in ("fast", "stored"):
+        model = Attached(base, tmp_path / "attached", weights=weights)
+        assert_matches_a_plain_pass(model, reference)
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "w4a16"])
 async def test_logits_equal_peft_s_on_a_quantized_base(scheme, llama, tmp_path):
     base, lora = await quantize(llama, scheme, tmp_path), tmp_path / "lora"
     reference = made_by_peft(base, lora)
