@@ -6,20 +6,19 @@ It writes conditions and `modelStatus` as KServe 0.20 does in Standard mode.
 import asyncio
 import base64
 import contextlib
-import sys
+import tempfile
 from datetime import UTC, datetime
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import requests
 
 from modelyard.system.processes import free_port
-from tests.cluster.programs import server
+from tests.cluster.model_pod import CONTAINER, ModelPod
 
 FINALIZER = "inferenceservice.finalizers"
 OWNER = "serving.kserve.io/inferenceservice"
-CONTAINER = "kserve-container"
 _NOT_OF_THE_POD = ("minReplicas", "maxReplicas", "deploymentStrategy")
-_NOT_OF_THE_PREDICTOR = ("--port", "--generation-config", "--tensor-parallel-size")
 
 
 class KServeStandin:
@@ -29,10 +28,12 @@ class KServeStandin:
         self.starts_pods = True
         self.removes_finalizers = True
         self.collects_pods = True
+        self.stops = True
         self.node = None
-        self._plane, self._namespace, self._folder, self._s3 = plane, namespace, folder, s3
+        self._plane, self._namespace, self._folder, self.s3 = plane, namespace, folder, s3
         self._ready = set()
-        self._running = {}
+        self.running = {}
+        self._ports = {}
 
     async def run(self):
         try:
@@ -40,8 +41,8 @@ class KServeStandin:
                 self._reconcile()
                 await asyncio.sleep(0.1)
         finally:
-            for resources, _ in self._running.values():
-                resources.close()
+            for pod in self.running.values():
+                pod.close()
 
     def set_status(self, name, *, ready, transition="InProgress", failure=None, url=None, **why):
         time = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -82,6 +83,7 @@ class KServeStandin:
     def _reconcile(self):
         services = self._plane.items(self._namespace, "inferenceservices")
         pods = self._plane.items(self._namespace, "pods")
+        stopped = set()
         for name, service in services.items():
             finalizers = service["metadata"].get("finalizers", [])
             if "deletionTimestamp" in service["metadata"]:
@@ -89,14 +91,20 @@ class KServeStandin:
                     self._finalizers(name, [each for each in finalizers if each != FINALIZER])
             elif FINALIZER not in finalizers:
                 self._finalizers(name, [*finalizers, FINALIZER])
+            elif _is_stopped(service) and self.stops:
+                stopped.add(_pod_name(service))
+                if "'Stopped'" not in str(service.get("status")):
+                    self.set_status(name, ready=False, reason="Stopped")
             elif _pod_name(service) not in pods:
                 self.set_status(name, ready=False, reason="MinimumReplicasUnavailable")
                 self._plane.apply(self._pod(service))
             elif self.starts_pods and _pod_name(service) not in self._ready:
                 self._start(service)
-        for pod in pods.keys() - map(_pod_name, services.values()) if self.collects_pods else ():
-            if pod in self._running:
-                self._running.pop(pod)[0].close()
+        wanted = set(map(_pod_name, services.values())) - stopped
+        for pod in pods.keys() - wanted if self.collects_pods else ():
+            self._ready.discard(pod)
+            if pod in self.running:
+                self.running.pop(pod).close()
             self._plane.call("DELETE", self._namespace, f"pods/{pod}", gracePeriodSeconds=0)
 
     def _finalizers(self, name, finalizers):
@@ -121,44 +129,48 @@ class KServeStandin:
 
     def _start(self, service):
         name, pod, url = service["metadata"]["name"], _pod_name(service), None
-        if self._s3 is not None:
-            if pod not in self._running:
-                self._running[pod] = self._run_predictor(service)
-            url = self._running[pod][1]
+        if self.s3 is not None:
+            port = self._ports.setdefault(pod, free_port())  # as a Service's name outlasts its pods
+            if pod not in self.running:
+                self.running[pod] = self._run(service["spec"]["predictor"], port)
+            url = f"http://127.0.0.1:{port}"
             if not _is_healthy(url, service["spec"]["predictor"]["containers"][0]):
                 return
         self._ready.add(pod)
         self.set_container(name, {"running": {}}, ready=True)
         self.set_status(name, ready=True, url=url, reason="NewReplicaSetAvailable")
 
-    def _run_predictor(self, service):
-        predictor = service["spec"]["predictor"]
-        (container,) = predictor["containers"]
-        assert (container["name"], container["command"]) == (CONTAINER, ["vllm", "serve"])
-        folder = self._folder / _pod_name(service)
-        variables = {variable["name"]: variable["value"] for variable in container["env"]}
-        self._download(variables["STORAGE_URI"], predictor["serviceAccountName"], folder)
-        model, *flags = container["args"]
-        assert model == "/mnt/models"
-        pairs = zip(flags[::2], flags[1::2], strict=True)
-        kept = [word for pair in pairs if pair[0] not in _NOT_OF_THE_PREDICTOR for word in pair]
-        port, resources = free_port(), contextlib.ExitStack()
-        command = [sys.executable, "-m", "modelyard.services.predictor", folder, *kept]
-        resources.enter_context(server([*command, "--port", port], folder.with_suffix(".log")))
-        return resources, f"http://127.0.0.1:{port}"
+    def _run(self, predictor, port):
+        self._folder.mkdir(exist_ok=True)
+        folder = Path(tempfile.mkdtemp(dir=self._folder, prefix="pod-"))
+        variables = {each["name"]: each["value"] for each in predictor["containers"][0]["env"]}
+        self._download(variables["STORAGE_URI"], predictor["serviceAccountName"], folder / "model")
+        return ModelPod(
+            predictor,
+            folder / "model",
+            folder,
+            port,
+            lambda at: self._secret(at["name"])[at["key"]],
+        )
+
+    def _secret(self, name):
+        data = self._plane.call("GET", self._namespace, f"secrets/{name}")["data"]
+        return {key: base64.b64decode(value).decode() for key, value in data.items()}
 
     def _download(self, uri, account, folder):
         """With the keys of the pod's ServiceAccount, and taking the URI as a raw prefix."""
         (named,) = self._plane.call("GET", self._namespace, f"serviceaccounts/{account}")["secrets"]
-        secret = self._plane.call("GET", self._namespace, f"secrets/{named['name']}")
-        keys = {name: base64.b64decode(value).decode() for name, value in secret["data"].items()}
-        client, url = self._s3.connect("s3", keys), urlsplit(uri)
+        client, url = self.s3.connect("s3", self._secret(named["name"])), urlsplit(uri)
         prefix = url.path.lstrip("/")
         folder.mkdir(parents=True)
         for entry in client.list_objects_v2(Bucket=url.netloc, Prefix=prefix)["Contents"]:
             client.download_file(
                 url.netloc, entry["Key"], folder / entry["Key"].removeprefix(prefix)
             )
+
+
+def _is_stopped(service):
+    return service["metadata"].get("annotations", {}).get("serving.kserve.io/stop") == "true"
 
 
 def _pod_name(service):

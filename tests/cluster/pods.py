@@ -15,6 +15,7 @@ from pathlib import Path
 
 import requests
 
+from modelyard.services import NAMES
 from tests.cluster.chart import pod_of
 from tests.cluster.programs import server
 
@@ -35,12 +36,13 @@ class Pods(contextlib.ExitStack):
             "modelyard": Path(sys.executable).with_name("modelyard"),
         }
         self._subnet = f"127.{random.randrange(1, 255)}.{random.randrange(255)}"
-        self.addresses, self.processes, self.environments = {}, {}, {}
+        names = ("nats", *NAMES)
+        self.addresses = {name: f"{self._subnet}.{at}" for at, name in enumerate(names, 1)}
+        self.processes, self.environments = {}, {}
 
     def start(self, service):
         pod = pod_of(self.objects, service)
         (container,) = pod["containers"]
-        self.addresses[service] = f"{self._subnet}.{len(self.addresses) + 1}"
         root = self._folder / service
         mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
 
@@ -51,7 +53,10 @@ class Pods(contextlib.ExitStack):
                     if path != "/tmp"
                     else text
                 )
-            text = text.replace(f"modelyard-nats.{self._namespace}.svc", self.addresses["nats"])
+            for host, behind in (("nats", "nats"), ("endpoints", "gateway")):
+                text = text.replace(
+                    f"modelyard-{host}.{self._namespace}.svc", self.addresses[behind]
+                )
             return text.replace("0.0.0.0", self.addresses[service])
 
         volumes = {volume["name"]: volume for volume in pod["volumes"]}

@@ -13,6 +13,7 @@ from tests.cluster.chart import pod_of, render
 from tests.cluster.cluster import running
 from tests.cluster.kserve_standin import KServeStandin
 from tests.cluster.pods import Pods
+from tests.serving.behaviour import answer
 from tests.stores.s3_server import ROOT_KEYS
 from tests.waiting import eventually
 
@@ -90,6 +91,8 @@ def pods(plane, s3, tmp_path, nats_program):
             "stress_gate_seconds": 60,
             "evaluations": [],
             "max_backoff_seconds": 1,
+            "repair_seconds": 1,
+            "sleep_after_seconds": 1,
         },
     )
     install(plane, "trial", objects)
@@ -117,7 +120,7 @@ async def in_pod(pods, service, *arguments):
 
 
 @pytest.mark.timeout(600)
-async def test_the_charts_pods_take_a_model_through_s3_to_deployed_and_torndown(
+async def test_the_charts_pods_take_two_variants_through_one_service_that_sleeps_to_torndown(
     pods, plane, s3, tiny_llama, tmp_path
 ):
     for service in ("nats", *NEEDS):
@@ -146,12 +149,29 @@ async def test_the_charts_pods_take_a_model_through_s3_to_deployed_and_torndown(
         shown = pods.get("gateway", f"/models/{submission_id}", "http", headers=key)
         assert shown.json()["status"] == "deployed"
 
+        variant = (await client.resubmit(submission_id, temperature=0.5)).submission_id
+        variant = await asyncio.wait_for(client.wait(variant), 240)
+        assert (variant.status, variant.service.shared_with) == ("deployed", (submission_id,))
+        assert plane.items("trial", "inferenceservices").keys() == {variant.service.name}
+
+        async def sleeps():
+            record = await client.status(variant.submission_id)
+            return record.service.asleep and plane.items("trial", "pods") == {}
+
+        await eventually(sleeps, 120)
+        assert variant.endpoint.startswith(f"http://{pods.addresses['gateway']}:8081/")
+        text = await answer(variant.endpoint, variant.submission_id)
+        assert (type(text), len(plane.items("trial", "pods"))) == (str, 1)
+        assert await answer(record.endpoint, submission_id) == text
+
         assert (await client.teardown(submission_id, wait=True)).status == "torndown"
+        assert plane.items("trial", "inferenceservices").keys() == {variant.service.name}
+        assert (await client.teardown(variant.submission_id, wait=True)).status == "torndown"
         assert s3.objects(pods.bucket) == []
         assert plane.items("trial", "inferenceservices") == plane.items("trial", "pods") == {}
 
     metrics = "".join(pods.get(service, "/metrics").text for service in NEEDS)
-    assert 'modelyard_stage_seconds_count{outcome="done",stage="teardown"} 1.0' in metrics
+    assert 'modelyard_stage_seconds_count{outcome="done",stage="teardown"} 2.0' in metrics
     for (kind, _), scaled in render(keda={"enabled": True}).items():
         for trigger in scaled["spec"]["triggers"] if kind == "ScaledObject" else ():
             assert f'modelyard_backlog{{consumer="{trigger["metadata"]["consumer"]}"}}' in metrics

@@ -4,16 +4,21 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import yaml
 
 from modelyard import Settings
+from modelyard.schemas.service import ServiceId
 from modelyard.services import NAMES
+from modelyard.serving import ServiceSpec
+from modelyard.serving.kubernetes import template
 from modelyard.serving.kubernetes.kserve import RIGHTS
 from modelyard.worker.checks import NEEDS
 from tests.cluster.chart import DEPLOY, pod_of, render
 from tests.cluster.pods import slim_environment
+from tests.records import ARTIFACT, FACTS
 
 WITH_TORCH = {"quantizer", "scorer"}
 
@@ -170,3 +175,43 @@ def test_the_compose_file_gives_valid_settings_and_publishes_only_on_loopback(mo
     assert services["modelyard"]["ports"] == [f"127.0.0.1:8080:{settings.gateway_port}"]
     assert "ports" not in services["nats"]
     assert (DEPLOY / services["nats"]["volumes"][0].partition(":")[0]).is_file()
+
+
+def test_the_keyless_port_stays_inside_the_cluster_and_every_service_knows_it():
+    objects = render("ns", gateway={"type": "LoadBalancer"})
+    public, inside = (
+        objects["Service", f"modelyard-{n}"]["spec"] for n in ("gateway", "endpoints")
+    )
+    assert [port["targetPort"] for port in public["ports"]] == ["http"]
+    (port,) = inside["ports"]
+    listening = {"name": port["targetPort"], "containerPort": 8081}
+    assert (inside["type"], listening in container_of(objects, "gateway")["ports"]) == (
+        "ClusterIP",
+        True,
+    )
+    url = {
+        "name": "MODELYARD_ENDPOINT_URL",
+        "value": f"http://modelyard-endpoints.ns.svc:{port['port']}",
+    }
+    assert all(url in container_of(objects, service)["env"] for service in NAMES)
+
+
+def test_only_the_adapter_loader_of_a_models_pod_gets_s3_keys_and_overrides_reach_it(monkeypatch):
+    mine = {"name": "adapter-loader", "env": [{"name": "AWS_CA_BUNDLE", "value": "/ca"}]}
+    objects = render(
+        image={"repository": "r/m", "tag": "1"},
+        models={"s3SecretName": "readers"},
+        settings={"predictor_overrides": {"runtimeClassName": "nvidia", "containers": [mine]}},
+    )
+    variables = container_of(objects, "deployer")["env"]
+    settings = settings_of({v["name"]: v["value"] for v in variables if "value" in v}, monkeypatch)
+    spec = ServiceSpec(ServiceId("a", 1), ARTIFACT, FACTS, 128)
+    plain, adapted = (
+        template.render(each, settings, "i1")["spec"]["predictor"]
+        for each in (spec, replace(spec, adapter_rank=16))
+    )
+    assert (len(plain["containers"]), plain["runtimeClassName"]) == (1, "nvidia")
+    vllm, loader = adapted["containers"]
+    keys = [v["valueFrom"]["secretKeyRef"]["name"] for v in loader["env"] if "valueFrom" in v]
+    assert (loader["image"], keys, loader["env"][-1]) == ("r/m:1", ["readers"] * 2, mine["env"][0])
+    assert "AWS" not in str(vllm)

@@ -7,6 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from modelyard.schemas.service import ServiceId
+from modelyard.serving import NoRoomError, ServiceSpec
+from modelyard.serving.backends import open_serving
 from tests.deployer.deploying import deployer, inside, pass_the_check, ready, running, said, submit
 from tests.records import NEMO
 from tests.waiting import eventually, is_gone
@@ -129,3 +132,30 @@ async def test_a_gpu_that_cannot_be_read_blocks_the_deploy(yard, gpus):
     await submit(yard, "a")
     assert "version mismatch" in (await yard.state.records.get("a")).run_of("deploy").blocked_by
     assert await running(yard) == []
+
+
+async def test_services_divide_their_device_and_one_that_sleeps_or_died_is_counted_right(
+    yard, gpus, monkeypatch
+):
+    gpus.have(48, total_gb=48)
+    monkeypatch.setenv("VLLM_SKIP_MODEL_NAME_VALIDATION", "1")
+    a, b, c = (ServiceSpec(ServiceId(name, 1), **NEMO, max_model_len=288) for name in "abc")
+    settings = yard.settings.model_copy(update={"engine": "vllm"})
+    async with open_serving(settings, yard.state.installation) as serving:
+        for spec in (a, b):
+            await serving.apply(spec)
+            seen = inside((await serving.wait_ready(spec)).endpoint)
+        assert "VLLM_SKIP_MODEL_NAME_VALIDATION" not in seen["env"]
+        assert [found.devices for found in await serving.services()] == [0.5, 0.5]
+
+        os.kill(seen["pid"], signal.SIGKILL)
+        await eventually(lambda: is_gone(seen["pid"]))
+        with pytest.raises(NoRoomError) as refusal:
+            await serving.apply(c)
+        assert refusal.value.in_the_way == [a.id, b.id]
+        assert [found.devices for found in await serving.services()] == [1, 0]
+        await serving.sleep(b.id)
+        await serving.apply(c)
+        with pytest.raises(NoRoomError) as refusal:
+            await serving.apply(b)
+        assert refusal.value.in_the_way == [a.id, c.id]

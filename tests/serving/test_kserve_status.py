@@ -63,3 +63,16 @@ def test_a_download_that_worked_at_the_second_try_is_no_crash():
     }
     pod = {"metadata": {"name": "p"}, "status": {"initContainerStatuses": [container]}}
     assert list(status.crashes([pod])) == []
+
+
+@pytest.mark.parametrize(
+    ("why", "wants_room"),
+    [
+        ("1 Insufficient nvidia.com/gpu", True),
+        ("1 Insufficient memory, 2 node(s) had untolerated taint", True),
+        ("3 node(s) didn't match Pod's node affinity/selector", False),
+    ],
+)
+def test_only_a_pod_that_is_short_of_something_wants_room(why, wants_room):
+    said = {"type": "PodScheduled", "status": "False", "message": f"0/3 nodes are available: {why}"}
+    assert status.delay(service(), [{"status": {"conditions": [said]}}]).wants_room == wants_room

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from modelyard import ModelyardError, Settings
 from modelyard.schemas.service import ServiceId
+from modelyard.schemas.sharing import Shape
 from modelyard.serving import ServiceSpec
 from modelyard.serving.kubernetes.naming import id_of, metadata_of, name_of
 from modelyard.serving.kubernetes.template import gpu_counts, render
@@ -38,6 +39,7 @@ def test_names_fit_kserves_hosts_and_differ_for_ids_that_look_alike(submission_i
         f"{submission_id[:61]}-v1",
     }
     services = [ServiceId(each, 1, run) for each in alike for run in (None, 1)]
+    services += [ServiceId(Shape("abc", 2048, rank).key, 1) for rank in (0, 16)]
     names = {name_of(service, namespace) for service in services}
     assert len(names) == len(services)
     for name in names:
@@ -127,3 +129,22 @@ def test_a_profiling_replica_is_one_pod_and_no_gpu_is_no_count():
     assert [gpu_counts(spec, settings) for spec in (SPEC, profiler)] == [{"L4": 3}, {"L4": 1}]
     assert gpu_counts(SPEC, Settings(gpus_per_replica=0)) == {}
     assert "nvidia.com/gpu" not in container_of(gpus_per_replica=0)["resources"]["limits"]
+
+
+def test_adapters_get_the_slots_that_the_gpus_have_room_for():
+    def gpus_and_slots(gigabytes, rank):
+        spec = sized(gigabytes, 131_072)
+        model = spec.model.model_copy(update={"num_parameters": gigabytes * 10**9})
+        flags = container_of(replace(spec, model=model, adapter_rank=rank))["args"]
+        return [int(flags[flags.index(f) + 1]) for f in ("--tensor-parallel-size", "--max-loras")]
+
+    assert gpus_and_slots(9, 16) == [1, 8]
+    assert gpus_and_slots(9, 256) == [1, 2]
+    assert gpus_and_slots(14, 256)[0] == 2
+
+
+def test_a_vllm_that_would_answer_to_any_name_gets_no_adapters():
+    overrides = {"env": [{"name": "VLLM_SKIP_MODEL_NAME_VALIDATION", "value": "1"}]}
+    assert container_of(container_overrides=overrides)["env"][-1] == overrides["env"][0]
+    with pytest.raises(ModelyardError, match="the base would answer in an adapter's name"):
+        container_of(replace(SPEC, adapter_rank=16), container_overrides=overrides)

@@ -32,7 +32,8 @@ s3:
 models:
   # Empty means the release's. A namespace of their own keeps them from modelyard's Secrets.
   namespace: ""
-  # The Secret in that namespace from which KServe takes its S3 keys. Empty means s3.secretName.
+  # The Secret in that namespace from which KServe and the pods' adapter loader take their S3
+  # keys. Empty means s3.secretName.
   s3SecretName: ""
   serviceAccountAnnotations: {}
 

@@ -24,7 +24,7 @@ def lay(files: Path, target: Path, base: str) -> None:
     """
     config = json.loads((files / CONFIG_NAME).read_bytes()) | {"base_model_name_or_path": base}
     target.parent.mkdir(exist_ok=True)
-    draft = Path(tempfile.mkdtemp(dir=target.parent.parent, prefix=".adapter-"))
+    draft = Path(tempfile.mkdtemp(dir=target.parent, prefix=".draft-"))
     try:
         draft.chmod(0o755)
         (draft / CONFIG_NAME).write_text(json.dumps(config))
@@ -44,10 +44,12 @@ async def refusal_of(endpoint: str, key: str) -> str | None:
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_LOAD_SECONDS)) as session,
             session.post(f"{endpoint}/v1/completions", json=request) as response,
         ):
-            if response.status not in _REFUSALS:
-                response.raise_for_status()
+            if response.ok:
                 return None
-            return _message_in(await response.text(errors="replace"))
+            words = _message_in(await response.text(errors="replace"))
+            if response.status not in _REFUSALS:
+                raise unreachable(endpoint, words or f"it answered {response.status}.")
+            return words
     except (aiohttp.ClientError, TimeoutError) as error:
         raise unreachable(endpoint, str(error) or "it took too long") from error
 

@@ -83,6 +83,11 @@ def vllm_adapter_flags(spec: ServiceSpec, slots: int) -> list[str]:
     return ["--enable-lora", "--max-lora-rank", str(spec.adapter_rank), "--max-loras", str(slots)]
 
 
+def vllm_adapter_variables(folder: str) -> dict[str, str]:
+    """With these, vLLM looks in the folder for any name that it does not know."""
+    return {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_LORA_RESOLVER_CACHE_DIR": folder}
+
+
 ENGINES = {
     "predictor": EngineKind(
         lambda: [sys.executable, "-P", "-m", "modelyard.services.predictor"], _predictor_flags
@@ -158,8 +163,7 @@ def local_variables(placement: Placement, adapters: Path) -> dict[str, str]:
         "VLLM_HOST_IP": "127.0.0.1",  # or it opens a socket to the internet to learn its address
     }
     if placement.adapter_slots and placement.engine == "vllm":
-        variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
-        variables["VLLM_LORA_RESOLVER_CACHE_DIR"] = str(adapters)
+        variables |= vllm_adapter_variables(str(adapters))
     return variables
 
 

@@ -110,7 +110,7 @@ def useful_cache_bytes(spec: ServiceSpec) -> int:
 
 def slot_bytes(spec: ServiceSpec) -> int:
     """One 16-bit adapter of the service's rank on every linear layer."""
-    # A rank costs the sum of the layers' sides. This is a little above that from 135M to 70B.
+    # A rank costs the sum of the layers' sides. From 135M to 70B this is 1 to 2 times that.
     sides = 1.2 * math.pow(spec.model.num_parameters, 2 / 3)
     return round(2 * spec.adapter_rank * sides)
 

@@ -63,12 +63,13 @@ gateway:
   "s3_region" $values.s3.region
   "kube_namespace" (include "modelyard.modelsNamespace" $root)
   "service_account" (printf "%s-models" (include "modelyard.name" $root))
+  "endpoint_url" (printf "http://%s-endpoints.%s.svc:8081" (include "modelyard.name" $root) $root.Release.Namespace)
 -}}
 {{- if $service.rights -}}
   {{- $_ := set $settings "kube_account_folder" "/etc/modelyard/kubernetes" -}}
 {{- end -}}
 {{- if eq (index . 1) "gateway" -}}
-  {{- $_ := merge $settings (dict "gateway_host" "0.0.0.0" "gateway_port" 8080) -}}
+  {{- $_ := merge $settings (dict "gateway_host" "0.0.0.0" "gateway_port" 8080 "endpoint_port" 8081) -}}
 {{- end -}}
 {{- if $values.nats.credentialsSecretName -}}
   {{- $_ := set $settings "nats_credentials" "/etc/modelyard/nats-credentials/user.creds" -}}
@@ -80,7 +81,29 @@ gateway:
     {{- $_ := set $settings "nats_key" "/etc/modelyard/nats-tls/tls.key" -}}
   {{- end -}}
 {{- end -}}
-{{- toYaml (mergeOverwrite $settings (deepCopy $values.settings) (deepCopy $service.settings)) -}}
+{{- $settings = mergeOverwrite $settings (deepCopy $values.settings) (deepCopy $service.settings) -}}
+{{- if eq (index . 1) "deployer" -}}
+  {{- $overrides := $settings.predictor_overrides | default dict -}}
+  {{- $loader := include "modelyard.adapterLoader" $root | fromYaml -}}
+  {{- $_ := set $overrides "containers" (prepend ($overrides.containers | default list) $loader) -}}
+  {{- $_ := set $settings "predictor_overrides" $overrides -}}
+{{- end -}}
+{{- toYaml $settings -}}
+{{- end -}}
+
+{{/* What only the chart knows about the sidecar of a model's pod that takes adapters. */}}
+{{- define "modelyard.adapterLoader" -}}
+name: adapter-loader
+image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- with $keys := .Values.models.s3SecretName | default .Values.s3.secretName }}
+env:
+  {{- range list "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY" }}
+  - name: {{ . }}
+    valueFrom:
+      secretKeyRef: {name: {{ $keys }}, key: {{ . }}}
+  {{- end }}
+{{- end }}
 {{- end -}}
 
 {{/* A variable from the release's Secret, from (list ROOT VARIABLE KEY OPTIONAL). */}}

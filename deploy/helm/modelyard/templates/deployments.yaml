@@ -101,6 +101,7 @@ spec:
             - {name: metrics, containerPort: {{ $settings.metrics_port }}}
             {{- if eq $name "gateway" }}
             - {name: http, containerPort: {{ $settings.gateway_port }}}
+            - {name: endpoints, containerPort: {{ $settings.endpoint_port }}}
             {{- end }}
           startupProbe:
             httpGet: {path: /healthz, port: metrics}

@@ -100,6 +100,21 @@ class Kubernetes:
 
         await uninterrupted(send())
 
+    async def annotate(
+        self, resource: Resource, seen: Object, name: str, value: str | None
+    ) -> None:
+        """Set or remove an annotation, unless the object has changed since it was seen."""
+        metadata = seen["metadata"]
+        patch = {"resourceVersion": metadata["resourceVersion"], "annotations": {name: value}}
+        path = self._path(resource, metadata["name"])
+
+        async def send() -> None:
+            with contextlib.suppress(ChangedError):
+                async with self._request("patch", resource, path, {}, {"metadata": patch}):
+                    pass
+
+        await uninterrupted(send())
+
     async def delete(self, resource: Resource, seen: Object) -> None:
         """Delete this very object, and no other that has taken its name."""
         metadata = seen["metadata"]
@@ -198,7 +213,8 @@ class Kubernetes:
             return BlockedError(
                 "cluster_refused", f"The cluster will not {verb} {resource}: {said}"
             )
-        if status == 409 or (status == 404 and (verb == "delete" or resource == POD_LOGS)):
+        gone = verb == "delete" or resource == POD_LOGS or said.startswith(f'{resource} "')
+        if status == 409 or (status == 404 and gone):
             return ChangedError("cluster_conflict", f"Another writer came first: {said}")
         if status == 404 and said.startswith("namespaces "):
             message = (
@@ -219,7 +235,11 @@ class Kubernetes:
 async def _send(
     client: ApiClient, verb: str, path: str, query: dict[str, str], body: Any
 ) -> aiohttp.ClientResponse:
-    kind = "application/apply-patch+yaml" if verb == "patch" else "application/json"
+    kind = "application/json"
+    if verb == "patch":  # only an apply names its manager
+        kind = (
+            f"application/{'apply-patch+yaml' if 'fieldManager' in query else 'merge-patch+json'}"
+        )
     request = await client.param_serialize(
         _METHODS.get(verb, "GET"),
         path,

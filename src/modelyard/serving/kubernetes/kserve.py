@@ -6,8 +6,17 @@ import time
 from collections.abc import AsyncIterator, Collection
 
 from modelyard.errors import BlockedError, ModelyardError, TemporaryError
+from modelyard.schemas.events import Artifact
 from modelyard.schemas.service import ServiceFacts, ServiceId
-from modelyard.serving import Delay, ListedService, NameInUseError, Ready, Report, ServiceSpec
+from modelyard.serving import (
+    Delay,
+    ListedService,
+    NameInUseError,
+    Ready,
+    Report,
+    ServiceSpec,
+    adapters,
+)
 from modelyard.serving.kubernetes import status
 from modelyard.serving.kubernetes.api import POD_LOGS, PODS, SERVICES, Kubernetes, Listing, Object
 from modelyard.serving.kubernetes.naming import (
@@ -17,7 +26,7 @@ from modelyard.serving.kubernetes.naming import (
     name_length,
     name_of,
 )
-from modelyard.serving.kubernetes.template import CONTAINER, gpu_counts, render
+from modelyard.serving.kubernetes.template import CONTAINER, devices_of, gpu_counts, render
 from modelyard.settings import Settings
 from modelyard.stores import Access
 from modelyard.system.findings import Finding, finding
@@ -89,9 +98,14 @@ class KServeServing:
             # Applying over it would succeed, and its old status would pass for the new one's.
             if found != spec.id or status.is_terminating(service):
                 raise NameInUseError(manifest["metadata"]["name"])
+            if status.endpoint(service):
+                return  # changed settings would replace its pods under its other users
         # Unforced, so that a stranger who took the name just now gives a conflict.
         manager = f"modelyard-{self._installation}"
         await self._api.apply(SERVICES, manifest, manager=manager, force=bool(existing))
+        # Only once it is seen stopped, or the status from before its sleep would pass for new.
+        while existing and (stopped := await self._until_stopped(spec.id)):
+            await self._api.annotate(SERVICES, stopped, status.STOP, None)
 
     async def wait_ready(self, spec: ServiceSpec, report: Report | None = None) -> Ready:
         first_seen: dict[tuple[str, str], int] = {}  # a restored service's pod has a past
@@ -122,6 +136,21 @@ class KServeServing:
             await _tell(report, delay)
             await self._api.until_changed(seen, _LOOK_SECONDS)
 
+    async def attach(self, service: ServiceId, endpoint: str, adapter: Artifact) -> None:
+        """Each pod's loader fetches an adapter by itself, so this only proves that one can."""
+        if (words := await adapters.refusal_of(endpoint, adapter.key)) is not None:
+            raise adapters.refused(adapter.key, words, await self.log(service))
+
+    async def detach(self, key: str) -> None:
+        """Each pod's loader drops an adapter by itself, once that is gone from the store."""
+
+    async def sleep(self, service: ServiceId) -> None:
+        while (found := self._up_to(service, await self._named(service))) is not None:
+            if status.is_stopped(found):
+                await self._until_stopped(service)
+                return
+            await self._api.annotate(SERVICES, found, status.STOP, "true")
+
     async def log(self, service: ServiceId) -> str:
         with contextlib.suppress(ModelyardError):
             pods = [pod for pod in (await self._pods(service)).items if id_of(pod) == service]
@@ -134,7 +163,7 @@ class KServeServing:
     async def services(self) -> list[ListedService]:
         seen = await self._api.find(SERVICES, labelSelector=f"{INSTALLATION}={self._installation}")
         ids = ((self._own_id(service), service) for service in seen.items)
-        return [ListedService(found, status.is_alive(service)) for found, service in ids if found]
+        return [self._listed(found, service) for found, service in ids if found]
 
     async def delete(self, service: ServiceId) -> None:
         def doomed(found: ServiceId | None) -> bool:
@@ -163,6 +192,36 @@ class KServeServing:
         seen = await self._api.find(SERVICES, labelSelector=INSTALLATION)
         return {owner for service in seen.items if (owner := installation_of(service))}
 
+    def _listed(self, found: ServiceId, service: Object) -> ListedService:
+        held = devices_of(service, self._settings.gpu_resource) if status.endpoint(service) else 0
+        return ListedService(found, status.is_alive(service), status.is_stopped(service), held)
+
+    def _up_to(self, service: ServiceId, seen: Listing) -> Object | None:
+        """What has the name, unless it is another's, a later one, or on its way out."""
+        for each in seen.items:
+            found = self._own_id(each)
+            if found and not found.is_later_than(service) and not status.is_terminating(each):
+                return each
+        return None
+
+    async def _until_stopped(self, service: ServiceId) -> Object | None:
+        """Wait until KServe has carried out a stop. None if no stop is asked for, or no longer."""
+        began = time.monotonic()
+        while True:
+            seen = await self._named(service)
+            if (found := self._up_to(service, seen)) is None or not status.is_stopped(found):
+                return None
+            if not (await self._pods(service)).items and not status.says_ready(found):
+                return found
+            if time.monotonic() - began > self._settings.stuck_seconds:
+                raise BlockedError(
+                    "service_remains",
+                    f"The InferenceService {found['metadata']['name']} in the namespace "
+                    f"{self._api.namespace} was told to stop, and may still hold a GPU. Check "
+                    "its pods' nodes, and that KServe's controller runs and is 0.16 or later.",
+                )
+            await self._api.until_changed(seen, 1)
+
     async def _named(self, service: ServiceId) -> Listing:
         name = name_of(service, self._api.namespace)
         return await self._api.find(SERVICES, fieldSelector=f"metadata.name={name}")
@@ -188,6 +247,9 @@ class KServeServing:
     def _starting(self, wanted: ServiceId, seen: Listing) -> Object:
         for service in seen.items:
             if self._own_id(service) == wanted and not status.is_terminating(service):
+                if status.is_stopped(service):
+                    message = "The InferenceService was stopped as it started."
+                    raise TemporaryError("service_ended", message)
                 return service
         raise TemporaryError("service_ended", "The InferenceService was deleted as it started.")
 

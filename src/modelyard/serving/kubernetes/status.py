@@ -1,5 +1,6 @@
 """Reads from an InferenceService and its pods whether it serves, and if not, why not."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,10 +10,14 @@ from modelyard.errors import PermanentError
 from modelyard.schemas.stages import now
 from modelyard.serving import Delay
 from modelyard.serving.engines import load_failure, root_cause
-from modelyard.serving.kubernetes.template import CONTAINER
+from modelyard.serving.kubernetes.template import CONTAINER, LOADER
 
 Object = dict[str, Any]
 
+STOP = "serving.kserve.io/stop"
+"""With this annotation KServe removes the Deployment, and keeps the InferenceService."""
+
+_SHORTAGE = re.compile(r"\bInsufficient \S")
 _FAILED = ("BlockedByFailedLoad", "InvalidSpec")
 _PULL_TROUBLE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _UNDER_WAY = ("ContainerCreating", "PodInitializing", "CrashLoopBackOff")
@@ -40,6 +45,12 @@ class Crash:
         words = words or f"It ended with status {self.ending.get('exitCode')}."
         if self.container == CONTAINER:
             return load_failure(words)
+        if self.container == LOADER:
+            return PermanentError(
+                "load_failed",
+                f"The pod's {LOADER} failed: {words} The operator should check its image and its "
+                "variables in predictor_overrides.",
+            )
         return PermanentError(
             "download_failed",
             f"The pod's {self.container} failed: {words} The operator should check the S3 keys "
@@ -49,10 +60,18 @@ class Crash:
 
 def endpoint(service: Object) -> str | None:
     """The address inside the cluster of a service that is ready. `status.url` is the outside's."""
-    if _condition(service, "Ready").get("status") != "True" or is_terminating(service):
+    if not says_ready(service) or is_terminating(service) or is_stopped(service):
         return None
     url: str | None = service["status"].get("address", {}).get("url")
     return url and url.rstrip("/")
+
+
+def says_ready(service: Object) -> bool:
+    return _condition(service, "Ready").get("status") == "True"
+
+
+def is_stopped(service: Object) -> bool:
+    return str(service["metadata"].get("annotations", {}).get(STOP)).lower() == "true"
 
 
 def is_terminating(thing: Object) -> bool:
@@ -66,9 +85,9 @@ def seconds_since(timestamp: str | None) -> float:
 def is_alive(service: Object) -> bool:
     """A service that is unready for a moment, with no failure behind that, has not died."""
     ready = _condition(service, "Ready")
-    if is_terminating(service):
+    if is_terminating(service) or is_stopped(service):
         return False
-    if ready.get("status") == "True":
+    if says_ready(service):
         return True
     lately = seconds_since(ready.get("lastTransitionTime")) < _UNREADY_SECONDS
     return lately and _model_status(service).get("transitionStatus") not in _FAILED
@@ -109,7 +128,7 @@ def delay(service: Object, pods: list[Object]) -> Delay | None:
         if scheduled.get("status") == "False":
             cure = "The operator can add GPUs, lower max_services or check node_selector."
             message = f"No node can take its pod ({scheduled.get('message')}). {cure}"
-            return Delay("unschedulable", message)
+            return Delay("unschedulable", message, bool(_SHORTAGE.search(message)))
         if status.get("phase") == "Failed" and len(pods) == 1:
             return Delay("pod_evicted", f"Its node gave up its pod ({status.get('message')}).")
     return None if pods else _without_pods(service)

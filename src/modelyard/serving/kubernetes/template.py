@@ -2,18 +2,37 @@
 
 import math
 import re
+from importlib.metadata import version
 from typing import Any
 
 from modelyard.errors import PermanentError
 from modelyard.serving import ServiceSpec
-from modelyard.serving.engines import OFFLINE, model_arguments
+from modelyard.serving.engines import (
+    ANY_NAME_VARIABLE,
+    OFFLINE,
+    model_arguments,
+    vllm_adapter_flags,
+    vllm_adapter_variables,
+)
 from modelyard.serving.kubernetes.naming import metadata_of
-from modelyard.serving.placement import RUNTIME_BYTES, USABLE_SHARE, useful_cache_bytes
-from modelyard.settings import Settings
+from modelyard.serving.placement import (
+    RUNTIME_BYTES,
+    USABLE_SHARE,
+    slot_bytes,
+    slots_within,
+    useful_cache_bytes,
+)
+from modelyard.settings import PREFIX, Settings
+from modelyard.state.artifacts import digest_of
 
 CONTAINER = "kserve-container"
+LOADER = "adapter-loader"
+"""The sidecar. The chart gives it its image and its S3 keys through `predictor_overrides`."""
 
 _PORT = 8080
+_PORT_BEHIND_LOADER = 8079
+_MODEL_PATH = "/mnt/models"
+_ADAPTERS_PATH = "/mnt/adapters"
 _GIB = 2**30
 _POWERS_OF_TWO = tuple(2**power for power in range(16))
 _PARALLELISM = re.compile(r"--\w+.parallel.size|-[tp]p\b")
@@ -25,6 +44,8 @@ def render(spec: ServiceSpec, settings: Settings, installation: str) -> dict[str
     metadata["labels"]["networking.kserve.io/visibility"] = "cluster-local"  # vLLM asks no key
     metadata["annotations"]["serving.kserve.io/deploymentMode"] = "Standard"
     replicas = _replicas(spec, settings)
+    containers = [_merged(_container(spec, settings), settings.container_overrides)]
+    volumes = [{"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "2Gi"}}]
     predictor = {
         "minReplicas": replicas,
         "maxReplicas": replicas,
@@ -34,14 +55,22 @@ def render(spec: ServiceSpec, settings: Settings, installation: str) -> dict[str
         "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT
         "nodeSelector": settings.node_selector or None,
         "tolerations": list(settings.tolerations) or None,
-        "containers": [_merged(_container(spec, settings), settings.container_overrides)],
-        "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "2Gi"}}],
+        "containers": containers,
+        "volumes": volumes,
     }
+    if spec.adapter_rank:
+        containers.append(_loader(spec, settings, installation))
+        volumes.append({"name": "adapters", "emptyDir": {}})
+    predictor = _merged(predictor, settings.predictor_overrides)
+    if spec.adapter_rank:
+        _require_names_checked(predictor)
+    elif "containers" in predictor:
+        predictor["containers"] = [c for c in predictor["containers"] if c.get("name") != LOADER]
     return {
         "apiVersion": "serving.kserve.io/v1beta1",
         "kind": "InferenceService",
         "metadata": metadata,
-        "spec": {"predictor": _merged(predictor, settings.predictor_overrides)},
+        "spec": {"predictor": predictor},
     }
 
 
@@ -50,6 +79,14 @@ def gpu_counts(spec: ServiceSpec, settings: Settings) -> dict[str, int]:
     product = settings.node_selector.get("nvidia.com/gpu.product")
     count = _gpus(spec, settings) * _replicas(spec, settings)
     return {settings.gpu_name or product or settings.gpu_resource: count} if count else {}
+
+
+def devices_of(service: dict[str, Any], gpu_resource: str) -> int:
+    """The GPUs of an InferenceService as it was applied, or its pods if they have none."""
+    predictor = service["spec"]["predictor"]
+    limits = (each.get("resources", {}).get("limits", {}) for each in predictor["containers"])
+    gpus = sum(int(each.get(gpu_resource, 0)) for each in limits)
+    return max(gpus, 1) * int(predictor.get("minReplicas", 1))
 
 
 def _replicas(spec: ServiceSpec, settings: Settings) -> int:
@@ -69,8 +106,8 @@ def _gpus(spec: ServiceSpec, settings: Settings) -> int:
                 "Have the operator unset it, or resubmit with another scheme.",
             )
         return fixed
-    shared = spec.artifact.bytes + useful_cache_bytes(spec)
-    least = math.ceil(shared / (settings.gpu_memory * USABLE_SHARE - RUNTIME_BYTES))
+    shared = _least_bytes(spec)
+    least = math.ceil(shared / _bytes_of_a_gpu(settings))
     gpus = next((size for size in known or _POWERS_OF_TWO if size >= least), None)
     if gpus is not None and gpus <= settings.max_gpus_per_replica:
         return gpus
@@ -85,6 +122,14 @@ def _gpus(spec: ServiceSpec, settings: Settings) -> int:
     )
 
 
+def _least_bytes(spec: ServiceSpec) -> int:
+    return spec.artifact.bytes + useful_cache_bytes(spec) + slot_bytes(spec)
+
+
+def _bytes_of_a_gpu(settings: Settings) -> float:
+    return settings.gpu_memory * USABLE_SHARE - RUNTIME_BYTES
+
+
 def _container(spec: ServiceSpec, settings: Settings) -> dict[str, Any]:
     gpus = _gpus(spec, settings)
     # Longer than the deployer waits, so that a slow load is reported and not restarted.
@@ -93,16 +138,25 @@ def _container(spec: ServiceSpec, settings: Settings) -> dict[str, Any]:
         "STORAGE_URI": spec.artifact.uri.rstrip("/") + "/",  # KServe takes it as a raw prefix
         **OFFLINE,
     }
+    listening = ["--port", str(_PORT)]
+    mounts: list[dict[str, Any]] = [{"name": "shm", "mountPath": "/dev/shm"}]
+    if spec.adapter_rank:  # the port below, and so the probes and the Service, lead to the loader
+        variables |= vllm_adapter_variables(_ADAPTERS_PATH)
+        listening = ["--host", "127.0.0.1", "--port", str(_PORT_BEHIND_LOADER)]
+        mounts.append({"name": "adapters", "mountPath": _ADAPTERS_PATH, "readOnly": True})
+    # Each GPU holds a whole copy of one of an adapter's two matrices.
+    spare = _bytes_of_a_gpu(settings) - _least_bytes(spec) / max(gpus, 1)
     return {
         "name": CONTAINER,
         "image": settings.vllm_image,
         "command": ["vllm", "serve"],
         "args": [
-            "/mnt/models",
+            _MODEL_PATH,
             *model_arguments(spec),
-            *("--port", str(_PORT)),
+            *listening,
             *("--generation-config", "vllm"),
             *("--tensor-parallel-size", str(max(gpus, 1))),
+            *vllm_adapter_flags(spec, slots_within(spec, spare)),
             *settings.vllm_arguments,
         ],
         "env": [{"name": name, "value": value} for name, value in variables.items()],
@@ -113,8 +167,46 @@ def _container(spec: ServiceSpec, settings: Settings) -> dict[str, Any]:
         "livenessProbe": _probe(failures=24),
         "securityContext": {"allowPrivilegeEscalation": False},
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
+        "volumeMounts": mounts,
     }
+
+
+def _loader(spec: ServiceSpec, settings: Settings, installation: str) -> dict[str, Any]:
+    told = ("serving", "s3_bucket", "s3_prefix", "s3_endpoint", "s3_region", "repair_seconds")
+    values = {PREFIX + name.upper(): getattr(settings, name) for name in told}
+    return {
+        "name": LOADER,
+        "image": f"modelyard:{version('modelyard')}",
+        "command": ["python", "-m", "modelyard.serving.kubernetes.adapter_loader"],
+        "args": [
+            *("--installation", installation),
+            *("--base-digest", digest_of(spec.artifact.key)),
+            *("--base-path", _MODEL_PATH),
+            *("--served-model-name", spec.served_name),
+            *("--folder", _ADAPTERS_PATH),
+            *("--port", str(_PORT)),
+            *("--engine-port", str(_PORT_BEHIND_LOADER)),
+        ],
+        "env": [{"name": name, "value": str(value)} for name, value in values.items() if value],
+        "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}, "limits": {"memory": "1Gi"}},
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [{"name": "adapters", "mountPath": _ADAPTERS_PATH}],
+    }
+
+
+def _require_names_checked(predictor: dict[str, Any]) -> None:
+    variables = (each for container in predictor["containers"] for each in container.get("env", ()))
+    if any(each["name"] == ANY_NAME_VARIABLE for each in variables):
+        raise PermanentError(
+            "bad_settings",
+            f"With {ANY_NAME_VARIABLE}, the base would answer in an adapter's name. Have the "
+            'operator take it out of the overrides, or resubmit with adapter = "merge".',
+        )
 
 
 def _probe(*, failures: int) -> dict[str, Any]:
@@ -147,8 +239,10 @@ def _merged(ours: Any, theirs: Any) -> Any:
         both = ours | {key: _merged(ours.get(key), value) for key, value in theirs.items()}
         return {key: value for key, value in both.items() if value is not None}
     if _is_named(ours) and _is_named(theirs):
-        by_name = ({each["name"]: each for each in side} for side in (ours, theirs))
-        return list(_merged(*by_name).values())
+        by_name: dict[str, Any] = {}
+        for each in (*ours, *theirs):  # the chart and the operator may both name the loader
+            by_name[each["name"]] = _merged(by_name.get(each["name"]), each)
+        return list(by_name.values())
     return theirs
 
 
