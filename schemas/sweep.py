@@ -125,6 +125,9 @@ def swept(*tables: object) -> dict[str, list[Any]]:
             raise ValueError(f"{_short(key)} is swept twice. Give all its values in one place.")
         if not isinstance(values, list | tuple | range) or not values:
             raise ValueError(f"{_short(key)} should have a list of values, as in [A, B].")
+        if len(values) > MOST_IN_A_SWEEP:
+            many = f"{_short(key)} has {len(values):,} values"
+            raise ValueError(f"{many}, and the limit is {MOST_IN_A_SWEEP} submissions. Try fewer.")
         found[key] = list(values)
     return found
 

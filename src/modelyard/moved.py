@@ -68,6 +68,8 @@ NAMES = {
     "doctor.examination.open_bus": "state.open_state",
     "doctor.finding": "system.findings.finding",
     "inference.models.Inference": "inference.models.ChatModels",
+    "schemas.lifecycle.pipeline.service_lost": "schemas.lifecycle.serving.lost",
+    "schemas.lifecycle.pipeline.service_ready": "schemas.lifecycle.serving.ready",
     "services.deleter.leftovers.Leftovers": "services.deleter.leftovers.AdoptedLeftovers",
     "services.deleter.sweep.Sweep": "services.deleter.sweep.OrphanSweep",
     "services.manager.rating.Standings": "services.manager.rating.Rater",

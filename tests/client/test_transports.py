@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from modelyard import Client, ModelyardError, Settings, SyncClient
+from modelyard import Client, ModelyardError, SyncClient
 from modelyard.client import over_http
 from modelyard.client.transport import open_transport
 from modelyard.errors import PermanentError
@@ -14,19 +14,7 @@ from modelyard.schemas.lifecycle.edits import with_ledger
 from modelyard.state.journal import LogLine, Progress
 from tests import records
 from tests.client.wire import Wire
-from tests.gateway.harness import ADMIN
 from tests.waiting import eventually
-
-
-@pytest.fixture(params=["nats", "http"])
-def settings(request, site):
-    return site.yard.settings if request.param == "nats" else Settings(url=site.url, key=ADMIN)
-
-
-@pytest.fixture
-async def client(settings):
-    async with Client(settings=settings) as client:
-        yield client
 
 
 @contextlib.asynccontextmanager

@@ -9,6 +9,7 @@ import aiohttp
 from modelyard.schemas import events
 from modelyard.schemas.lifecycle.edits import with_ledger
 from modelyard.schemas.prompting import GenerationParams
+from modelyard.schemas.service import ServiceFacts
 from modelyard.state.keys import Keys
 from modelyard.stores.opening import open_store
 from modelyard.system.processes import free_port
@@ -99,6 +100,15 @@ def deployed_record(submission_id, endpoint, params=None, formatter=None, **fiel
         records.checked(endpoint=endpoint),
     )
     return with_ledger(record, outbox=())
+
+
+def shared_record(submission_id, others=(), *, asleep=False, changes=(), **fields):
+    """Deployed, on a service that the `others` use too. `changes` are fields of the record."""
+    service = ServiceFacts(
+        name="shared", engine="predictor", device="cpu", shared_with=others, asleep=asleep
+    )
+    record = deployed_record(submission_id, records.ENDPOINT, **fields)
+    return record.model_copy(update={"service": service, **dict(changes)})
 
 
 class Site:

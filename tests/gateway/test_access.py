@@ -32,6 +32,8 @@ FOR_VOTERS = {
 }
 FOR_DEVELOPERS = FOR_VOTERS | {
     "POST /models/submit",
+    "POST /sweeps",
+    "GET /costs",
     "GET /models/",
     "GET /submissions",
     "GET /records",
@@ -42,6 +44,7 @@ OFFER = {"files": {"index.html": {"size": 1, "pieces": [hash_piece(b"x")]}}}
 BODIES = {
     "/uploads": OFFER,
     "/models/submit": {"model_repo": "org/new"},
+    "/sweeps": {"model_repo": "org/swept", "sweep": {"top_k": [1]}},
     "/v1/models/{submission_id}:predict": {"instances": ["Hi"]},
     "/v1/chat/completions": {"model": "hers", "messages": [{"role": "user", "content": "Hi"}]},
     "/v1/completions": {"model": "hers", "prompt": "Hi"},
@@ -107,7 +110,7 @@ async def test_every_route_refuses_no_key_an_unknown_an_expired_and_a_revoked_on
 async def test_every_route_keeps_another_developer_off_a_submission(site, walk):
     statuses = await walk(site.bob)
     assert statuses == expected(statuses, FOR_DEVELOPERS, 403)
-    assert list(await site.bob.get("/models/")) == ["org-new_v1"]
+    assert list(await site.bob.get("/models/")) == ["org-new_v1", "org-swept_v1"]
     assert (await site.bob.get("/submissions?search=hers"))["total"] == 0
     assert await site.bob.get("/records?search=hers") == {"total": 0, "records": []}
     assert (await site.bob.send("GET", "/events?submission_id=hers")).refusal == (403, "forbidden")

@@ -5,12 +5,13 @@ import pytest
 from playwright.async_api import expect
 
 from modelyard.schemas.arena import Rating
+from modelyard.schemas.events import AdapterUse
 from modelyard.schemas.profile import LatencyLevel, Profile
 from modelyard.schemas.score import Score, UnfitReply
 from modelyard.schemas.stages import Rated
 from modelyard.state.journal import LogLine
 from tests.gateway.browser import chromium
-from tests.gateway.harness import deployed_record
+from tests.gateway.harness import deployed_record, shared_record
 from tests.stack_process import Home
 from tests.waiting import eventually
 
@@ -190,3 +191,39 @@ async def test_markup_shows_as_text_on_every_page_of_a_phone(page, site):
     await site.keys.revoke("alice")
     await page.get_by_role("link", name="Leaderboard").click()
     await expect(page.get_by_role("alert")).to_contain_text("revoked")
+
+
+async def test_sharing_sleep_adapters_and_costs_are_shown_and_can_be_asked_for(page, site):
+    await site.start_intake()
+    adapter = AdapterUse(how="merged", why=MARKUP)
+    changes = {"adapter": adapter, "device_seconds": 7200}
+    hers = {"developer_uid": "alice", "sweep_id": "sweep-x", "model_name": "Mine [top_k=1]"}
+    for record in (
+        shared_record("one", ("two", "his"), asleep=True, changes=changes, **hers),
+        shared_record("two", developer_uid="alice", changes={"device_seconds": 60}),
+        shared_record("his", developer_uid="bob", changes={"device_seconds": 600}),
+    ):
+        await site.yard.state.records.create(record)
+    await page.goto(site.url)
+    await page.get_by_label("Key").fill(site.alice.key)
+    await press(page, "Sign in")
+    await go(page, "Submissions")
+    row = page.get_by_role("row").filter(has_text="Mine")
+    await expect(row).to_contain_text(re.compile("asleep.*2 h 0 min"))
+    await expect(page.locator(".costs tbody td")).to_have_text(["alice", "2", "2 h 1 min"])
+
+    await row.get_by_role("link").click()
+    await expect(page.locator("h1 .asleep")).to_be_visible()
+    await expect(page.locator("dt:text-is('Shared with') + dd")).to_have_text("two")
+    await shows_markup_as_text(page, "dt:text-is('Adapter') + dd")
+    await page.get_by_role("link", name="sweep-x").click()
+    await expect(page.locator("tbody .name")).to_have_text(["Mine [top_k=1]"])
+
+    await page.goto(f"{site.url}/#/submit/one")
+    await page.get_by_text("Serving", exact=True).click()
+    await page.get_by_label("LoRA adapter").select_option("attach")
+    await page.get_by_label("Share no inference service").check()
+    await press(page, "Resubmit")
+    await expect(page.locator("h1")).to_have_text("Mine pending")
+    asked = (await site.yard.state.records.get("org-model_v1")).submission
+    assert (asked.adapter, asked.alone, asked.sweep_id) == ("attach", True, None)

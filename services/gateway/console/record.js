@@ -127,8 +127,6 @@ export function latencyCurve(profile) {
       "small",
       "The mean, in a band from the median to the 90th percentile. The dashes are the target.",
     ),
-    profile.reused &&
-      h("small", "Reused: measured earlier for the same weights, hardware and request shape."),
     profile.notes.map((note) => h("small", note)),
   ];
 }

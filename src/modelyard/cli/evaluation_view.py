@@ -49,8 +49,6 @@ def profile_rows(profile: Profile) -> Iterator[tuple[str, str]]:
     if profile.seconds is not None:
         sizes = f"{profile.input_tokens} tokens in, {profile.best_of} x {profile.output_tokens} out"
         yield "", f"{profile.requests} requests of {sizes}, in {profile.seconds:.0f} s"
-    if profile.reused:
-        yield "", "reused: measured earlier for the same weights, hardware and request shape"
     yield from (("", note) for note in profile.notes)
 
 

@@ -10,7 +10,7 @@ from modelyard.errors import PermanentError
 from modelyard.schemas.events import MAX_EVENT_BYTES, read_body
 from modelyard.schemas.lifecycle import Refusal
 from modelyard.schemas.record import Record
-from modelyard.schemas.stages import BUILDING_STAGES, Change, ProgressSaved, Stage
+from modelyard.schemas.stages import Change, ProgressSaved, Stage
 from modelyard.state import State
 from modelyard.state.journal import Level, LogLine, Progress
 
@@ -72,9 +72,12 @@ class Job:
             raise PermanentError("result_too_large", message) from error
         return change
 
-    async def builders_stopped(self, stages: Iterable[Stage] = BUILDING_STAGES) -> None:
-        """Wait until no worker can still be making something for this submission."""
-        for stage in stages:
+    async def builders_stopped(
+        self, stages: Iterable[Stage] = ("quantize", "deploy", "restore", "deploy_profiler")
+    ) -> None:
+        """Wait until no worker can still be making something. A wake counts as a restore."""
+        named = list(stages)
+        for stage in named + ["wake"] * ("restore" in named):
             lease = stage_lease(self.record.submission_id, stage)
             while await self._state.leases.is_held(lease):  # noqa: ASYNC110 (a lapse sends no signal)
                 await asyncio.sleep(0.05)
