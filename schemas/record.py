@@ -196,6 +196,12 @@ class Record(BaseModel, frozen=True):
         return run is not None and run.is_open and run.code == "no_capacity"
 
     @property
+    def waits_for_room(self) -> bool:
+        """For a slot or for memory, to start or to wake."""
+        run = self.run_of(stage) if (stage := self.starting_stage) else None
+        return run is not None and run.code in ("no_capacity", "no_memory")
+
+    @property
     def is_serving(self) -> bool:
         """Whether it can be chatted with right now."""
         return self.status == "deployed" and self.endpoint is not None and self.wants_service

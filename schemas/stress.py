@@ -30,6 +30,8 @@ class StressCheck(BaseModel, frozen=True):
     latencies: list[float] = []
     """Of the requests that succeeded, in the order sent."""
     rounds: int = 0
+    seconds: float | None = None
+    """Of all its requests, from the warm-up to the burst."""
     gate_seconds: float
     """The most that the 70th percentile may be."""
     burst: StressBurst | None = None

@@ -36,7 +36,8 @@ async def test_a_redeployed_model_is_not_harmed_by_its_earlier_generations_event
     for event in [*earlier[1:], about | failed, about | {"subject": "submission.teardown"}]:
         await yard.publish(event.pop("subject"), event)
     await yard.drained()
-    assert (await yard.client.status(name)).as_json() == record.as_json()
+    after = await yard.client.status(name)
+    assert after.as_json() == record.as_json() | {"device_seconds": after.device_seconds}
     assert predictors(yard) == [predictor]
     assert (await yard.client.chat(name, "Still there?")).candidates
 

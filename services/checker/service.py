@@ -1,6 +1,7 @@
 """The checker on the bus: it decides whether a service is fit to be deployed, and profiles it."""
 
 import contextlib
+import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
@@ -46,13 +47,16 @@ class Checker:
     async def check(self, job: Job) -> SubmissionDeployed | StageFailed:
         """Send realistic conversations to the service, and judge its speed and its replies."""
         settings = self.settings
+        model = await self.models.acquire(job.record, rewards=False)
+        start = time.perf_counter()
         stress = await stress_check(
-            await self.models.acquire(job.record, rewards=False),
+            model,
             gate_seconds=settings.stress_gate_seconds,
             max_rounds=settings.stress_rounds,
             burst=settings.stress_burst,
             progress=job.progress,
         )
+        stress = stress.model_copy(update={"seconds": time.perf_counter() - start})
         if stress.passed:
             return SubmissionDeployed(
                 endpoint=job.record.endpoint, stress=stress, evaluations=settings.evaluations

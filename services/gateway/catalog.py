@@ -25,6 +25,7 @@ class Catalog:
     def __init__(self, state: State, index: Index) -> None:
         self.mirror = RecordMirror(state, self._note, index.write_if_due)
         self.serving: dict[str, Record] = {}
+        self.waiting_for_room: set[str] = set()
         self.listings = Listings(index)
         self.standings = Standings(index)
         self._records = state.records
@@ -58,8 +59,11 @@ class Catalog:
         self.standings.note(submission_id, record)
         self.serving.pop(submission_id, None)
         self._live.pop(submission_id, None)
+        self.waiting_for_room.discard(submission_id)
         if record is None:
             return
+        if record.waits_for_room:
+            self.waiting_for_room.add(submission_id)
         if record.is_serving:
             self.serving[submission_id] = record
         if record.status in ("pending", "deployed") and not record.is_being_torn_down:

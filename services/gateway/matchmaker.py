@@ -83,7 +83,7 @@ class Matchmaker:
         awake = [record for record in contenders if not record.is_asleep]
         asleep = [record for record in contenders if record.is_asleep]
         self._passed_over |= {record.submission_id: record for record in asleep}
-        if awake and any(map(_waits_for_room, asleep)):
+        if awake and self._catalog.waiting_for_room:
             # Battles would else keep all busy. The service that has been awake longest sits out.
             leaving = ServiceId.of(min(awake, key=self._turn))
             awake = [record for record in awake if ServiceId.of(record) != leaving]
@@ -132,8 +132,3 @@ class Matchmaker:
         moment = time.monotonic()
         self._resting_until = {name: t for name, t in self._resting_until.items() if t > moment}
         self._resting_until[record.submission_id] = moment + _REST_SECONDS
-
-
-def _waits_for_room(record: Record) -> bool:
-    run = record.run_of("wake")
-    return run is not None and run.is_open and run.code is not None

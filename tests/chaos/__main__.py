@@ -31,14 +31,14 @@ def enter_own_mounts():
 
 
 async def main(options, own_mounts):
-    from tests.tiny_models import build_model
+    from tests.chaos.weights import Weights
 
     # So that the servers and services are ended too, which each run in a session of their own.
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
     settings = Settings()
     program = await find_nats_server(settings.nats_server, settings.cache)
     root = Path(tempfile.mkdtemp(prefix="modelyard-chaos-"))
-    models = [build_model(root / f"model-{number}", seed=number) for number in range(3)]
+    weights = Weights.build(root, models=3, adapters=2)
     if not own_mounts:
         print("No mount namespace can be had here, so no disk will fill up.")
     reports = []
@@ -47,7 +47,7 @@ async def main(options, own_mounts):
         folder.mkdir()
         world = OneMachine(folder, own_mounts) if seed % 2 else Cluster(folder)
         run = Run(seed, options.submissions, options.faults, options.settle, tuple(options.only))
-        report = await run.carry_out(folder, world, program, models)
+        report = await run.carry_out(folder, world, program, weights)
         reports.append(report)
         print(
             f"seed {seed}, {type(world).__name__}, {time.monotonic() - start:.0f} s: "
@@ -55,6 +55,7 @@ async def main(options, own_mounts):
             f"{report.restarts} restarts, {report.restores} restores, {report.votes} votes, "
             f"{len(report.broken)} rules broken",
             f"  faults: {dict(sorted(report.faults.items()))}",
+            f"  covered: {dict(sorted(report.covered.items()))}",
             f"  reached: {dict(sorted(report.reached.items()))}",
             *(f"  BROKEN: {each}" for each in report.broken),
             sep="\n",

@@ -13,19 +13,16 @@ from tests.chaos.gate import Gate
 from tests.chaos.one_machine import predictors_under
 from tests.cluster.control_plane import running_control_plane
 from tests.cluster.kserve_standin import KServeStandin
-from tests.cluster.programs import server
+from tests.cluster.model_pod import LOADER
 from tests.stores.s3_server import ROOT_KEYS, running_s3
 
 _NAMESPACE = "chaos"
 _ACCOUNT = "models"
+_KEYS = [{"name": name, "value": value} for name, value in ROOT_KEYS.items()]
 
 
 class _Restarting(KServeStandin):
     """Starts a dead predictor again at its old address, as a kubelet would."""
-
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self._commands = {}
 
     def run_until(self, stopping):
         while not stopping.wait(0.3):
@@ -33,19 +30,14 @@ class _Restarting(KServeStandin):
             with contextlib.suppress(AssertionError, KeyError, OSError, BotoCoreError, ClientError):
                 self._restart_the_dead()
                 self._reconcile()
-        for resources, _ in self._running.values():
-            resources.close()
+        for pod in self.running.values():
+            pod.close()
 
     def _restart_the_dead(self):
-        for pod, (resources, _) in self._running.items():
-            if not predictors_under(self._folder / pod):
-                resources.enter_context(server(self._commands[pod], self._folder / f"{pod}.log"))
-
-    def _start(self, service):
-        super()._start(service)
-        for pod in self._running.keys() - self._commands.keys():
-            for process in predictors_under(self._folder / pod):
-                self._commands[pod] = process.info["cmdline"]
+        for pod in self.running.values():
+            for name, process in list(pod.processes.items()):
+                if process.poll() is not None:
+                    pod.restart(name)
 
 
 class Cluster:
@@ -74,14 +66,15 @@ class Cluster:
             "kubeconfig": self._kubeconfig(api.port),
             "service_account": _ACCOUNT,
             "s3_endpoint": f"http://127.0.0.1:{s3.port}",
-            "max_services": 5,
+            "max_services": 4,
+            "predictor_overrides": {"containers": [{"name": LOADER, "env": _KEYS}]},
             "metrics_port": 0,
             "log_format": "text",
         }
         self._s3.client.create_bucket(Bucket=self.settings["s3_bucket"])
-        controller = _Restarting(self._plane, _NAMESPACE, folders["pods"], self._s3)
+        self._controller = _Restarting(self._plane, _NAMESPACE, folders["pods"], self._s3)
         stopping = threading.Event()
-        thread = threading.Thread(target=controller.run_until, args=[stopping])
+        thread = threading.Thread(target=self._controller.run_until, args=[stopping])
         thread.start()
         self._resources.callback(thread.join)
         self._resources.callback(stopping.set)
@@ -106,6 +99,10 @@ class Cluster:
                     datetime.fromisoformat(metadata["creationTimestamp"]).timestamp(),
                 )
         return list(found.values())
+
+    def adapters(self):
+        pods = list(self._controller.running.values())
+        return {folder.name for pod in pods for folder in pod.adapters.glob("[!.]*")}
 
     async def artifacts(self):
         listing = await asyncio.to_thread(

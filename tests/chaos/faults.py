@@ -15,6 +15,7 @@ _WORKER_OF = {
     "quantize": "quantizer",
     "deploy": "deployer",
     "restore": "deployer",
+    "wake": "deployer",
     "deploy_profiler": "deployer",
     "check": "checker",
     "profile": "checker",

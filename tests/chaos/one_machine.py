@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import json
 import os
 import subprocess
 
@@ -26,7 +27,7 @@ class OneMachine:
         self._home.mkdir()
         self._own_mounts = own_mounts
         self._disk = asyncio.Lock()
-        self.settings = {"home": self._home}
+        self.settings = {"home": self._home, "max_services": 4}
         self.faults = {"fill_disk": self._fill_disk} if own_mounts else {}
 
     async def __aenter__(self):
@@ -47,12 +48,22 @@ class OneMachine:
         return predictors_under(self._home)
 
     async def services(self):
+        """One for each process, and for each folder that has none, as that of a sleeper."""
         found = []
         for process in self.predictors():
             words = process.info["cmdline"]
             with contextlib.suppress(psutil.NoSuchProcess):
-                found.append((words[words.index("--served-model-name") + 1], process.create_time()))
+                key = words[words.index("--served-model-name") + 1].removesuffix(".base")
+                found.append((key, process.create_time()))
+        running = {key for key, _ in found}
+        for file in list(self._home.glob("services/*/*/service.json")):
+            with contextlib.suppress(FileNotFoundError):
+                if (key := json.loads(file.read_text())["id"]["submission_id"]) not in running:
+                    found.append((key, file.stat().st_mtime))
         return found
+
+    def adapters(self):
+        return {folder.name for folder in self._home.glob("services/*/*/*adapters/[!.]*")}
 
     async def artifacts(self):
         with contextlib.suppress(FileNotFoundError):

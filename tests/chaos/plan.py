@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass
 
+SUBMISSIONS = ("new", "new", "again", "apart", "relieving")
 REQUESTS = ("deactivate", "redeploy", "teardown")
 _COSTLY = ("kill_everything",)
 
@@ -24,7 +25,7 @@ def make_plan(seed, submissions, faults, fault_names):
     while len(chosen) < faults:
         chosen += rng.sample(cheap, len(cheap))
     steps = [("fault", name) for name in chosen[:faults]]
-    steps += [("submit", rng.choice(("new", "again"))) for _ in range(submissions - 2)]
+    steps += [("submit", rng.choice(SUBMISSIONS)) for _ in range(submissions - 2)]
     steps += [("request", rng.choice(REQUESTS)) for _ in range(submissions)]
     rng.shuffle(steps)
     return [

@@ -30,6 +30,8 @@ class Report:
     restores: int = 0
     reached: Counter = field(default_factory=Counter)
     """How often each status was reached, a failure under its code."""
+    covered: Counter = field(default_factory=Counter)
+    """How often there was sharing, an adapter, sleep and the like, for a fault to strike."""
 
 
 @dataclass
@@ -41,9 +43,9 @@ class Run:
     only_faults: tuple = ()
     sabotage: str | None = None
 
-    async def carry_out(self, folder, world, nats_program, models):
+    async def carry_out(self, folder, world, nats_program, weights):
         self._world, self._report, self._history = world, Report(), defaultdict(list)
-        timeout = aiohttp.ClientTimeout(total=15)
+        timeout = aiohttp.ClientTimeout(total=40)  # a request may wait for room and a start
         async with world, _judge() as judge, aiohttp.ClientSession(timeout=timeout) as session:
             settings = world.settings | {
                 "judge": "moderation",
@@ -53,8 +55,8 @@ class Run:
             if self.sabotage:
                 (stack.armed / self.sabotage).touch()
             async with stack.running():
-                self._bus, self._session = stack.state, session
-                self._users = Users(stack, models, session)
+                self._bus = stack.state
+                self._users = Users(stack, weights, session)
                 await guarded(self._act(Faults(stack, world, self._records)), self._observe())
                 if self._report.broken:
                     await stack.print_tasks()
@@ -66,12 +68,14 @@ class Run:
     async def _observe(self):
         async for record in self._bus.records.scan(follow=True):
             revisions = self._history[record.submission_id]
-            if record.status == "torndown" and revisions and revisions[-1].status != "torndown":
-                self._report.broken += await verdict.survivors(self._world, record)
             revisions.append(record)
+            if record.status == "torndown" != revisions[-2:][0].status:
+                self._report.broken += await verdict.survivors(self._world, record, self._records())
 
     async def _act(self, faults):
-        await guarded(self._follow_plan(faults), self._users.keep_voting(random.Random(self.seed)))
+        rng = random.Random(self.seed)
+        meanwhile = self._users.keep_voting(rng), self._users.keep_asking(self._records, rng)
+        await guarded(self._follow_plan(faults), *meanwhile)
         if not await self._within_bound(self._disorder):
             for record in self._records():
                 await self._users.tear_down(record)
@@ -86,7 +90,7 @@ class Run:
                 if step.kind == "submit":
                     if await self._within_bound(self._lack_of_room):
                         break
-                    await self._users.submit(step.name, rng)
+                    await self._users.submit(step.name, self._records(), rng)
                 elif step.kind == "request":
                     meanwhile.create_task(self._users.request(step.name, self._records(), rng))
                 else:
@@ -115,7 +119,7 @@ class Run:
         if ignored := await self._users.unanswered():
             return [f"{request.subject} {request.body} has had no answer" for request in ignored]
         await self._users.make_room(self._records())  # under a cap, one may wait for a slot
-        wrong = await verdict.unsettled(self._world, self._users, self._records(), self._session)
+        wrong = await verdict.unsettled(self._world, self._users, self._records())
         return wrong + await verdict.miscounted(self._bus, self._users, self._records())
 
     async def _remains(self):
@@ -126,7 +130,8 @@ class Run:
 
     def _finished_report(self, stack):
         report = self._report
-        report.broken += verdict.illegal_changes(self._history)
+        report.broken += [*verdict.illegal_changes(self._history), *self._users.misled]
+        report.covered.update(self._users.covered)
         report.submissions, report.votes = (
             len(self._users.submitted),
             len(self._users.votes_accepted),
@@ -136,6 +141,7 @@ class Run:
         for revisions in self._history.values():
             restores = {run.start for r in revisions for run in r.stages if run.name == "restore"}
             report.restores += len(restores - {None})
+            report.covered.update(_covered(revisions))
             report.reached.update(
                 f"failed: {code}" if status == "failed" else status
                 for _, status, code in {
@@ -144,6 +150,18 @@ class Run:
                 }
             )
         return report
+
+
+def _covered(revisions):
+    served = [record for record in revisions if record.service]
+    seen = {
+        "shared": any(record.service.shared_with for record in served),
+        "attached": any(record.attached for record in served),
+        "moved to a larger service": any(len(r.ledger.shared_keys) > 1 for r in served),
+        "slept": any(record.is_asleep for record in served),
+        "woken": any(record.run_of("wake") for record in served),
+    }
+    return [name for name, happened in seen.items() if happened]
 
 
 @contextlib.asynccontextmanager

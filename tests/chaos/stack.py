@@ -39,6 +39,8 @@ SETTINGS = {
     "score_max_replies": 8,
     "score_batch": 4,
     "retirement_risk": 0,
+    "sleep_after_seconds": 4,
+    "gateway_host": "127.0.0.1",
 }
 
 
@@ -48,6 +50,9 @@ class Stack:
         self.armed.mkdir()
         self.admin_key = secrets.token_hex(16)
         self.gateway_ports = [free_port(), free_port()]
+        self._endpoint_ports = [free_port(), free_port()]
+        if settings.get("serving") == "kserve":  # with no load balancer, the first gateway's
+            settings = settings | {"endpoint_url": f"http://127.0.0.1:{self._endpoint_ports[0]}"}
         self.nats_names = [f"nats-{number}" for number in range(3)]
         self.service_names = [f"{name}-{replica}" for name in NAMES for replica in range(2)]
         self.deaths = []
@@ -144,6 +149,8 @@ class Stack:
     def _start_service(self, name):
         service, replica = name.split("-")
         own = {"gateway_port": self.gateway_ports[int(replica)]}
+        if self.settings.endpoint_url:
+            own["endpoint_port"] = self._endpoint_ports[int(replica)]
         if name == "checker-0":  # a profile doubles a submission's cost, so one checker skips it
             own["evaluations"] = ("score",)
         settings = self.settings.model_copy(update=own).as_environment()

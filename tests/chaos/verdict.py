@@ -1,11 +1,9 @@
 """Judges a run by the world: its processes, files, objects and replies, and the stored history."""
 
-import contextlib
 from collections import Counter
 from itertools import pairwise
 
-import aiohttp
-
+from modelyard.schemas.service import ServiceId
 from modelyard.state.votes import Votes
 from tests.records import REACHED_FROM
 
@@ -21,20 +19,31 @@ def illegal_changes(history):
                 yield f"{name} went from {_state(before)} to {_state(after)}"
 
 
-async def survivors(world, record):
-    """Services from before the teardown that exist at the moment it is said to be done.
+def wrong_weights(weights, record, answer):
+    text, name = answer["choices"][0]["text"], record.submission_id
+    if (text, answer["model"]) == (weights.answers[record.model_repo], name):
+        return []
+    whose = next((folder for folder, its in weights.answers.items() if its == text), "no model")
+    return [f"{name} of {record.model_repo} was answered as {answer['model']} by {whose}"]
+
+
+async def survivors(world, record, records):
+    """Services from before the teardown that only it used, and that exist when it is done.
 
     One that a frozen worker starts later is an orphan instead, and the sweep's to remove.
     """
     began = record.run_of("teardown").start.timestamp()
+    others = [r for r in records if r.wants_service or not r.is_settled]
+    theirs = {key for r in others if r is not record for key in r.ledger.shared_keys}
+    its_own = {record.submission_id, *record.ledger.shared_keys} - theirs
     return [
         f"{record.submission_id} is torndown, and its service is still there"
-        for name, started in await world.services()
-        if name == record.submission_id and started < began - 1
+        for key, started in await world.services()
+        if key in its_own and started < began - 1
     ]
 
 
-async def unsettled(world, users, records, session):
+async def unsettled(world, users, records):
     """What is wrong with the world now. After the last fault, all of it must pass by itself."""
     wrong = [f"{r.submission_id} is still at {r.stage}" for r in records if not r.is_settled]
     wrong += [f"{r.submission_id} has unsent events" for r in records if r.ledger.outbox]
@@ -45,16 +54,13 @@ async def unsettled(world, users, records, session):
 
     deployed = [record for record in records if record.status == "deployed"]
     services = Counter(name for name, _ in await world.services())
-    wanted = Counter(record.submission_id for record in deployed)
+    wanted = Counter({ServiceId.of(record).key for record in deployed})
     wrong += [f"a service of {name} is an orphan" for name in services - wanted]
-    wrong += [
-        f"{r.submission_id} is deployed and mute"
-        for r in deployed
-        if not await _answers(r, session)
-    ]
+    wrong += [f"{r.submission_id} is deployed and mute" for r in deployed if not await users.ask(r)]
 
     stored = await world.artifacts()
-    held = {r.artifact.key: r.artifact.bytes for r in records if r.artifact}
+    held = {a.key: a.bytes for r in records if r.artifact for a in (r.artifact, r.weights)}
+    wrong += [f"a service has kept the adapter {key}" for key in world.adapters() - held.keys()]
     wrong += [f"the artifact {key} is an orphan" for key in stored.keys() - held.keys()]
     wrong += [f"the artifact {key} is damaged" for key in held if stored.get(key, 0) < held[key]]
     return wrong
@@ -68,14 +74,6 @@ async def miscounted(bus, users, records):
     if battles != 2 * len(set(counted)):
         wrong.append(f"{len(set(counted))} votes have given the models {battles} battles")
     return wrong
-
-
-async def _answers(record, session):
-    body = {"model": record.submission_id, "prompt": "Hello", "max_tokens": 2}
-    with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-        async with session.post(f"{record.endpoint}/v1/completions", json=body) as response:
-            return response.ok and bool((await response.json())["choices"])
-    return False
 
 
 def _state(record):

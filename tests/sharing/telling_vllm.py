@@ -21,7 +21,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if body.get("model", name) != name:
-            return self.begin(404)
+            self.begin(404)
+            return
         choice = {"text": weights, "finish_reason": "stop"}
         reply = {"model": name, "choices": [choice], "context": int(flags["--max-model-len"])}
         self.begin(200)

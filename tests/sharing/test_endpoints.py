@@ -60,5 +60,9 @@ async def test_an_awake_model_answers_while_the_bus_is_away(farm, nats_server):
         assert await farm.weights_of(record) == "abc-0"
     finally:
         nats_server.start()
-    await farm.admin.get("/me")
+
+    async def is_back():
+        return (await farm.admin.send("GET", "/me")).status == 200
+
+    await eventually(is_back)
     await farm.yard.state.records.get("a")

@@ -4,6 +4,7 @@ import asyncio
 import re
 
 from modelyard.serving.process import ProcessServing
+from modelyard.system.tasks import guarded
 from tests.gateway.harness import HELLO
 from tests.waiting import eventually
 
@@ -108,12 +109,26 @@ async def test_battles_take_the_awake_and_each_sleeper_gets_its_turn(farm, yard)
         return set(re.findall(r'"([a-d]{3}-0)"', answer.text))
 
     first = await battle()
-    assert len(first) == 2 and "aaa-0" not in first
+    assert len(first) == 2
+    assert "aaa-0" not in first
 
     async def has_had_its_turn():
         return "aaa-0" in await battle()
 
     await eventually(has_had_its_turn)
+
+
+async def test_battles_do_not_keep_a_newcomer_out(farm, yard):
+    await farm.start(max_services=3, fair_battles=10**6)
+    for name in "abc":
+        await farm.deploy(name, name * 3)
+
+    async def keep_battling():
+        while True:
+            await farm.admin.send("POST", "/battles", HELLO)
+
+    await guarded(farm.deploy("d", "ddd"), keep_battling())
+    assert (await farm.asleep("a")).status == "deployed"
 
 
 async def _none_runs(farm):

@@ -133,7 +133,7 @@ async def deployer_that_notes(yard):
         woken.append(job.record.submission_id)
         return records.ready()
 
-    handlers = dict.fromkeys(("deploy", "restore", "deploy_profiler"), (deploy, 1))
+    handlers = dict.fromkeys(("deploy", "restore", "wake", "deploy_profiler"), (deploy, 1))
     await yard.start("deployer", Service(stage_routes("deployer", **handlers)))
     return woken
 
