@@ -60,6 +60,9 @@ def divergence(artifact: Path, reference: Any, prompt: list[int], n: int, tokens
         steps.append(model.forward([Feed.reply(cache, dict(enumerate(drawn[-1])))]))
     rows = [0, n - 1]
     texts = torch.tensor([prompt + [step[row] for step in drawn] for row in rows])
-    plain = reference(texts, logits_to_keep=tokens).logits.double().log_softmax(dim=-1)
-    ours = torch.stack(steps, dim=1)[rows].double().log_softmax(dim=-1)
+    return mean_kl(reference(texts, logits_to_keep=tokens).logits, torch.stack(steps, dim=1)[rows])
+
+
+def mean_kl(reference: torch.Tensor, logits: torch.Tensor) -> float:
+    plain, ours = (each.double().log_softmax(dim=-1) for each in (reference, logits))
     return float((plain.exp() * (plain - ours)).sum(dim=-1).mean())
