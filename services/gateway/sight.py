@@ -47,8 +47,8 @@ class Sight:
                 seen = await self._among(others if isinstance(others, list) else ())
                 event["service"] = service | {"shared_with": seen}
         elif event["subject"] == ProfilerReady.subject:
-            if not await self.takes_in(event.get("profile_of")):
-                event = event | {"profile_of": None}
+            other = event.get("profile_of")
+            event = event | {"profile_of": other if await self.takes_in(other) else None}
         return event
 
     async def _among(self, submission_ids: Iterable[str]) -> tuple[str, ...]:

@@ -39,7 +39,8 @@ async def test_no_answer_names_another_developers_model_or_the_shared_server(sit
             async for event in server_events(response):
                 seen.append(event)
                 if last in json.dumps(event):
-                    return seen
+                    break
+        return seen
 
     all_events = "/events?after=0&submission_id=hers"
     with_the_service = [

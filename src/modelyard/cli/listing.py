@@ -56,12 +56,8 @@ async def list_(
 
     if as_json:
         show_json([record.as_json() for record in records])
-    elif records and sweep and not failed:
-        from modelyard.cli.record_view import show_records
-
-        show_records(records, as_json=False)
     elif records:
-        (_show_failures if failed else _show)(records)
+        (_show_failures if failed else _show_members if sweep else _show)(records)
     elif not total:
         say("Nothing has failed." if failed else "Nothing yet. Try `modelyard submit MODEL`.")
     sys.stdout.flush()  # so that the line below is the last, even in a pipe
@@ -83,6 +79,12 @@ def _show(records: list["Record"]) -> None:
         for r in records
     )
     show_table(("submission", "status", "stage", "submitted", "model"), rows)
+
+
+def _show_members(records: list["Record"]) -> None:
+    from modelyard.cli.record_view import show_records
+
+    show_records(records, as_json=False)
 
 
 def _show_failures(records: list["Record"]) -> None:

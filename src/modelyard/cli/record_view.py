@@ -113,21 +113,7 @@ def _rows(record: Record) -> Iterator[tuple[str, str]]:
     yield "model", record.model_repo + pinned
     if record.model:
         yield "", f"{record.model.architecture}, {record.model.num_parameters:,} parameters"
-    if artifact := record.artifact:
-        reused = ", reused" if artifact.reused else ""
-        yield "artifact", f"{artifact.scheme}, {artifact.bytes / 1e6:,.1f} MB{reused}"
-        fidelity = artifact.fidelity
-        if fidelity.worst_tensor:
-            yield "", f"worst error {fidelity.worst_relative_error:.2%} in {fidelity.worst_tensor}"
-        if fidelity.kl is not None:
-            yield "", f"KL {fidelity.kl:.3g}, top-1 agreement {fidelity.top1_agreement:.1%}"
-    if adapter := record.adapter:
-        rank = f", rank {adapter.rank}" if adapter.rank else ""
-        base = (
-            adapter.base
-            and f" to a {adapter.base.scheme} base of {adapter.base.bytes / 1e6:,.1f} MB"
-        )
-        yield "adapter", f"{adapter.how}{base or ''}{rank}. {adapter.why}"
+    yield from _weights_rows(record)
     if record.endpoint:
         served_by = f", {record.service.describe()}" if record.service else ""
         yield "endpoint", record.endpoint + served_by
@@ -140,6 +126,22 @@ def _rows(record: Record) -> Iterator[tuple[str, str]]:
     )
     for index, run in enumerate(stages_shown(record)):
         yield "" if index else "stages", f"{run.name:<15} {stage_summary(run)}"
+
+
+def _weights_rows(record: Record) -> Iterator[tuple[str, str]]:
+    if artifact := record.artifact:
+        reused = ", reused" if artifact.reused else ""
+        yield "artifact", f"{artifact.scheme}, {artifact.bytes / 1e6:,.1f} MB{reused}"
+        fidelity = artifact.fidelity
+        if fidelity.worst_tensor:
+            yield "", f"worst error {fidelity.worst_relative_error:.2%} in {fidelity.worst_tensor}"
+        if fidelity.kl is not None:
+            yield "", f"KL {fidelity.kl:.3g}, top-1 agreement {fidelity.top1_agreement:.1%}"
+    if adapter := record.adapter:
+        rank = f", rank {adapter.rank}" if adapter.rank else ""
+        base = adapter.base
+        to = f" to a {base.scheme} base of {base.bytes / 1e6:,.1f} MB" if base else ""
+        yield "adapter", f"{adapter.how}{to}{rank}. {adapter.why}"
 
 
 def _service_rows(record: Record) -> Iterator[tuple[str, str]]:
