@@ -34,7 +34,7 @@ from modelyard.schemas.score import KindCount, Score
 from modelyard.schemas.service import ServiceId
 from modelyard.schemas.stages import ArtifactClaimed
 from modelyard.schemas.stress import StressCheck
-from modelyard.serving import ListedService, Ready, ServiceSpec, backends
+from modelyard.serving import ListedService, Ready, ServiceSpec, process
 from modelyard.stack.supervisor import local_stack
 from modelyard.state import State, create_layout
 from modelyard.system.processes import free_port
@@ -78,16 +78,19 @@ class FileServing:
         return Ready("http://127.0.0.1:9", {})
 
     async def services(self) -> list[ListedService]:
-        names = (file.name.split(".") for file in self._root.iterdir())
+        names = (file.name.rsplit(".", 2) for file in self._root.iterdir())
         return [
             ListedService(ServiceId(name, int(g), int(run) or None), True) for name, g, run in names
         ]
+
+    async def detach(self, key: str) -> None:
+        """It takes no adapters."""
 
     async def delete(self, service: ServiceId) -> None:
         self._file(service).unlink(missing_ok=True)
 
     def _file(self, of: ServiceId) -> Path:
-        return self._root / f"{of.submission_id}.{of.generation}.{of.profiler_run or 0}"
+        return self._root / f"{of.key}.{of.generation}.{of.profiler_run or 0}"
 
 
 @contextlib.asynccontextmanager
@@ -210,7 +213,7 @@ async def stubbed_stack(**given: Any) -> AsyncIterator[Stack]:
 
 
 def _run_service(name: str, job_seconds: str) -> None:
-    backends.ProcessServing = FileServing
+    process.ProcessServing = FileServing
     if name in ("quantizer", "checker", "scorer"):
         opener = partial(_open_stub, name, float(job_seconds))
     else:

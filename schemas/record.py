@@ -163,6 +163,10 @@ class Record(BaseModel, frozen=True):
         assert weights is not None, "only a quantized model is served"
         return weights
 
+    def holds(self, digest: str) -> bool:
+        """Whether that is its finished artifact, or its base's."""
+        return self.artifact is not None and digest in (self.artifact.digest, self.weights.digest)
+
     @property
     def needs(self) -> Shape:
         tokens = self.max_input_tokens + self.max_output_tokens

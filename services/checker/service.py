@@ -12,6 +12,7 @@ from modelyard.inference.models import ChatModels, open_chat_models
 from modelyard.schemas.events import ModelProfiled, StageFailed, SubmissionDeployed
 from modelyard.schemas.profile import CHAIVERSE_SLO_SECONDS, LatencyLevel, Profile
 from modelyard.schemas.record import Record
+from modelyard.schemas.service import ServiceId
 from modelyard.services.checker.profile import describe_level, run_sweep
 from modelyard.services.checker.stress import stress_check
 from modelyard.services.checker.sweep import Plan, Sweep
@@ -27,6 +28,7 @@ _ON_THE_LIVE_SERVICE = (
     "Measured on the live service, since a profiling replica had no room. "
     "Other requests at the time would have skewed the figures."
 )
+_IN_TURN = "Another user of its service is being checked, and two at once would slow each other."
 
 
 @contextlib.asynccontextmanager
@@ -46,6 +48,10 @@ class Checker:
 
     async def check(self, job: Job) -> SubmissionDeployed | StageFailed:
         """Send realistic conversations to the service, and judge its speed and its replies."""
+        lease = f"check.{ServiceId.of(job.record).place}"
+        return await self.state.leases.holding(lease, partial(self._check, job), busy=_IN_TURN)
+
+    async def _check(self, job: Job) -> SubmissionDeployed | StageFailed:
         settings = self.settings
         model = await self.models.acquire(job.record, rewards=False)
         start = time.perf_counter()

@@ -38,10 +38,7 @@ class Remover:
         await self._remove_service(job)
         record = job.record
         for digest in record.ledger.claims:
-            if record.artifact is None or digest not in (
-                record.artifact.digest,
-                record.weights.digest,
-            ):
+            if not record.holds(digest):
                 await self.leave_artifact(digest, record)
         return StageFinished(stage="release")
 

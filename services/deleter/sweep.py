@@ -87,10 +87,16 @@ class OrphanSweep:
             log.info("Removed an orphaned artifact.", key=key)
 
     async def _drop_departed(self, digest: str, users: dict[str, int]) -> None:
-        """A quantizer that had lost its lease may have joined after its submission was gone."""
+        """A quantizer that had lost its lease may have joined after its submission was gone.
+
+        Or an attempt began one artifact, and the next made another: it attached, and did not merge.
+        """
         for user in users:
             record = await self._state.records.get(user)
-            if record is not None and record.status == "torndown":
+            if record is None:
+                continue
+            made_another = record.status == "deployed" and not record.holds(digest)
+            if made_another or record.status == "torndown":
                 await self._remover.leave_artifact(digest, record)
 
     def _forget_all_but(self, kind: type, present: Collection[Hashable]) -> None:

@@ -10,7 +10,7 @@ from modelyard.services.deleter.sweep import OrphanSweep
 from modelyard.serving import ServiceSpec
 from modelyard.serving.backends import open_serving
 from modelyard.stores.opening import open_store
-from tests.records import ARTIFACT, FACTS, after, deployed
+from tests.records import ARTIFACT, FACTS, after, deployed, pending
 
 
 @pytest.fixture
@@ -68,13 +68,16 @@ async def test_artifacts_that_nobody_uses_are_swept(yard, remover):
     gone = after(deployed("gone"), SubmissionTeardown(sequence=2), SubmissionTorndown(generation=1))
     await yard.state.records.create(gone)
     await yard.state.records.create(deployed("here"))
-    used = await artifacts.join("used", "here", 1)
+    await yard.state.records.create(pending("busy"))
+    used = await artifacts.join(ARTIFACT.digest, "here", 1)
+    given_up = await artifacts.join("givenup", "here", 1)
+    begun = await artifacts.join("begun", "busy", 1)
     joined_late = await artifacts.join("late", "gone", 1)
     written_late = await artifacts.join("retired", "gone", 1)
     await artifacts.leave("retired", "gone", 1)
-    for key in (used, joined_late, written_late, "stray"):
+    for key in (used, given_up, begun, joined_late, written_late, "stray"):
         await store.write(key, "config.json", b"{}")
     await OrphanSweep(yard.state, remover, grace_seconds=3600).run()
-    assert await store.keys() == {used, "stray"}
+    assert await store.keys() == {used, begun, "stray"}
     await OrphanSweep(yard.state, remover, grace_seconds=0).run()
-    assert await store.keys() == {used}
+    assert await store.keys() == {used, begun}

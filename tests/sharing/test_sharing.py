@@ -152,6 +152,29 @@ async def test_a_shared_service_that_dies_is_started_once_for_all(farm, yard):
     assert await farm.running() == 1
 
 
+async def test_the_users_of_a_service_are_checked_in_turn(farm, yard, monkeypatch):
+    running, at_once = [], []
+
+    async def stress_check(model, **_):
+        running.append(model)
+        await asyncio.sleep(0.5)
+        at_once.append(len(running))
+        running.remove(model)
+        return records.checked().stress
+
+    monkeypatch.setattr("modelyard.services.checker.service.stress_check", stress_check)
+    await farm.start()
+    await farm.submit("a")
+    await farm.submit("b")
+    for name in "ab":
+        await yard.until(name, lambda record: record.stage == "check")
+    await yard.start("checker", check_jobs=2, evaluations=(), **farm.settings)
+    for name in "ab":
+        checked = await yard.until(name, lambda record: record.status == "deployed")
+        assert checked.stress.seconds >= 0.5
+    assert at_once == [1, 1]
+
+
 async def test_a_profile_is_reused_for_the_same_request_shape_unless_it_is_asked_for(farm, yard):
     await farm.start()
     await farm.deploy("first", evaluations=PROFILE)
