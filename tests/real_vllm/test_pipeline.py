@@ -57,7 +57,7 @@ async def client(home, record):
 async def test_a_model_reaches_a_profile_and_a_score_on_vllm(record):
     assert (record["status"], record["error"]) == ("deployed", None)
     async with aiohttp.ClientSession() as session:
-        version = await session.get(f"{record['endpoint']}/version")
+        version = await session.get(f"{record['ledger']['address']}/version")
         assert await version.json() == {"version": "0.33.0"}
     assert record["profile"]["latencies"][0]["throughput"] > 0
     assert not [note for note in record["profile"]["notes"] if "lengths" in note]
