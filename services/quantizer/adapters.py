@@ -20,13 +20,21 @@ _UNMERGED_OPTIONS = {
     "use_bdlora": "BD-LoRA",
     "alora_invocation_tokens": "activated LoRA",
     "arrow_config": "Arrow",
+    "kasa_config": "KaSA",
     "lora_bias": "LoRA with a bias",
     "layer_replication": "LoRA with replicated layers",
     "target_parameters": "LoRA on bare parameters",
     "trainable_token_indices": "LoRA with trainable tokens",
 }
 # These change the base model's weights before training, in a way that the adapter does not hold.
-_UNMERGED_STARTS = {"pissa": "PiSSA", "olora": "OLoRA", "corda": "CorDA", "loftq": "LoftQ"}
+_UNMERGED_STARTS = {
+    "pissa": "PiSSA",
+    "olora": "OLoRA",
+    "corda": "CorDA",
+    "loftq": "LoftQ",
+    "astra": "Astra",
+    "lora_ga": "LoRA-GA",
+}
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
 _WRAPPERS = re.compile(r"^base_model\.model\.|base_layer\.|modules_to_save\.(default\.)?")
 
@@ -147,7 +155,7 @@ def _delta(
 def _refuse_other_kinds(config: dict[str, Any]) -> None:
     if not config.get("peft_type"):
         raise _bad(f'{ADAPTER_CONFIG} has no peft_type. For a LoRA, set it to "LORA".')
-    if str(kind := config["peft_type"]).upper() != "LORA":
+    if str(kind := config["peft_type"]).strip().upper() != "LORA":
         raise _unmerged(f"{kind!r} (peft_type)")
     if (task := config.get("task_type")) not in (None, "CAUSAL_LM"):
         raise PermanentError(
@@ -158,7 +166,7 @@ def _refuse_other_kinds(config: dict[str, Any]) -> None:
     for option, name in _UNMERGED_OPTIONS.items():
         if config.get(option):
             raise _unmerged(f"{name} ({option})")
-    start = str(config.get("init_lora_weights")).lower().partition("_")[0]
+    start = str(config.get("init_lora_weights")).lower().partition("_niter")[0]
     if start in _UNMERGED_STARTS:
         raise _unmerged(f"{_UNMERGED_STARTS[start]} (init_lora_weights)")
 

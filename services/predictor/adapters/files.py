@@ -26,7 +26,8 @@ _PLAIN_SETTINGS = {
     *("inference_mode", "lora_dropout", "fan_in_fan_out", "ensure_weight_tying"),
     *("megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
 }
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")  # others change the base too
+# The other ways to start a LoRA change its base too.
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class AdapterFiles:
