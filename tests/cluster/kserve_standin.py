@@ -100,8 +100,10 @@ class KServeStandin:
                 self._plane.apply(self._pod(service))
             elif self.starts_pods and _pod_name(service) not in self._ready:
                 self._start(service)
-        wanted = set(map(_pod_name, services.values())) - stopped
-        for pod in pods.keys() - wanted if self.collects_pods else ():
+        self._collect(pods.keys() - (set(map(_pod_name, services.values())) - stopped))
+
+    def _collect(self, pods):
+        for pod in pods if self.collects_pods else ():
             self._ready.discard(pod)
             if pod in self.running:
                 self.running.pop(pod).close()

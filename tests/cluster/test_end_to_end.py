@@ -15,6 +15,7 @@ from tests.cluster.kserve_standin import KServeStandin
 from tests.cluster.pods import Pods
 from tests.serving.behaviour import answer
 from tests.stores.s3_server import ROOT_KEYS
+from tests.tiny_models import build_adapter
 from tests.waiting import eventually
 
 TOKEN, ADMIN_KEY = "0123-starts-like-a-number", "an-admin-key-for-this-test"
@@ -120,7 +121,7 @@ async def in_pod(pods, service, *arguments):
 
 
 @pytest.mark.timeout(600)
-async def test_the_charts_pods_take_two_variants_through_one_service_that_sleeps_to_torndown(
+async def test_the_charts_pods_take_an_adapter_and_its_base_through_one_service_that_sleeps(
     pods, plane, s3, tiny_llama, tmp_path
 ):
     for service in ("nats", *NEEDS):
@@ -133,12 +134,14 @@ async def test_the_charts_pods_take_two_variants_through_one_service_that_sleeps
         running(KServeStandin(plane, "trial", tmp_path / "node", s3)),
         Client(f"nats://{TOKEN}@{pods.addresses['nats']}:4222") as client,
     ):
-        submission_id = (await client.submit(tiny_llama)).submission_id
+        lora = build_adapter(tmp_path / "lora", tiny_llama)
+        submission_id = (await client.submit(lora)).submission_id
         record = await asyncio.wait_for(client.wait(submission_id), 240)
         assert (record.status, record.error, record.stress.passed) == ("deployed", None, True)
         assert record.artifact.uri.startswith(f"s3://{pods.bucket}/modelyard/")
         assert record.gpu_counts == {"nvidia.com/gpu": 1}
         assert record.service.describe() == "vLLM on cuda"
+        assert record.adapter.how == "attached"
 
         (service,) = plane.items("trial", "inferenceservices").values()
         dry_run = await in_pod(pods, "deployer", "manifest", submission_id)
@@ -149,24 +152,27 @@ async def test_the_charts_pods_take_two_variants_through_one_service_that_sleeps
         shown = pods.get("gateway", f"/models/{submission_id}", "http", headers=key)
         assert shown.json()["status"] == "deployed"
 
-        variant = (await client.resubmit(submission_id, temperature=0.5)).submission_id
-        variant = await asyncio.wait_for(client.wait(variant), 240)
-        assert (variant.status, variant.service.shared_with) == ("deployed", (submission_id,))
-        assert plane.items("trial", "inferenceservices").keys() == {variant.service.name}
+        base = await asyncio.wait_for(client.submit(tiny_llama, wait=True), 240)
+        assert (base.status, base.service.shared_with) == ("deployed", (submission_id,))
+        assert plane.items("trial", "inferenceservices").keys() == {base.service.name}
+        assert base.endpoint.startswith(f"http://{pods.addresses['gateway']}:8081/")
+
+        async def answers():
+            return [await answer(it.endpoint, it.submission_id) for it in (record, base)]
 
         async def sleeps():
-            record = await client.status(variant.submission_id)
-            return record.service.asleep and plane.items("trial", "pods") == {}
+            asleep = (await client.status(submission_id)).service.asleep
+            return asleep and plane.items("trial", "pods") == {}
 
+        texts = await answers()
+        assert (len(set(texts)), set(map(type, texts))) == (2, {str})
         await eventually(sleeps, 120)
-        assert variant.endpoint.startswith(f"http://{pods.addresses['gateway']}:8081/")
-        text = await answer(variant.endpoint, variant.submission_id)
-        assert (type(text), len(plane.items("trial", "pods"))) == (str, 1)
-        assert await answer(record.endpoint, submission_id) == text
+        assert await answers() == texts
 
         assert (await client.teardown(submission_id, wait=True)).status == "torndown"
-        assert plane.items("trial", "inferenceservices").keys() == {variant.service.name}
-        assert (await client.teardown(variant.submission_id, wait=True)).status == "torndown"
+        assert plane.items("trial", "inferenceservices").keys() == {base.service.name}
+        assert not [name for name in s3.objects(pods.bucket) if record.artifact.key in name]
+        assert (await client.teardown(base.submission_id, wait=True)).status == "torndown"
         assert s3.objects(pods.bucket) == []
         assert plane.items("trial", "inferenceservices") == plane.items("trial", "pods") == {}
 

@@ -8,6 +8,7 @@ import aiohttp
 import pytest
 
 from modelyard.errors import BlockedError, PermanentError
+from modelyard.services.deployer import sleeping
 from modelyard.serving import ServiceSpec
 from tests import records
 from tests.cluster.chart import pod_of
@@ -99,3 +100,22 @@ async def test_a_newcomer_with_other_settings_does_not_replace_the_pods_of_a_ser
         assert cluster.pods() == {}
         await serving.apply(SPEC)
         await eventually(lambda: "newer" in str(cluster.pods()))
+
+
+async def test_an_idle_service_gives_its_gpu_to_a_pod_that_no_node_has_room_for(
+    cluster, monkeypatch
+):
+    monkeypatch.setattr(sleeping, "QUIET_SECONDS", 0.2)
+    await cluster.start("deployer", endpoint_url="http://127.0.0.1:9", share_services=False)
+    await cluster.deployed("idle_v1")
+    cluster.standin.starts_pods = False
+    await cluster.quantized("new_v1")
+    await eventually(lambda: cluster.standin.pod_of("new-v1"))
+    full = {"type": "PodScheduled", "status": "False", "message": "1 Insufficient nvidia.com/gpu"}
+    cluster.standin.set_pod("new-v1", {"conditions": [full]})
+
+    idle = await cluster.yard.until("idle_v1", lambda record: record.is_asleep)
+    await eventually(lambda: cluster.standin.pod_of("idle-v1") is None)
+    assert (idle.status, cluster.services().keys()) == ("deployed", {"idle-v1", "new-v1"})
+    cluster.standin.starts_pods = True
+    await cluster.yard.until("new_v1", lambda record: record.stage == "check")
