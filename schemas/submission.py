@@ -1,5 +1,6 @@
 """What a fine-tuner asks for."""
 
+from operator import not_
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -43,11 +44,16 @@ class Submission(BaseModel):
     reward_repo: _Model | None = None
     reward_formatter: Formatter | None = None
     ranking_group: _Label = "single"
+    # 0.1.0 refuses a field that it does not know, so these are written only where they are used.
     adapter: Annotated[Literal["auto", "merge", "attach"], _AnyCase] = Field(
-        default="auto", description="Whether a LoRA is merged, or served on its shared base."
+        default="auto",
+        exclude_if=lambda way: way == "auto",
+        description="Whether a LoRA is merged, or served on its shared base.",
     )
-    alone: bool = Field(default=False, description="Share no inference service.")
-    sweep_id: SubmissionId | None = Field(default=None, description="Set by the sweep it is of.")
+    alone: bool = Field(default=False, exclude_if=not_, description="Share no inference service.")
+    sweep_id: SubmissionId | None = Field(
+        default=None, exclude_if=not_, description="Set by the sweep it is of."
+    )
 
     @property
     def source(self) -> tuple[str, str | None]:

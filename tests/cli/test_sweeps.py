@@ -24,7 +24,7 @@ async def test_two_sweeps_multiply_and_json_is_the_list_of_records(command):
     assert asked["generation_params"] == {"temperature": 0.7, "min_p": 0.2}
     assert (asked["adapter"], asked["alone"]) == ("merge", True)
     back = json.loads((await command("resubmit", "org-m_v6", "--no-alone", "--json")).stdout)
-    assert (back["submission"]["adapter"], back["submission"]["alone"]) == ("merge", False)
+    assert (back["submission"]["adapter"], back["submission"].get("alone")) == ("merge", None)
     listed = (await command("list", "--sweep", asked["sweep_id"])).stdout.splitlines()[1:]
     assert [line.split()[0] for line in listed] == ["org-m_v6", "org-m_v5"]
 
@@ -68,3 +68,14 @@ def test_the_live_table_has_a_row_for_each_and_shows_names_as_text(capsys):
     count, first, second = capsys.readouterr().err.splitlines()
     assert (count, second.split()) == ("1 of 2 done", ["✓", "b", "[bold]b", "deployed"])
     assert "a [bold]a quantize" in first
+
+
+async def test_run_takes_a_sweep_to_the_end_of_every_member(command, yard):
+    await yard.start("deleter")
+    words = ("run", "org/m", "--sweep", "top_k=1,2", "--json")
+    running = asyncio.create_task(command(*words, status=1))
+    for name in ("org-m_v1", "org-m_v2"):
+        await yard.until(name, lambda record: True)
+        await yard.state.records.commit(name, records.failure("quantize"))
+    ended = json.loads((await running).stdout)
+    assert [(record["status"], record["stage"]) for record in ended] == [("failed", None)] * 2

@@ -43,10 +43,7 @@ class OverHttp:
         self, created: events.SubmissionCreated, hub_token: str | None, local: Collection[str]
     ) -> Record:
         _check_uploadable(created, local)
-        # An earlier release's gateway refuses the fields that it does not know.
-        usual = {n for n, f in Submission.model_fields.items() if getattr(created, n) == f.default}
-        body = created.submission.model_dump(mode="json", exclude=usual - {"generation_params"})
-        body["hf_auth_token"] = hub_token
+        body = created.submission.model_dump(mode="json") | {"hf_auth_token": hub_token}
         return _record(
             await self._send("/models/submit", body, local, created.is_internal_developer)
         )
