@@ -5,13 +5,13 @@ The adapters are random, and change every linear layer of the decoder.
 
 import argparse
 import asyncio
-import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from statistics import median
+from typing import Any, NamedTuple
 
 import peft
 import psutil
@@ -35,10 +35,15 @@ from tests.tiny_models import build_adapter
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAMES = [f"lora{seed}" for seed in range(8)]
-RANK, ALPHA, STRENGTH = 16, 32, 0.02
+RANK, ALPHA, STRENGTH = 16, 32, 0.05
 PROMPT, REPLY = 48, 64
 LEAST_SPEED, MOST_MEMORY, MOST_GAP = 0.7, 1.3, 0.002
 SCHEMES: list[Scheme] = ["w8a8", "none"]
+
+
+class Turn(NamedTuple):
+    tokens_a_second: float
+    cpu_seconds: float
 
 
 def report(name: str, figure: str, target: str = "", *, met: bool = True) -> bool:
@@ -55,13 +60,15 @@ async def quantized(source: Path, scheme: Scheme, work: Path) -> Path:
     return work / key
 
 
-async def chats(server: Server, prompts: Prompts, models: list[str]) -> float:
-    """Send a chat to each model at once, and return the replies' tokens a second."""
-    start = time.perf_counter()
+async def chats(server: Server, prompts: Prompts, models: list[str]) -> Turn:
+    """Send a chat to each model at once."""
+    process = psutil.Process(server.pid)
+    start, spent = time.perf_counter(), sum(process.cpu_times()[:2])
     await asyncio.gather(
         *(server.complete(prompts.fresh(PROMPT), 1, REPLY, model=model) for model in models)
     )
-    return len(models) * REPLY / (time.perf_counter() - start)
+    speed = len(models) * REPLY / (time.perf_counter() - start)
+    return Turn(speed, sum(process.cpu_times()[:2]) - spent)
 
 
 async def serving(base: Path, adapters: Path, repeats: int) -> list[bool]:
@@ -79,9 +86,9 @@ async def serving(base: Path, adapters: Path, repeats: int) -> list[bool]:
             sides = [NAMES, ["base"] * len(NAMES)][::order]
             pairs.append([await chats(server, prompts, side) for side in sides][::order])
     one, eight = sizes
-    ratios = [ours / theirs for ours, theirs in pairs]
-    ours, theirs = (statistics.median(side) for side in zip(*pairs, strict=True))
-    speed = statistics.median(ratios)
+    ratios = [ours.tokens_a_second / theirs.tokens_a_second for ours, theirs in pairs]
+    ours, theirs = (median(t.tokens_a_second for t in side) for side in zip(*pairs, strict=True))
+    speed, by_cpu = median(ratios), median(b.cpu_seconds / a.cpu_seconds for a, b in pairs)
     return [
         report(
             "tokens a second on 8 adapters, against the base",
@@ -89,6 +96,7 @@ async def serving(base: Path, adapters: Path, repeats: int) -> list[bool]:
             f"at least {LEAST_SPEED:.0%}",
             met=speed >= LEAST_SPEED,
         ),
+        report("the same by the server's CPU time", f"{by_cpu:.0%}"),
         report(
             "memory with 8 adapters, against one",
             f"{eight / one:.2f}x ({eight:.0f} MB, {one:.0f} MB)",
@@ -139,7 +147,6 @@ def peft_logits(base: Path, adapters: Path, texts: list[list[int]]) -> Tensor:
         adapted = peft.PeftModel.from_pretrained(model, adapters / name)
         rows.append(plain_logits(adapted, [text]))
         model = adapted.unload()
-        del model.peft_config
     return torch.cat(rows)
 
 
