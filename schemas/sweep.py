@@ -89,7 +89,7 @@ class Sweep:
 
     def _bad_values(self, common: Mapping[str, Any]) -> Iterator[str]:
         for key, values in self.values.items():
-            seen = []
+            seen: list[Any] = []
             for value in values:
                 try:
                     read = _at(Submission(**_with(common, key, value)).model_dump(), key)

@@ -7,6 +7,8 @@ from modelyard.cli import following
 from modelyard.cli.overrides import overrides
 from modelyard.errors import PermanentError
 from tests import records
+from tests.gateway.harness import Site
+from tests.stack_process import Home
 
 TWO_BY_TWO = ("--sweep", "temperature=0.7,1.0", "--sweep", "min_p=0,0.05")
 
@@ -70,12 +72,13 @@ def test_the_live_table_has_a_row_for_each_and_shows_names_as_text(capsys):
     assert "a [bold]a quantize" in first
 
 
-async def test_run_takes_a_sweep_to_the_end_of_every_member(command, yard):
+async def test_run_takes_a_sweep_to_the_end_of_every_member(yard, nats_server, tmp_path):
+    await Site(yard).start_intake()
     await yard.start("deleter")
     words = ("run", "org/m", "--sweep", "top_k=1,2", "--json")
-    running = asyncio.create_task(command(*words, status=1))
+    running = asyncio.create_task(Home(tmp_path, nats_url=nats_server.url).run(*words, status=1))
     for name in ("org-m_v1", "org-m_v2"):
         await yard.until(name, lambda record: True)
         await yard.state.records.commit(name, records.failure("quantize"))
-    ended = json.loads((await running).stdout)
+    ended = (await running).json
     assert [(record["status"], record["stage"]) for record in ended] == [("failed", None)] * 2

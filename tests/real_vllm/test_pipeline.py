@@ -8,6 +8,7 @@ import aiohttp
 import openai
 import pytest
 
+from modelyard import Client
 from tests.completions_behaviour import NEVER_SAID
 from tests.gateway.harness import ADMIN, HELLO, Caller
 from tests.stack_process import Home
@@ -54,10 +55,11 @@ async def client(home, record):
         yield client
 
 
-async def test_a_model_reaches_a_profile_and_a_score_on_vllm(record):
+async def test_a_model_reaches_a_profile_and_a_score_on_vllm(home, record):
     assert (record["status"], record["error"]) == ("deployed", None)
-    async with aiohttp.ClientSession() as session:
-        version = await session.get(f"{record['ledger']['address']}/version")
+    async with Client(home=home.path) as client, aiohttp.ClientSession() as session:
+        server = (await client.status(record["submission_id"])).ledger.address
+        version = await session.get(f"{server}/version")
         assert await version.json() == {"version": "0.33.0"}
     assert record["profile"]["latencies"][0]["throughput"] > 0
     assert not [note for note in record["profile"]["notes"] if "lengths" in note]
