@@ -83,6 +83,13 @@ def test_values_of_every_kind_arrive_as_settings(monkeypatch):
     assert ("StatefulSet", "modelyard-nats") not in objects
 
 
+def test_an_empty_endpoint_url_keeps_endpoints_off_the_gateway(chart):
+    for objects, is_set in ((chart, True), (render(settings={"endpoint_url": ""}), False)):
+        for service in NAMES:
+            variables = {variable["name"] for variable in container_of(objects, service)["env"]}
+            assert ("MODELYARD_ENDPOINT_URL" in variables) == is_set
+
+
 OURS = {"key": "team", "operator": "Exists"}
 
 

@@ -52,7 +52,7 @@ class Form:
         def take(height: int, width: int) -> Tensor:
             nonlocal used
             used += height * width
-            return numbers[:, used - height * width : used].unflatten(1, (height, width))
+            return numbers[:, used - height * width : used].view(-1, height, width)
 
         for site, targets in sites.items():
             a = take(targets[0].columns, len(targets) * self.rank)
