@@ -1,16 +1,15 @@
 """Gets a service its slot and its memory, from idle services if need be."""
 
-import asyncio
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from modelyard.errors import BusyError
 from modelyard.schemas.service import ServiceId
 from modelyard.services.deployer.capacity import Capacity
 from modelyard.services.deployer.sleeping import Sleeper
-from modelyard.serving import NoRoomError, ServiceSpec, Serving
+from modelyard.serving import Delay, NoRoomError, ServiceSpec, Serving
 from modelyard.state import State
 from modelyard.worker import Job
 
@@ -24,14 +23,11 @@ class Room:
     serving: Serving
     capacity: Capacity
     sleeper: Sleeper
-    wake_seconds: float
+    deploy_seconds: float
+    _slept_for: dict[tuple[ServiceId, ServiceId], float] = field(default_factory=dict)
 
     async def apply(self, job: Job, spec: ServiceSpec) -> None:
         """Start the service, or raise a BusyError that says what it waits for."""
-        # A request is held for a wake. So once the record says why it waits, it does not back off.
-        run = job.record.run_of(job.stage)
-        eager = job.stage == "wake" and run is not None and run.code is not None
-        until = time.monotonic() + (self.wake_seconds if eager else 0)
         while True:
             try:
                 return await self.state.services.in_turn(spec.id, partial(self._apply, spec))
@@ -40,25 +36,26 @@ class Room:
                     raise
                 named = error.in_the_way if isinstance(error, NoRoomError) else None
                 in_the_way = await self._others(spec.id) if named is None else named
-                if await self.sleeper.make_room(in_the_way):
-                    continue
-                if time.monotonic() >= until:
+                if not await self.sleeper.make_room(in_the_way):
                     after = _GOES_ON if isinstance(error, NoRoomError) else ""
                     after = await self._waits_for(job, in_the_way) or after
                     raise BusyError(error.code, f"{error} {after}".strip()) from error
-            await asyncio.sleep(0.5)
 
-    async def make_for_a_pod(self, job: Job, service: ServiceId, said: set[str]) -> bool:
-        """For one that was started, and cannot be scheduled. Returns whether waiting may help."""
-        if service.is_profiler:
-            return False
-        others = await self._others(service)
-        if await self.sleeper.make_room(others):
-            return True
-        if (reason := await self._waits_for(job, others)) and reason not in said:
-            said.add(reason)
-            await job.say(reason, "WARNING")
-        return bool(reason)
+    async def make_for_a_pod(self, job: Job, service: ServiceId, delay: Delay) -> None:
+        """For one that cannot be scheduled. Raises a BusyError if it is to wait without a deadline.
+
+        It may fit on no node at all, so each other service sleeps for it only once in a long while.
+        """
+        for pair, when in list(self._slept_for.items()):
+            if time.monotonic() - when > 2 * self.deploy_seconds:
+                del self._slept_for[pair]
+        others = [o for o in await self._others(service) if (o, service) not in self._slept_for]
+        if slept := await self.sleeper.make_room(others):
+            self._slept_for[slept, service] = time.monotonic()
+        elif reason := await self._waits_for(job, others):
+            raise BusyError("no_memory", f"No node has room for its pod. {reason}")
+        elif job.stage == "wake":  # a sleeper stays deployed
+            raise BusyError("no_memory", f"{delay.message} {_GOES_ON}")
 
     async def _others(self, service: ServiceId) -> list[ServiceId]:
         """The live services that hold memory."""
@@ -77,4 +74,8 @@ class Room:
 
     async def _apply(self, spec: ServiceSpec) -> None:
         await self.capacity.take(spec.id)
+        if (usage := await self.state.services.get(spec.id)) and usage.address:
+            alive = [found.id for found in await self.serving.services() if found.alive]
+            if spec.id not in alive:  # it may come back elsewhere, after this job has ended
+                await self.state.services.mark_down(spec.id)
         await self.serving.apply(spec)

@@ -27,9 +27,10 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
         slots = await Slots.open(state.link, settings)
         capacity = Capacity(slots, state, serving)
         sleeper = Sleeper(state, serving, slots, settings.sleep_after_seconds)
-        room = Room(state, serving, capacity, sleeper, settings.wake_timeout_seconds)
+        room = Room(state, serving, capacity, sleeper, settings.deploy_timeout_seconds)
         sharing = Sharing(state, serving, sleeper, settings.share_services)
-        deployer = Deployer(serving, room, sharing, state, settings.deploy_timeout_seconds)
+        limits = settings.deploy_timeout_seconds, settings.wake_timeout_seconds
+        deployer = Deployer(serving, room, sharing, state, *limits)
         readings = await open_table(state.link, "meter", MeterReading)
         meter = Meter(readings, state, serving, settings.repair_seconds)
         jobs = settings.deploy_jobs
@@ -39,7 +40,7 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
                 "deployer",
                 deploy=(deployer.deploy, jobs),
                 restore=(deployer.restore, jobs),
-                wake=(deployer.deploy, _WAKES_AT_ONCE),
+                wake=(deployer.wake, _WAKES_AT_ONCE),
                 deploy_profiler=(deployer.deploy_profiler, jobs),
             ),
             chores=[Chore(work, settings.repair_seconds) for work in chores],

@@ -1,9 +1,10 @@
 """Gives submissions of the same weights one service, and keeps their records true to it."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+
+import structlog
 
 from modelyard.errors import BlockedError, ModelyardError
 from modelyard.schemas.events import ServiceReady, SubmissionAudit
@@ -17,6 +18,8 @@ from modelyard.state import State
 from modelyard.state.services import Server, ServiceUsage
 from modelyard.system.tasks import for_each
 from modelyard.worker import Job
+
+log = structlog.get_logger()
 
 _MOST_LISTED = 100
 _AT_ONCE = 16
@@ -33,7 +36,7 @@ class Sharing:
         """Become a user of the service that the submission is to be served by."""
         record, services = job.record, self.state.services
         service = ServiceId.of(record)
-        if key := service.key if service.shape else await self._choose(job):
+        if key := await (self._largest(record) if service.shape else self._choose(job)):
             await services.enter(
                 key, record.submission_id, lambda it: job.commit(ServiceChosen(service=it))
             )
@@ -50,13 +53,15 @@ class Sharing:
             )
         server = Server(address=ready.endpoint, facts=ready.service, gpu_counts=ready.gpu_counts)
         before, users = await services.get(service), await services.wanting(service)
+        usage = ServiceUsage(id=service, server=server)
+        if before is None or before.address != server.address:  # it may have been made anew
+            for user in users:
+                if user.endpoint:
+                    await self._takes(usage, user)
+        await services.note_ready(service, server)
+        await self._tell(usage, users, router)
         if record.attached:
             await self.serving.attach(service, ready.endpoint, record.attached)
-        if before is None or before.address != server.address:
-            await self._attach_again(service, server, users)
-        await services.note_ready(service, server)
-        usage = ServiceUsage(id=service, server=server)
-        await self._tell(usage, users, router)
         facts = _facts(record, usage, users, router)
         return ServiceReady(
             endpoint=facts.endpoint,
@@ -79,7 +84,7 @@ class Sharing:
             await self._tell(usage, users, router)
             if usage.id.shape and not users:
                 await self._retire(usage)
-            elif larger := next((each for each in awake if _takes_over(each, usage)), None):
+            elif larger := next((each for each in awake if _takes_over(each.id, usage.id)), None):
                 for user in users:
                     await self._move(user, larger, router)
 
@@ -98,12 +103,23 @@ class Sharing:
         context = record.model.context_length if record.model else None
         return choose_shape(record.needs, (shape for _, shape in proven), context).key
 
-    async def _attach_again(self, service: ServiceId, server: Server, users: list[Record]) -> None:
-        """The service may have been made anew. Another's bad adapter must not fail this user."""
-        for user in users:
-            if user.attached and not user.starting_stage:
-                with contextlib.suppress(ModelyardError):
-                    await self.serving.attach(service, server.address, user.attached)
+    async def _largest(self, record: Record) -> str:
+        """Its shared service, unless one is awake that takes over from that."""
+        own = ServiceId.of(record)
+        for usage in await self.state.services.of_the_weights(record.needs):
+            if _takes_over(usage.id, own) and await self._takes(usage, record):
+                return usage.id.key
+        return own.key
+
+    async def _takes(self, usage: ServiceUsage, user: Record) -> bool:
+        """Whether it is awake and has the user's weights now. A bad adapter holds up no other."""
+        try:
+            if usage.address and user.attached:
+                await self.serving.attach(usage.id, usage.address, user.attached)
+        except ModelyardError as error:
+            log.warning(error.message, submission_id=user.submission_id)
+            return False
+        return usage.address is not None
 
     async def _tell(self, usage: ServiceUsage, users: Sequence[Record], router: str) -> None:
         async def tell(user: Record) -> None:
@@ -126,9 +142,7 @@ class Sharing:
                 commit = partial(self.state.records.commit, user.submission_id, moved)
                 await services.enter(to.id.key, user.submission_id, lambda _: commit())
 
-        if _is_served(user) and to.address:
-            if user.attached:
-                await self.serving.attach(to.id, to.address, user.attached)
+        if _is_served(user) and await self._takes(to, user):
             await services.in_turn(to.id, move)
 
     async def _retire(self, usage: ServiceUsage) -> None:
@@ -143,8 +157,8 @@ def _is_served(user: Record) -> bool:
     return user.endpoint is not None and user.ledger.address is not None and not user.starting_stage
 
 
-def _takes_over(larger: ServiceUsage, smaller: ServiceUsage) -> bool:
-    big, small = larger.id.shape, smaller.id.shape
+def _takes_over(larger: ServiceId, smaller: ServiceId) -> bool:
+    big, small = larger.shape, smaller.shape
     return big is not None and small is not None and big != small and big.covers(small)
 
 

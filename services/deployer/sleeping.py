@@ -45,8 +45,8 @@ class Sleeper:
             elif limit is not None and idle >= limit:
                 await self.put_to_sleep(usage, f"after {limit:g} s with no request")
 
-    async def make_room(self, in_the_way: Collection[ServiceId]) -> bool:
-        """Put the one to sleep that has been idle longest. False as soon as all are seen in use."""
+    async def make_room(self, in_the_way: Collection[ServiceId]) -> ServiceId | None:
+        """Put the one to sleep that has been idle longest. None as soon as all are seen in use."""
         usages = [usage for usage in await self._able_to_sleep(in_the_way) if usage.used]
         for usage in usages:
             self._idle_seconds(usage)  # so that all are watched from now on
@@ -54,8 +54,8 @@ class Sleeper:
             if _is_being_deployed(await self._state.services.wanting(usage.id)):
                 continue
             if await self._stays_quiet(usage) and await self.put_to_sleep(usage, "to make room"):
-                return True
-        return False
+                return usage.id
+        return None
 
     async def put_to_sleep(self, seen: ServiceUsage, why: str | None) -> bool:
         """Unless it is in use. `why` is for its users' logs."""

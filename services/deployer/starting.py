@@ -2,7 +2,10 @@
 
 import asyncio
 import math
+import time
 from dataclasses import dataclass
+
+import structlog
 
 from modelyard.errors import BusyError, ModelyardError, PermanentError
 from modelyard.schemas.events import ProfilerReady, ServiceReady, SubmissionAudit
@@ -14,6 +17,8 @@ from modelyard.serving import Delay, NameInUseError, Ready, ServiceSpec, Serving
 from modelyard.serving.engines import log_lines
 from modelyard.state import State
 from modelyard.worker import Job
+
+log = structlog.get_logger()
 
 _LAST_LOOK_SECONDS = 5.0
 _SCHEDULER_SECONDS = 10  # for a pod to be given the room that was made for it
@@ -28,12 +33,24 @@ class Deployer:
     sharing: Sharing
     state: State
     timeout_seconds: float
+    wake_seconds: float
 
     async def deploy(self, job: Job) -> ServiceReady:
         """Start or wake the submission's inference service, and wait until it answers."""
         await self.sharing.join(job)
         ready = await self._start(job, ServiceSpec.of(job.record))
         return await self.sharing.open_to(job, ready)
+
+    async def wake(self, job: Job) -> ServiceReady:
+        """A request is held for it. So once the record says why it waits, it does not back off."""
+        until = time.monotonic() + self.wake_seconds
+        while True:
+            try:
+                return await self.deploy(job)
+            except BusyError:
+                if not job.record.waits_for_room or time.monotonic() >= until:
+                    raise
+            await asyncio.sleep(0.5)
 
     async def restore(self, job: Job) -> ServiceReady:
         """Keep the last words of a service that was lost, and start it again."""
@@ -72,15 +89,25 @@ class Deployer:
             raise
         try:
             return await self._wait(job, spec)
-        except ModelyardError:
-            await self._keep_log(job, spec.id)
+        except ModelyardError as error:
+            if not isinstance(error, BusyError):
+                await self._keep_log(job, spec.id)
             raise
 
     async def _keep_log(self, job: Job, service: ServiceId) -> None:
-        """A service's own log is deleted with it."""
-        if lines := log_lines(await self.serving.log(service)):
-            end = "\n".join(line[:_LOG_WIDTH] for line in lines[-_LOG_LINES:])
-            await job.say(f"The end of the log of {service.name()}:\n{end}", "WARNING")
+        """A service's own log is deleted with it. It can tell of any user's adapters and chats."""
+        if not (lines := log_lines(await self.serving.log(service))):
+            return
+        end = "\n".join(line[:_LOG_WIDTH] for line in lines[-_LOG_LINES:])
+        users, title = (
+            await self.state.services.of(service),
+            f"The end of the log of {service.name()}",
+        )
+        if any(user.developer_uid != job.record.developer_uid for user in users):
+            log.warning(f"{title}:\n{end}")
+            await job.say(f"{title} is in the deployer's log, since others use it too.", "WARNING")
+        else:
+            await job.say(f"{title}:\n{end}", "WARNING")
 
     async def _wait(self, job: Job, spec: ServiceSpec) -> Ready:
         latest: Delay | None = None
@@ -90,37 +117,46 @@ class Deployer:
         async def note(delay: Delay | None) -> None:
             nonlocal latest, room_made
             latest = delay
+            wants_room = delay is not None and delay.wants_room and not spec.id.is_profiler
+            if delay is not None and wants_room and clock() - room_made > _SCHEDULER_SECONDS:
+                await self.room.make_for_a_pod(job, spec.id, delay)
+                room_made = clock()
+            if job.record.waits_for_room and not wants_room:
+                await self._start_the_clock(job)
             if delay is not None and delay.code not in said:
                 said.add(delay.code)
                 await job.say(f"The service is not ready yet. {delay.message}", "WARNING")
-            if delay is not None and delay.wants_room and clock() - room_made > _SCHEDULER_SECONDS:
-                if await self.room.make_for_a_pod(job, spec.id, said):
-                    deadline.reschedule(clock() + self.timeout_seconds)
-                room_made = clock()
 
         try:
-            async with asyncio.timeout(await self._seconds_left(job)) as deadline:
+            async with asyncio.timeout(await self._seconds_left(job)):
                 return await self.serving.wait_ready(spec, note)
         except TimeoutError as error:
+            if job.stage == "wake" and latest is not None and latest.wants_room:
+                raise BusyError("no_memory", latest.message) from error
             cure = "If the model needs longer to load, raise deploy_timeout_seconds."
             cause = latest or Delay("deploy_timeout", cure)
             late = f"The inference service was not ready after {self.timeout_seconds:g} s."
             raise PermanentError(cause.code, f"{late} {cause.message}") from error
 
     async def _seconds_left(self, job: Job) -> float:
-        """One deadline for all attempts, which leaves out the time before the service was applied.
+        """One deadline for all attempts, which leaves out the time before the service had room.
 
         A killed attempt's time is not known, but the number of such attempts is bounded.
         """
         run = job.record.run_of(job.stage)
         assert run is not None
-        this_run, worked = str(run.start), run.seconds or 0.0
-        saved = job.saved or {}
-        if saved.get("run") != this_run:
-            saved = {"run": this_run, "seconds_before": worked}
-            await job.save(saved)
-        left: float = self.timeout_seconds - (worked - saved["seconds_before"])
-        return max(left, min(self.timeout_seconds, _LAST_LOOK_SECONDS))
+        if (saved := job.saved or {}).get("run") != str(run.start):
+            await self._start_the_clock(job)
+        elif not job.record.waits_for_room:
+            left: float = self.timeout_seconds - ((run.seconds or 0) - saved["seconds_before"])
+            return max(left, min(self.timeout_seconds, _LAST_LOOK_SECONDS))
+        return self.timeout_seconds
+
+    async def _start_the_clock(self, job: Job) -> None:
+        """That also takes from the record what it had waited for."""
+        run = job.record.run_of(job.stage)
+        assert run is not None
+        await job.save({"run": str(run.start), "seconds_before": run.seconds or 0.0})
 
     async def _call_the_deleter(self, job: Job, service: ServiceId) -> None:
         run = service.profiler_run or 0

@@ -8,7 +8,8 @@ import aiohttp
 import pytest
 
 from modelyard.errors import BlockedError, PermanentError
-from modelyard.services.deployer import sleeping
+from modelyard.schemas.events import ServiceWanted
+from modelyard.services.deployer import sleeping, starting
 from modelyard.serving import ServiceSpec
 from tests import records
 from tests.cluster.chart import pod_of
@@ -102,20 +103,65 @@ async def test_a_newcomer_with_other_settings_does_not_replace_the_pods_of_a_ser
         await eventually(lambda: "newer" in str(cluster.pods()))
 
 
-async def test_an_idle_service_gives_its_gpu_to_a_pod_that_no_node_has_room_for(
-    cluster, monkeypatch
-):
-    monkeypatch.setattr(sleeping, "QUIET_SECONDS", 0.2)
-    await cluster.start("deployer", endpoint_url="http://127.0.0.1:9", share_services=False)
+@pytest.fixture
+def routed(monkeypatch):
+    monkeypatch.setattr(sleeping, "QUIET_SECONDS", 0.5)
+    monkeypatch.setattr(starting, "_SCHEDULER_SECONDS", 0)
+    monkeypatch.setattr("modelyard.serving.kubernetes.kserve._LOOK_SECONDS", 0.1)
+    return {
+        "endpoint_url": "http://127.0.0.1:9",
+        "share_services": False,
+        "max_backoff_seconds": 0.2,
+    }
+
+
+async def find_no_node(cluster, name):
+    await eventually(lambda: cluster.standin.pod_of(name))
+    full = {"type": "PodScheduled", "status": "False", "message": "1 Insufficient nvidia.com/gpu"}
+    cluster.standin.set_pod(name, {"conditions": [full]})
+
+
+async def test_a_pod_that_no_node_has_room_for_waits_until_a_service_is_idle(cluster, routed):
+    await cluster.start("deployer", **routed)
     await cluster.deployed("idle_v1")
+    service = (await cluster.yard.client.status("idle_v1")).ledger.service
+
+    async def keep_using():
+        while True:
+            await cluster.yard.state.services.mark_used(service)
+            await asyncio.sleep(0.05)
+
+    using = asyncio.create_task(keep_using())
     cluster.standin.starts_pods = False
     await cluster.quantized("new_v1")
-    await eventually(lambda: cluster.standin.pod_of("new-v1"))
-    full = {"type": "PodScheduled", "status": "False", "message": "1 Insufficient nvidia.com/gpu"}
-    cluster.standin.set_pod("new-v1", {"conditions": [full]})
+    await find_no_node(cluster, "new-v1")
+    waiting = await cluster.yard.until("new_v1", lambda record: record.waits_for_room)
+    assert "in use, among them idle_v1" in waiting.run_of("deploy").note
+    using.cancel()
 
     idle = await cluster.yard.until("idle_v1", lambda record: record.is_asleep)
     await eventually(lambda: cluster.standin.pod_of("idle-v1") is None)
     assert (idle.status, cluster.services().keys()) == ("deployed", {"idle-v1", "new-v1"})
     cluster.standin.starts_pods = True
     await cluster.yard.until("new_v1", lambda record: record.stage == "check")
+
+
+async def test_a_pod_that_fits_nowhere_fails_a_newcomer_and_never_a_sleeper(cluster, routed):
+    yard, first = cluster.yard, await cluster.start("deployer", **routed)
+    await cluster.deployed("old_v1")
+    await first.stop()
+    await cluster.start("deployer", **routed, deploy_timeout_seconds=4)
+    cluster.standin.starts_pods = False
+    await cluster.quantized("huge_v1")
+    await find_no_node(cluster, "huge-v1")
+    await yard.until("old_v1", lambda record: record.is_asleep)
+    await eventually(lambda: cluster.standin.pod_of("old-v1") is None)
+
+    await yard.state.records.commit("old_v1", ServiceWanted(generation=1))
+    await find_no_node(cluster, "old-v1")
+    failed = await yard.until("huge_v1", lambda record: record.status == "failed")
+    assert failed.error.code == "unschedulable"
+    waiting = await yard.until("old_v1", lambda record: record.waits_for_room)
+    assert (waiting.status, waiting.starting_stage) == ("deployed", "wake")
+    cluster.standin.starts_pods = True
+    await yard.until("old_v1", lambda record: record.is_settled and not record.is_asleep)

@@ -2,12 +2,15 @@
 
 import asyncio
 
+import pytest
+
 from modelyard.schemas import events
 from modelyard.schemas.lifecycle.edits import with_ledger
 from modelyard.schemas.profile import Profile
 from modelyard.schemas.service import ServiceId
 from modelyard.schemas.sharing import Shape, choose_shape
 from modelyard.schemas.wanted import wanted_services
+from modelyard.serving import ServiceSpec
 from modelyard.serving.process import ProcessServing, end_all
 from tests import records
 from tests.waiting import eventually
@@ -221,3 +224,67 @@ async def test_a_running_service_with_no_stored_users_is_taken_over(farm, yard):
     await yard.start("deleter", orphan_grace_seconds=0)
     usage = await eventually(lambda: yard.state.services.get(service))
     assert (list(usage.users), await farm.running()) == (["a"], 1)
+
+
+def test_the_replica_of_a_plain_model_on_a_service_for_adapters_has_the_name_that_is_asked_for():
+    shared = ServiceId(Shape("abc", 2048, 16).key, 1)
+    record = with_ledger(records.deployed("base"), service=shared)
+    for profiler in (False, True):
+        spec = ServiceSpec.of(record, profiler=profiler)
+        assert spec.served_name == record.served_as(spec.id)
+
+
+async def test_with_room_for_one_a_request_in_the_change_over_goes_to_the_larger_service(
+    farm, yard, monkeypatch
+):
+    loaded, wait_ready = asyncio.Event(), ProcessServing.wait_ready
+
+    async def slowly(self, spec, report=None):
+        if spec.max_model_len > 2048:
+            await loaded.wait()
+        return await wait_ready(self, spec, report)
+
+    monkeypatch.setattr(ProcessServing, "wait_ready", slowly)
+    await farm.start(max_services=1)
+    short = await farm.deploy("short")
+    await farm.submit("long", tokens=4000)
+    await farm.asleep("short")
+    held = asyncio.create_task(farm.ask(short))
+    await yard.until("short", lambda record: record.waits_for_room)
+    loaded.set()
+    await farm.pass_the_check("long")
+    assert (await held)["context"] == 4010
+    await farm.until_there_are(1)
+
+
+async def test_a_service_that_a_passing_newcomer_started_again_is_found_by_its_users(
+    farm, yard, monkeypatch
+):
+    started, wait_ready = asyncio.Event(), ProcessServing.wait_ready
+
+    async def never_the_first_time(self, spec, report=None):
+        if not started.is_set():
+            started.set()
+            await asyncio.Future()
+        return await wait_ready(self, spec, report)
+
+    await farm.start()
+    stays = await farm.deploy("stays")
+    await farm.replicas["manager"].stop()
+    end_all(yard.settings.home)
+    monkeypatch.setattr(ProcessServing, "wait_ready", never_the_first_time)
+    await farm.submit("passes")
+    await started.wait()
+    await yard.start("manager", **farm.settings)
+    await yard.client.teardown("passes", wait=True)
+    assert await farm.weights_of(stays) == "abc-0"
+
+
+@pytest.mark.parametrize(("other", "sees"), [("alice", True), ("bob", False)])
+async def test_the_log_of_a_service_that_died_is_for_no_other_developer(farm, yard, other, sees):
+    await farm.start()
+    await farm.deploy("a", developer_uid="alice"), await farm.deploy("b", developer_uid=other)
+    end_all(yard.settings.home)
+    await yard.until("a", lambda record: record.run_of("restore") and record.is_settled)
+    (line,) = [line for line in await yard.log("a") if line.startswith("The end of the log")]
+    assert ("GET /health" in line) == sees

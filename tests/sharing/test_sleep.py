@@ -128,7 +128,7 @@ async def test_battles_do_not_keep_a_newcomer_out(farm, yard):
             await farm.admin.send("POST", "/battles", HELLO)
 
     await guarded(farm.deploy("d", "ddd"), keep_battling())
-    assert (await farm.asleep("a")).status == "deployed"
+    assert "The inference service went to sleep to make room." in await yard.log("a")
 
 
 async def _none_runs(farm):

@@ -34,7 +34,7 @@ class ServiceSpec:
             record.weights,
             record.model,
             shape.context,
-            shape.adapter_rank,
+            0 if profiler and not record.attached else shape.adapter_rank,
             live if profiler else None,
         )
 

@@ -151,6 +151,10 @@ class ServiceUsers:
 
         return (usage := await self._change(seen.id, asleep)) is not None and usage.asleep
 
+    async def mark_down(self, service: ServiceId) -> None:
+        """It has died, and its next address is not known. So it counts as asleep until ready."""
+        await self._change(service, lambda usage: usage.model_copy(update={"asleep": True}))
+
     async def forget(self, service: ServiceId) -> None:
         """Once it is seen to be gone. A shared one's entry stays, for its generation."""
         if is_submission_id(service.key):
