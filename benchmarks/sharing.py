@@ -16,7 +16,6 @@ from typing import Any
 
 import aiohttp
 import psutil
-from huggingface_hub import snapshot_download
 
 from modelyard import Client, Settings
 from modelyard.schemas.record import Record
@@ -26,9 +25,9 @@ from modelyard.serving.engines import find_devices
 from modelyard.serving.placement import place
 from modelyard.stack.supervisor import local_stack
 from modelyard.system.processes import free_port
+from tests.real_model import MODEL, download
 from tests.tiny_models import build_adapter
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VARIANTS, ADAPTERS, MODELS, ROOM_FOR = 20, 8, 12, 3
 REPLY_TOKENS = 64
 
@@ -85,6 +84,11 @@ async def open_yard(**given: Any) -> AsyncIterator[Yard]:
             yield Yard(settings, client, http)
 
 
+def seconds_to_ready(record: Record) -> float:
+    """The stress check starts when it gets `service.ready`."""
+    return (record.run_of("check").start - record.timestamp).total_seconds()
+
+
 async def variants(share: bool, _: Sequence[Path]) -> Figures:
     async with open_yard(share_services=share) as yard:
         await yard.deploy(MODEL)
@@ -110,7 +114,7 @@ async def adapters(share: bool, loras: Sequence[Path]) -> Figures:
         one = await yard.megabytes()
         records += [(await yard.deploy(lora))[0] for lora in loras[1:ADAPTERS]]
         servers, memory = len(yard.servers()), await yard.megabytes()
-        ready = [(r.run_of("deploy").end - r.timestamp).total_seconds() for r in records[1:]]
+        ready = [seconds_to_ready(record) for record in records[1:]]
         base = [(await yard.deploy(MODEL))[0]] * ADAPTERS
         speeds = [[await yard.tokens_a_second(side) for side in (records, base)] for _ in range(5)]
         return {
@@ -153,7 +157,7 @@ PARTS = {part.__name__: part for part in (variants, adapters, crowd)}
 
 
 async def main(parts: list[str]) -> None:
-    base = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    base = download()
     with tempfile.TemporaryDirectory() as folder:
         loras = [
             build_adapter(f"{folder}/lora-{n}", base, seed=n, rank=16, alpha=32, strength=0.005)
@@ -161,7 +165,7 @@ async def main(parts: list[str]) -> None:
         ]
         for lora in loras:
             config = lora / "adapter_config.json"
-            config.write_text(config.read_text().replace(base, MODEL))
+            config.write_text(config.read_text().replace(str(base), MODEL))
         print(f"{'':48}{'shared':>10}{'not shared':>12}")
         for name in parts or PARTS:
             on, off = [await PARTS[name](share, loras) for share in (True, False)]

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import peft
 import psutil
 import torch
-from huggingface_hub import snapshot_download
 from torch import Tensor
 
 from benchmarks.predictor.reference import load_reference, mean_kl
@@ -31,9 +30,9 @@ from modelyard.services.predictor.options import Options
 from modelyard.services.quantizer.build import build_artifact
 from modelyard.services.quantizer.plan import make_plan
 from modelyard.stores.folder import FolderStore
+from tests import real_model
 from tests.tiny_models import build_adapter
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAMES = [f"lora{seed}" for seed in range(8)]
 RANK, ALPHA, STRENGTH = 16, 32, 0.05
 PROMPT, REPLY = 48, 64
@@ -179,9 +178,7 @@ async def main() -> int:
     parser.add_argument("--repeats", type=int, default=7, help="turns of each side")
     parser.add_argument("--only", choices=["serving", "accuracy"])
     arguments = parser.parse_args()
-    source = Path(
-        snapshot_download(MODEL, allow_patterns=["*config.json", "tokenizer.json", "*.safetensors"])
-    )
+    source = real_model.download()
     met = []
     with tempfile.TemporaryDirectory() as scratch:
         work, adapters = Path(scratch), Path(scratch, "adapters")

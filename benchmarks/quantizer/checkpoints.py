@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import snapshot_download
 
 from modelyard.services.quantizer.headers import Shape, write_header
+from tests.real_model import download
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -21,7 +21,7 @@ _MOST_WRITERS = 5  # each holds a pool
 
 
 def real_model() -> Path:
-    return Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors"]))
+    return download(model=REAL_MODEL)
 
 
 def generate(root: Path, size: str, shards: int = 1) -> Path:

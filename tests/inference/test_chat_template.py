@@ -1,13 +1,13 @@
 import psutil
 import pytest
 import transformers
-from huggingface_hub import snapshot_download
 
 from modelyard.errors import PermanentError
 from modelyard.inference import sandbox
 from modelyard.inference.prompts import build_prompt
 from modelyard.inference.tokenizer import ChatTokenizer
 from modelyard.schemas.prompting import Conversation, Formatter, GenerationParams, Message
+from tests import real_model
 from tests.inference.tiny_tokenizers import CHATML, KINDS, STRICT, tiny_tokenizer, tokenizer_files
 
 ASSEMBLED = """{{ bos_token }}
@@ -53,10 +53,8 @@ def test_ids_equal_those_of_transformers(tmp_path, kind, template, memory):
     assert_equal_to_transformers(tmp_path, reference, memory)
 
 
-def test_ids_equal_those_of_transformers_on_a_real_model(tmp_path):
-    folder = tmp_path / snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*config.json", "tokenizer.json"]
-    )
+def test_ids_equal_those_of_transformers_on_a_real_model():
+    folder = real_model.download(real_model.TOKENIZER)
     reference = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     for memory in ("", "Be kind."):
         assert_equal_to_transformers(folder, reference, memory)

@@ -1,13 +1,11 @@
-from pathlib import Path
-
 import pytest
 import torch
 import transformers
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
-from huggingface_hub import snapshot_download
 
 from modelyard.services.predictor.dequantize import read_matrix
+from tests import real_model
 from tests.predictor.harness import (
     Stepper,
     plain_greedy,
@@ -92,9 +90,7 @@ async def test_an_artifact_s_greedy_reply_equals_transformers(architecture, sche
 
 
 async def test_a_real_model_says_what_transformers_says(tmp_path):
-    wanted = ["*.json", "model.safetensors"]
-    source = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted)
-    artifact = await quantize(Path(source), "w8a8", tmp_path)
+    artifact = await quantize(real_model.download(), "w8a8", tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(artifact)
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
