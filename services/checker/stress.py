@@ -118,7 +118,7 @@ class _Load:
         message = chat.chat_history[-1].message
         started = time.perf_counter()
         try:
-            reply = await self.model.reply(chat, seed=number)
+            reply = await self.model.reply(chat, seed=number, uncached=True)
             result = _Result(message, time.perf_counter() - started, reply.candidates[0])
         except ModelyardError as error:
             if error.code == UNREACHABLE:

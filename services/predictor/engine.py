@@ -181,6 +181,7 @@ class Engine:
                     return
                 job = self._waiting.popleft()
             cache = self._model.open(job.prompt, len(job.samples), job.max_tokens, job.adapter)
+            cache.is_kept = job.is_kept
             self._running[job] = cache
             if job.turns == 1:
                 job.reused = cache.filled

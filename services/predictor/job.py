@@ -48,7 +48,7 @@ class Job:
     ) -> None:
         self.prompt, self.n, self.max_tokens = prompt, at_once or request.n, max_tokens
         self.sampling = Sampling(request.temperature, request.top_k, request.top_p, request.min_p)
-        self.adapter = adapter
+        self.adapter, self.is_kept = adapter, request.cache_prompt
         self.reused = 0
         self.cancelled = False
         self._request, self._first_index, self._deliver = request, first_index, deliver

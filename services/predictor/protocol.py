@@ -49,6 +49,7 @@ class CompletionRequest(BaseModel):
     skip_special_tokens: bool = True
     add_special_tokens: bool = True
     return_token_ids: bool = False
+    cache_prompt: bool = True
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     echo: bool = False

@@ -49,6 +49,15 @@ async def test_a_sound_model_passes_with_its_figures():
     assert StressCheck.model_validate_json(result.model_dump_json()) == result
 
 
+async def test_no_request_can_be_served_from_an_earlier_checks_prefix():
+    first, second = VllmStandin(), VllmStandin()
+    await check(first)
+    await check(second)
+    requests = [*first.requests, *second.requests]
+    assert [request["cache_prompt"] for request in requests] == [False] * 20
+    assert len({request["cache_salt"] for request in requests}) == 20
+
+
 async def test_the_prompts_vary_fill_the_budget_and_share_no_opening():
     server = VllmStandin()
     await check(server, {"max_input_tokens": 2000}, burst=0)

@@ -6,6 +6,7 @@ import pytest
 from modelyard.services.predictor import engine
 from modelyard.services.predictor.protocol import RequestError
 from tests.predictor.harness import Stepper, some_tokens
+from tests.tiny_models import build_model
 
 
 def test_a_seed_gives_the_same_samples_alone_in_a_crowd_and_from_the_cache(llama):
@@ -101,3 +102,13 @@ def test_the_next_turn_reuses_as_much_as_the_cache_may_hold(llama, megabytes, re
     call = stepper.complete(history, temperature=0)
     assert call.jobs[0].reused == reused
     assert call.tokens == Stepper(llama).complete(history, temperature=0).tokens
+
+
+@pytest.mark.parametrize(("kind", "cache"), [("llama", "a shared"), ("falcon", "a copied")])
+def test_a_request_can_ask_not_to_be_kept(tmp_path, kind, cache):
+    stepper, opening = Stepper(build_model(tmp_path, kind)), some_tokens(50)
+    assert f"{cache} cache" in str(stepper.model)
+    for is_kept in (False, True):
+        stepper.complete(opening, cache_prompt=is_kept, n=2)
+        later = stepper.complete([*opening, 7, 8], cache_prompt=False)
+        assert later.jobs[0].reused == 50 * is_kept

@@ -18,6 +18,8 @@ class Cache(Protocol):
     prompt: list[int]
     filled: int
     adapter: Adapter | None
+    is_kept: bool
+    """Whether later requests may start from it."""
 
 
 C = TypeVar("C", bound=Cache)

@@ -27,7 +27,7 @@ class SharedCache:
         self, prompt: list[int], slots: Tensor, filled: int, adapter: Adapter | None = None
     ) -> None:
         self.prompt, self.slots, self.filled, self.adapter = prompt, slots, filled, adapter
-        self.used = filled
+        self.used, self.is_kept = filled, True
         self.replies: dict[int, list[int]] = {}
         self.owners = torch.full((slots.shape[3],), _PROMPT, device=slots.device)
         self.positions = torch.arange(slots.shape[3], device=slots.device)

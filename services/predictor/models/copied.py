@@ -42,6 +42,7 @@ class CopiedCache:
     state: Any = None
     rows: dict[int, list[int]] = field(default_factory=dict)
     adapter: Adapter | None = None
+    is_kept: bool = True
 
 
 class CopiedModel:
@@ -88,7 +89,8 @@ class CopiedModel:
         if not feed.logit_rows and self._caching is not Caching.CHUNKS:
             return torch.empty(0, self.vocab_size, device=self.device)
         logits = self._run(cache, [cache.prompt[: cache.filled]])
-        if feed.logit_rows and 0 < (size := _bytes(cache.state)) <= self._prefixes.capacity:
+        size = _bytes(cache.state) if feed.logit_rows and cache.is_kept else 0
+        if 0 < size <= self._prefixes.capacity:
             self._prefixes.add(cache.prompt, copy.deepcopy(cache.state), size, cache.adapter)
         return logits[: feed.logit_rows]
 

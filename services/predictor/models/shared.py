@@ -55,6 +55,8 @@ class SharedModel:
         return self._network(Batch(feeds, self.device, mix)).float()
 
     def close(self, cache: SharedCache) -> None:
+        if not cache.is_kept:
+            return
         # Of several replies there is no telling which the caller will go on with.
         reply = next(iter(cache.replies.values())) if len(cache.replies) == 1 else []
         tokens = cache.prompt[: cache.filled] + reply

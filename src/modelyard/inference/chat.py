@@ -61,10 +61,13 @@ class ChatModel:
         self.ranker = ranker
         self.client = CompletionsClient(session, endpoint, name, timeout=timeout, reach=reach)
 
-    async def reply(self, conversation: Conversation, *, seed: int | None = None) -> Reply:
+    async def reply(
+        self, conversation: Conversation, *, seed: int | None = None, uncached: bool = False
+    ) -> Reply:
         """The best of `best_of` samples, by the reward model or else by mean log-probability."""
         prompt = await self._prompt(conversation)
-        completion = await self.client.complete(self._request(prompt, self.params.best_of, seed))
+        request = self._request(prompt, self.params.best_of, seed)
+        completion = await self.client.complete(replace(request, uncached=uncached))
         candidates = [replace(each, text=each.text.strip()) for each in completion.candidates]
         candidates.sort(key=_merit, reverse=True)
         scored = any(each.mean_logprob is not None for each in candidates)

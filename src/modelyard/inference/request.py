@@ -1,5 +1,6 @@
 """A request for completions, in the terms that vLLM and the predictor both take the same way."""
 
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,8 @@ class CompletionRequest:
     stop_token_ids: Sequence[int] = ()
     seed: int | None = None
     ignore_eos: bool = False
+    uncached: bool = False
+    """The predictor does not keep the prompt, and vLLM does not recognize it."""
 
     @property
     def samples(self) -> int:
@@ -34,7 +37,10 @@ class CompletionRequest:
     def body(self) -> dict[str, Any]:
         params = self.params
         penalty = min(max(params.repetition_penalty, 1 / _MOST_PENALTY), _MOST_PENALTY)
-        return {
+        caching = (
+            {"cache_prompt": False, "cache_salt": secrets.token_hex()} if self.uncached else {}
+        )
+        return caching | {
             "prompt": self.prompt if isinstance(self.prompt, str) else list(self.prompt),
             "n": self.samples,
             "max_tokens": params.max_output_tokens,
