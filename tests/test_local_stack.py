@@ -165,7 +165,9 @@ async def test_killing_each_service_in_mid_job_still_gives_one_deployment(home, 
             subjects.append(event["subject"])
             if event["subject"] == "submission.torndown":
                 break
-        assert len(subjects) == len(set(subjects)) == 6
+        # If the deleter is away for long enough, the deployer calls it to the unused service.
+        steps = [subject for subject in subjects if subject != "submission.audit"]
+        assert len(steps) == len(set(steps)) == 6
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

@@ -114,6 +114,8 @@ class Yard:
             await eventually(holds, seconds)
         except AssertionError as error:
             error.add_note(f"The record is: {record and record.model_dump_json(indent=1)}")
+            for other in await self.state.records.live():
+                error.add_note(f"{other.submission_id} is {other.status}: {other.stages[-1]!r}")
             raise
         return record
 
