@@ -1,6 +1,7 @@
 """How a submission turns a conversation into a prompt, and samples its reply."""
 
-from typing import Annotated, Any, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -35,8 +36,15 @@ def _not_boolean(value: Any) -> Any:
 _Whole = Annotated[int, BeforeValidator(_not_boolean)]
 _Real = Annotated[float, BeforeValidator(_not_boolean)]
 
+Preset = Literal["chaiverse", "assistant"]
+
 LIGHT_DEFAULTS = {"max_input_tokens": 256, "max_output_tokens": 32, "best_of": 2}
 """What replaces Chaiverse's defaults on one machine with no GPU."""
+
+_ASSISTANT = {"stopping_words": [], "best_of": 1, "top_k": 50}  # transformers' own top_k
+_ASSISTANT_LENGTHS = {"max_input_tokens": 4096, "max_output_tokens": 4096}
+_LIGHT_ASSISTANT_LENGTHS = {"max_input_tokens": 1536, "max_output_tokens": 512}
+_IN_GENERATION_CONFIG = ("temperature", "top_p", "min_p", "top_k", "repetition_penalty")
 
 
 class Formatter(BaseModel):
@@ -78,13 +86,34 @@ class GenerationParams(BaseModel):
     max_output_tokens: _Whole = Field(default=64, ge=1)
     best_of: _Whole = Field(default=8, ge=1, le=16)
 
-    def resolved(self, *, light: bool, context_length: int | None = None) -> Self:
+    @classmethod
+    def recommended_by(cls, generation_config: Mapping[str, Any]) -> Self:
+        """The sampling of a model's generation_config.json. Raises ValidationError."""
+        given = {name: generation_config.get(name) for name in _IN_GENERATION_CONFIG}
+        if generation_config.get("do_sample") is False:
+            given["temperature"] = 0
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+    def resolved(
+        self,
+        *,
+        light: bool,
+        context_length: int | None = None,
+        preset: Preset = "chaiverse",
+        recommended: "GenerationParams | None" = None,
+    ) -> Self:
         """The parameters to use: what was set stays, and defaults shrink to machine and model.
 
+        Only the preset `assistant` takes what the model has `recommended`.
         Raises ValueError if what was set does not fit the model's context.
         """
         chosen = self.model_dump(exclude_unset=True)
-        values = self.model_dump() | (LIGHT_DEFAULTS if light else {}) | chosen
+        defaults: dict[str, Any] = LIGHT_DEFAULTS if light else {}
+        if preset == "assistant":
+            lengths = _LIGHT_ASSISTANT_LENGTHS if light else _ASSISTANT_LENGTHS
+            sampling = recommended.model_dump(exclude_unset=True) if recommended else {}
+            defaults = _ASSISTANT | lengths | sampling
+        values = self.model_dump() | defaults | chosen
         tokens_in, tokens_out = values["max_input_tokens"], values["max_output_tokens"]
         if context_length is not None and tokens_in + tokens_out > context_length:
             if "max_output_tokens" not in chosen:

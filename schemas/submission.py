@@ -16,7 +16,7 @@ from pydantic import (
 
 from modelyard.schemas.artifact import Scheme
 from modelyard.schemas.ids import SubmissionId
-from modelyard.schemas.prompting import Formatter, GenerationParams
+from modelyard.schemas.prompting import Formatter, GenerationParams, Preset
 from modelyard.schemas.source import parse_model
 from modelyard.schemas.upload import is_upload, parse_upload
 
@@ -50,6 +50,16 @@ class Submission(BaseModel):
         exclude_if=lambda way: way == "auto",
         description="Whether a LoRA is merged, or served on its shared base.",
     )
+    base_model: _Model | None = Field(
+        default=None,
+        exclude_if=not_,
+        description="For a LoRA: the base to use in place of the one that it names.",
+    )
+    preset: Annotated[Preset, _AnyCase] = Field(
+        default="chaiverse",
+        exclude_if=lambda preset: preset == "chaiverse",
+        description="Which defaults fill the generation parameters that are left out.",
+    )
     alone: bool = Field(default=False, exclude_if=not_, description="Share no inference service.")
     sweep_id: SubmissionId | None = Field(
         default=None, exclude_if=not_, description="Set by the sweep it is of."
@@ -67,7 +77,7 @@ class Submission(BaseModel):
     def upload_id(self) -> str | None:
         return self.source[1] if is_upload(self.model_repo) else None
 
-    @field_validator("model_repo", "reward_repo")
+    @field_validator("model_repo", "reward_repo", "base_model")
     @classmethod
     def _names_a_model(cls, text: str | None, info: ValidationInfo) -> str | None:
         if text is not None:
