@@ -68,6 +68,8 @@ class ServiceFacts(BaseModel, frozen=True):
     """The other submissions that use it, up to the hundred that came first."""
     asleep: bool = False
     """It holds no memory, and the next request wakes it."""
+    context: int | None = None
+    """The tokens that it takes, prompt plus reply. None if release 0.1.0 started it."""
 
     def describe(self) -> str:
         return f"{engine_label(self.engine)} on {self.device}"

@@ -16,6 +16,8 @@ class ServingSettings(Section):
     """Where a `process` service runs. `auto` is a GPU if there is one, and then never the CPU."""
     serving_memory: ByteSize | None = None
     """The most that `process` services hold on each device, such as `20GB`. Unset, what is free."""
+    max_context: PositiveInt = 8192
+    """The bound on a service's context, in tokens. A submission that asks for more gets that."""
     share_services: bool = True
     """Whether submissions of the same weights share an inference service, and their profile."""
     sleep_after_seconds: PositiveFloat | None = None
