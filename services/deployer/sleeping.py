@@ -53,7 +53,8 @@ class Sleeper:
         for usage in sorted(usages, key=lambda usage: str(usage.used)):
             if _is_being_deployed(await self._state.services.wanting(usage.id)):
                 continue
-            if await self._stays_quiet(usage) and await self.put_to_sleep(usage, "to make room"):
+            quiet = await self._once_quiet(usage)
+            if quiet and await self.put_to_sleep(quiet, None if quiet.asleep else "to make room"):
                 return usage.id
         return None
 
@@ -80,13 +81,19 @@ class Sleeper:
         usages = [await self._state.services.get(service) for service in services]
         return [usage for usage in usages if usage and usage.server]
 
-    async def _stays_quiet(self, seen: ServiceUsage) -> bool:
-        while not seen.asleep and self._idle_seconds(seen) < QUIET_SECONDS:
+    async def _once_quiet(self, seen: ServiceUsage) -> ServiceUsage | None:
+        """Its entry, once it is idle or another has put it to sleep. None if it is used first.
+
+        The time is fixed at the start, since `review` drops the mark of one that holds nothing.
+        """
+        idle_at = QUIET_SECONDS - self._idle_seconds(seen) + time.monotonic()
+        while not seen.asleep and time.monotonic() < idle_at:
             await asyncio.sleep(_LOOK_SECONDS)
             usage = await self._state.services.get(seen.id)
             if usage is None or usage.used != seen.used:
-                return False
-        return True
+                return None
+            seen = usage
+        return seen
 
     def _idle_seconds(self, usage: ServiceUsage) -> float:
         mark = self._marks.get(usage.id)

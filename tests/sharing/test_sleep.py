@@ -3,6 +3,7 @@
 import asyncio
 import re
 
+from modelyard.services.deployer import sleeping
 from modelyard.serving.process import ProcessServing
 from modelyard.system.tasks import guarded
 from tests.gateway.harness import HELLO
@@ -44,6 +45,26 @@ async def test_a_newcomer_waits_while_none_is_idle_and_says_for_what(farm, yard,
     slow.unlink()
     assert (await stream.text()).endswith("data: [DONE]\n\n")
     await asyncio.gather(*map(farm.pass_the_check, ("own", "strange")))
+
+
+async def test_a_newcomer_goes_on_when_another_puts_to_sleep_the_service_that_it_watches(
+    farm, yard, monkeypatch
+):
+    watching, once_quiet = asyncio.Event(), sleeping.Sleeper._once_quiet
+
+    async def watched(self, seen):
+        watching.set()
+        return await once_quiet(self, seen)
+
+    monkeypatch.setattr(sleeping.Sleeper, "_once_quiet", watched)
+    monkeypatch.setattr(sleeping, "QUIET_SECONDS", 1000)
+    await farm.start(max_services=1)
+    idle = (await farm.deploy("idle", "aaa")).ledger.service
+    await farm.submit("new", "bbb")
+    await watching.wait()
+    assert await yard.state.services.mark_asleep(await yard.state.services.get(idle))
+    await farm.pass_the_check("new")
+    assert await farm.running() == 1
 
 
 async def test_a_request_is_held_only_within_the_bound(farm, yard, slow):
