@@ -153,7 +153,7 @@ class VllmStandin:
         return next((Fault(400, message) for message, broken in rules.items() if broken), None)
 
     def _generate(self, sample, body):
-        """A step for each token: (token, log-probability, new text, finish reason)."""
+        """A step for each token: (token, log-probability, new text, finish reason, stop)."""
         sample = sample if isinstance(sample, Sample) else Sample(sample)
         tokens = sample.text
         if isinstance(tokens, str):
@@ -168,13 +168,13 @@ class VllmStandin:
             finish = "length" if len(steps) + 1 == most else None
             if token is None or self.special_tokens.get(token) in body.get("stop_token_ids", []):
                 finish = "stop"
-            elif token not in self.special_tokens:
+            elif token not in self.special_tokens or body.get("skip_special_tokens") is False:
                 text += token
-            if found := [text.index(stop) for stop in stops if stop in text]:
-                text, finish = text[: min(found)], "stop"
+            at, stop = min(((text.index(s), s) for s in stops if s in text), default=(None, None))
+            text, finish = text[:at], "stop" if stop else finish
             safe = len(text) if finish else max(sent, len(text) - held)
             steps.append(
-                ("</s>" if token is None else token, sample.logprob, text[sent:safe], finish)
+                ("</s>" if token is None else token, sample.logprob, text[sent:safe], finish, stop)
             )
             sent = safe
             if finish:
@@ -215,13 +215,14 @@ def _prompt_tokens(body):
 
 
 def _choice(index, steps, body):
-    tokens, logprobs, texts, finishes = zip(*steps, strict=True)
+    tokens, logprobs, texts, finishes, stops = zip(*steps, strict=True)
     scores = {"tokens": tokens, "token_logprobs": logprobs}
     return {
         "index": index,
         "text": "".join(texts),
         "logprobs": None if body.get("logprobs") is None else scores,
         "finish_reason": finishes[-1],
+        "stop_reason": stops[-1],
     }
 
 
