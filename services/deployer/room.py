@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from modelyard.errors import BusyError
@@ -78,4 +78,4 @@ class Room:
             alive = [found.id for found in await self.serving.services() if found.alive]
             if spec.id not in alive:  # it may come back elsewhere, after this job has ended
                 await self.state.services.mark_down(spec.id)
-        await self.serving.apply(spec)
+        await self.serving.apply(replace(spec, wanted_context=0) if usage and usage.short else spec)

@@ -30,7 +30,7 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
         room = Room(state, serving, capacity, sleeper, settings.deploy_timeout_seconds)
         sharing = Sharing(state, serving, sleeper, settings.share_services)
         limits = settings.deploy_timeout_seconds, settings.wake_timeout_seconds
-        deployer = Deployer(serving, room, sharing, state, *limits)
+        deployer = Deployer(serving, room, sharing, state, *limits, settings.max_context)
         readings = await open_table(state.link, "meter", MeterReading)
         meter = Meter(readings, state, serving, settings.repair_seconds)
         jobs = settings.deploy_jobs

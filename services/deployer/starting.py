@@ -14,7 +14,7 @@ from modelyard.services.deployer.profiles import profiled_alike
 from modelyard.services.deployer.room import Room
 from modelyard.services.deployer.sharing import Sharing
 from modelyard.serving import Delay, NameInUseError, Ready, ServiceSpec, Serving
-from modelyard.serving.engines import log_lines
+from modelyard.serving.engines import blames_the_context, log_lines
 from modelyard.state import State
 from modelyard.worker import Job
 
@@ -34,11 +34,21 @@ class Deployer:
     state: State
     timeout_seconds: float
     wake_seconds: float
+    max_context: int
 
     async def deploy(self, job: Job) -> ServiceReady:
         """Start or wake the submission's inference service, and wait until it answers."""
         await self.sharing.join(job)
-        ready = await self._start(job, ServiceSpec.of(job.record))
+        spec = ServiceSpec.of(job.record, max_context=self.max_context)
+        try:
+            ready = await self._start(job, spec)
+        except ModelyardError as error:
+            if spec.wanted_context <= spec.max_model_len or not blames_the_context(error):
+                raise
+            await self.state.services.mark_short(spec.id)
+            needed = f"the {spec.max_model_len:,} tokens that it needs"
+            await job.say(f"The engine refused its context. Trying with just {needed}.", "WARNING")
+            ready = await self._start(job, spec)
         return await self.sharing.open_to(job, ready)
 
     async def wake(self, job: Job) -> ServiceReady:

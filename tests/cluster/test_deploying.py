@@ -12,6 +12,7 @@ from modelyard.errors import BlockedError, PermanentError
 from modelyard.serving import ServiceSpec
 from modelyard.serving.kubernetes import api
 from modelyard.serving.kubernetes.kserve import RIGHTS, open_kubernetes
+from modelyard.serving.kubernetes.template import context_of
 from modelyard.system.processes import free_port
 from modelyard.worker.checks import NEEDS, check_needs
 from tests import records
@@ -76,7 +77,7 @@ async def test_every_override_passes_strict_validation_and_gpu_counts_reach_the_
     await cluster.quantized(ID)
     record = await cluster.yard.until(ID, lambda record: record.endpoint)
     assert record.endpoint == f"http://{NAME}-predictor.{cluster.namespace}.svc.cluster.local"
-    assert record.gpu_counts == {"NVIDIA-RTX-A5000": 2}
+    assert (record.gpu_counts, record.service.context) == ({"NVIDIA-RTX-A5000": 2}, 2048)
     (pod,) = cluster.pods().values()
     (container,) = pod["spec"]["containers"]
     assert (container["image"], container["args"][-1]) == ("mirror.example/vllm:1", "64")
@@ -188,6 +189,23 @@ async def test_a_pod_that_crashes_twice_fails_with_its_own_words(
     assert (error.code, words in error.message) == (code, True)
     ends = [line for line in await starting.yard.log(ID) if line.startswith("The end of the log")]
     assert [words in end for end in ends] == [True] * with_log
+
+
+async def test_a_pod_that_refuses_the_longer_context_is_given_what_is_needed(starting):
+    async def warned():
+        return any("KV cache is needed" in line for line in await starting.yard.log(ID))
+
+    await starting.start("deployer")
+    await eventually(starting.pods)
+    assert context_of(starting.services()[NAME]) == 2048
+    ended = {"terminated": {"exitCode": 1, "message": "ValueError: 1 GiB KV cache is needed"}}
+    starting.standin.set_container(NAME, ended)
+    await eventually(warned)
+    starting.standin.set_container(NAME, ended, restartCount=1)
+    await eventually(lambda: context_of(starting.services()[NAME]) == SPEC.max_model_len)
+    starting.standin.starts_pods = True
+    record = await starting.yard.until(ID, lambda record: record.endpoint)
+    assert record.service.context == SPEC.max_model_len
 
 
 async def test_a_watch_wakes_on_a_change_and_survives_a_410(cluster):

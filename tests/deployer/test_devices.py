@@ -20,7 +20,7 @@ async def test_the_record_and_the_log_say_which_engine_and_device_serve(yard, gp
     await deployer(yard)
     await submit(yard, "a_v1", **NEMO)
     record = await ready(yard, "a_v1")
-    facts = {"name": "a-v1", "engine": "vllm", "device": "cuda:1"}
+    facts = {"name": "a-v1", "engine": "vllm", "device": "cuda:1", "context": 2048}
     assert record.as_json()["service"] == facts | {"shared_with": [], "asleep": False}
     assert record.gpu_counts == {"NVIDIA H100": 1}
     assert inside(record.endpoint)["env"]["CUDA_VISIBLE_DEVICES"] == "GPU-1f"
@@ -93,8 +93,11 @@ async def test_a_newcomer_does_not_take_the_memory_of_a_service_that_is_to_be_re
     assert (await yard.state.records.get("b")).run_of("deploy").code == "no_memory"
 
 
-async def test_memory_that_is_taken_during_a_start_is_tried_for_again(yard):
-    await deployer(yard, vllm_arguments=("--die-saying", "ValueError: Free memory on device"))
+@pytest.mark.parametrize(
+    "words", ["ValueError: Free memory on device", "OSError: [Errno 98] Address already in use"]
+)
+async def test_memory_or_a_port_that_is_taken_during_a_start_is_tried_for_again(yard, words):
+    await deployer(yard, vllm_arguments=("--die-saying", words))
     await submit(yard, "a")
     record = await yard.until("a", lambda record: record.error)
     assert record.run_of("deploy").attempts == yard.settings.max_attempts

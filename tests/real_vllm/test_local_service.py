@@ -9,9 +9,9 @@ from tests.waiting import eventually, is_gone
 START_SECONDS = 600
 
 
-async def start(yard, tiny_llama, *vllm_arguments, count=1):
+async def start(yard, tiny_llama, *vllm_arguments, count=1, **settings):
     services = ("quantizer", "deployer", "deleter")
-    await yard.start_all(*services, engine="vllm", vllm_arguments=vllm_arguments)
+    await yard.start_all(*services, engine="vllm", vllm_arguments=vllm_arguments, **settings)
     return [(await yard.client.submit(tiny_llama)).submission_id for _ in range(count)]
 
 
@@ -38,13 +38,19 @@ def processes_of(name):
 async def test_a_failed_start_leaves_its_cause_and_its_log(
     yard, tiny_llama, arguments, code, cause
 ):
-    [name] = await start(yard, tiny_llama, *arguments)
+    [name] = await start(yard, tiny_llama, *arguments, max_context=1)  # so it is tried once
     record = await yard.until(name, lambda r: r.error and r.is_settled, START_SECONDS)
     assert (record.error.code, cause in record.error.message) == (code, True), record.error
     assert "Traceback" not in record.error.message
     [end] = [line for line in await yard.log(name) if line.startswith("The end of the log")]
     assert ("Traceback" in end, cause[-18:] in end) == (True, True), end
     assert list(yard.settings.home.glob("services/*/*/")) == []
+
+
+async def test_a_cache_too_small_for_the_longer_context_fails_no_model(yard, tiny_llama):
+    [name] = await start(yard, tiny_llama, "--kv-cache-memory-bytes", "1000000")
+    record = await yard.until(name, lambda r: r.endpoint or r.error, START_SECONDS)
+    assert (record.error, record.service.context) == (None, record.needs.context)
 
 
 async def test_two_start_at_once_in_their_own_bytes_and_leave_no_engine_behind(
@@ -57,6 +63,7 @@ async def test_two_start_at_once_in_their_own_bytes_and_leave_no_engine_behind(
         assert record.error is None
         [model] = requests.get(f"{record.endpoint}/v1/models", timeout=60).json()["data"]
         assert (model["id"], model["max_model_len"]) == (name, 123)
+        assert record.service.context == 123
         metrics = requests.get(f"{record.endpoint}/metrics", timeout=60).text
         assert f'kv_cache_memory_bytes="{32_768 * record.model.kv_bytes_per_token}"' in metrics
 

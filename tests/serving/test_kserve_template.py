@@ -12,7 +12,7 @@ from modelyard.schemas.service import ServiceId
 from modelyard.schemas.sharing import Shape
 from modelyard.serving import ServiceSpec
 from modelyard.serving.kubernetes.naming import id_of, metadata_of, name_of
-from modelyard.serving.kubernetes.template import gpu_counts, render
+from modelyard.serving.kubernetes.template import context_of, gpu_counts, render
 from tests.records import ARTIFACT, FACTS
 
 SPEC = ServiceSpec(ServiceId("org-m_v1", 1), ARTIFACT, FACTS, 1088)
@@ -148,3 +148,22 @@ def test_a_vllm_that_would_answer_to_any_name_gets_no_adapters():
     assert container_of(container_overrides=overrides)["env"][-1] == overrides["env"][0]
     with pytest.raises(ModelyardError, match="the base would answer in an adapter's name"):
         container_of(replace(SPEC, adapter_rank=16), container_overrides=overrides)
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "settings", "context"),
+    [
+        (10, {}, 8192),
+        (19, {}, 8192),
+        (18, {"gpus_per_replica": 1}, 6817),
+        (19, {"gpus_per_replica": 1}, 1088),
+        (1, {"gpus_per_replica": 0}, 8192),
+        (1, {"vllm_arguments": ("--max_model_len=3000",)}, 3000),
+        (1, {"vllm_arguments": ("--max-model-len", "auto")}, None),
+    ],
+)
+def test_a_longer_context_takes_what_the_pods_gpus_have_left(gigabytes, settings, context):
+    short, settings = sized(gigabytes, 163_840), Settings(**settings)
+    long = replace(short, wanted_context=8192)
+    assert context_of(render(long, settings, "i1")) == context
+    assert gpu_counts(long, settings) == gpu_counts(short, settings)

@@ -98,3 +98,45 @@ def test_eight_adapters_get_slots_where_memory_allows(gpus, rank, free, slots):
     sides_of_nemo = 40 * (2 * 9216 + 2 * 6144 + 3 * 19_456)
     assert placement.adapter_bytes > slots * rank * sides_of_nemo * 2
     assert placement.bytes <= device.free
+
+
+@pytest.mark.parametrize("engine", ["predictor", "vllm"])
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_a_longer_context_takes_no_more_room_and_fits_what_is_there(gpus, engine, on_gpu):
+    gpus.have(80)
+    (gpu,), contexts = find_gpus(), set()
+    for limit in range(1, 400):
+        device = Device(gpu if on_gpu else None, 80 * GB, 80 * GB, limit * GB // 10)
+        try:
+            short = place(LARGE, engine, [device])
+        except PermanentError:
+            continue
+        long = place(replace(LARGE, wanted_context=8192), engine, [device])
+        assert long.model_copy(update={"context": 2048}) == short
+        per_token = LARGE.model.kv_bytes_per_token
+        if engine == "predictor" and not on_gpu:
+            assert long.bytes - long.cache_bytes + 2 * long.context * per_token <= device.size
+        else:
+            assert long.context * per_token <= long.cache_bytes
+        contexts.add(long.context)
+    assert (min(contexts) >= 2048, len(contexts) > 2, max(contexts)) == (True, True, 8192)
+
+
+@pytest.mark.parametrize(("capability", "width"), [(9.0, 1), (7.5, 2)])
+def test_the_cache_grows_for_a_bound_beyond_the_usual_one(gpus, capability, width):
+    gpus.have(80, capability=capability)
+    placed = place(replace(LARGE, wanted_context=65_536), "predictor", [Device.of(*find_gpus())])
+    assert placed.context == 65_536
+    assert placed.cache_bytes >= width * 65_536 * LARGE.model.kv_bytes_per_token
+
+
+def test_a_service_that_wakes_keeps_its_context_unless_another_would_have_to_sleep(gpus):
+    def context(free, had, wanted=8192):
+        gpus.have(free)
+        device = Device.of(*find_gpus())
+        placed = place(replace(LARGE, wanted_context=wanted), "vllm", [device], had)
+        assert placed.bytes <= device.free
+        return placed.context
+
+    assert [context(20, 0), context(20, 8192), context(17, 8192)] == [2048, 8192, 2048]
+    assert context(20, 8192, wanted=4096) == 4096

@@ -84,6 +84,12 @@ class Farm:
 
         await eventually(there_are)
 
+    async def until_none_runs(self):
+        async def none_runs():
+            return await self.running() == 0
+
+        await eventually(none_runs)
+
     async def asleep(self, name):
         return await self.yard.until(name, lambda record: record.is_asleep)
 

@@ -11,12 +11,15 @@ from pathlib import Path
 
 weights, flags = Path(sys.argv[2]).name, dict(zip(sys.argv[3:], sys.argv[4:], strict=False))
 name = flags["--served-model-name"]
+context = int(flags["--max-model-len"])
+if context > int(flags.get("--refuse-beyond", context)):
+    sys.exit("ValueError: To serve at least one request, 1 GiB KV cache is needed.")
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.begin(200)
-        self.wfile.write(json.dumps({"data": [{"id": name}]}).encode())
+        self.wfile.write(json.dumps({"data": [{"id": name, "max_model_len": context}]}).encode())
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -24,7 +27,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.begin(404)
             return
         choice = {"text": weights, "finish_reason": "stop"}
-        reply = {"model": name, "choices": [choice], "context": int(flags["--max-model-len"])}
+        reply = {"model": name, "choices": [choice], "context": context}
         self.begin(200)
         if body.get("stream"):
             self.wfile.write(f"data: {json.dumps(reply)}\n\n".encode())

@@ -74,7 +74,7 @@ async def test_an_operator_or_a_submission_can_refuse_to_share(farm):
 
 
 async def test_no_request_fails_while_a_larger_service_takes_over(farm, yard, slow):
-    await farm.start()
+    await farm.start(max_context=2048)
     short = await farm.deploy("short")
     under_way = asyncio.create_task(farm.ask(short, slow))
     contexts = []
@@ -89,6 +89,7 @@ async def test_no_request_fails_while_a_larger_service_takes_over(farm, yard, sl
     long = await farm.deploy("long", tokens=4000)
     moved = await yard.until("short", lambda record: record.service.name == long.service.name)
     assert (moved.endpoint, await farm.running()) == (short.endpoint, 2)
+    assert (short.service.context, moved.service.context) == (2048, 4010)
     await asyncio.sleep(2)  # twice what an idle service is given
     slow.unlink()
     assert (await under_way)["context"] == 2048
@@ -245,7 +246,7 @@ async def test_with_room_for_one_a_request_in_the_change_over_goes_to_the_larger
         return await wait_ready(self, spec, report)
 
     monkeypatch.setattr(ProcessServing, "wait_ready", slowly)
-    await farm.start(max_services=1)
+    await farm.start(max_services=1, max_context=2048)
     short = await farm.deploy("short")
     await farm.submit("long", tokens=4000)
     await farm.asleep("short")

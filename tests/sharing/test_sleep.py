@@ -90,7 +90,7 @@ async def test_an_idle_service_sleeps_after_its_time_and_can_be_joined_and_left(
     await farm.start(sleep_after_seconds=1)
     await farm.deploy("a")
     await farm.asleep("a")
-    await eventually(lambda: _none_runs(farm))
+    await farm.until_none_runs()
     joined = await farm.deploy("b")
     assert (joined.service.shared_with, joined.service.asleep) == (("a",), False)
     await farm.asleep("b")
@@ -114,7 +114,7 @@ async def test_a_sleep_that_was_cut_short_is_finished(farm, yard, monkeypatch):
     await cut.wait()
     await farm.replicas["deployer"].stop()
     await yard.start("deployer", engine="vllm")
-    await eventually(lambda: _none_runs(farm))
+    await farm.until_none_runs()
     assert await farm.weights_of(record) == "abc-0"
 
 
@@ -150,7 +150,3 @@ async def test_battles_do_not_keep_a_newcomer_out(farm, yard):
 
     await guarded(farm.deploy("d", "ddd"), keep_battling())
     assert "The inference service went to sleep to make room." in await yard.log("a")
-
-
-async def _none_runs(farm):
-    return await farm.running() == 0

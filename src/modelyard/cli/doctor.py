@@ -95,7 +95,8 @@ async def manifest(
         cure = "Wait until it is quantized." if record.status == "pending" else "Redeploy it."
         message = f"{submission_id} is {record.status}, and has no artifact to serve. {cure}"
         raise PermanentError("no_artifact", message)
-    rendered = render(ServiceSpec.of(record, profiler=profiler), settings, state.installation)
+    spec = ServiceSpec.of(record, profiler=profiler, max_context=settings.max_context)
+    rendered = render(spec, settings, state.installation)
     if as_json:
         show_json(rendered)
     else:

@@ -149,6 +149,10 @@ def _service_rows(record: Record) -> Iterator[tuple[str, str]]:
         yield "", "being woken"
     elif record.is_asleep:
         yield "", "asleep: it holds no memory, and the next request wakes it"
+    if context := record.service and record.service.context:
+        whole = record.model and record.model.context_length
+        of = f", of the model's {whole:,}" if whole and whole > context else ""
+        yield "context", f"{context:,} tokens{of}"
     if others := record.service and record.service.shared_with:
         more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
         yield "shared with", ", ".join(others[:_MOST_NAMED]) + more

@@ -19,16 +19,22 @@ class ServiceSpec:
     artifact: Artifact
     model: ModelFacts
     max_model_len: int
+    """The context that it must have. Only this counts towards the room that it waits for."""
     adapter_rank: int = 0
     """The highest rank of an adapter that can be attached. With 0, none can."""
     twin_of: ServiceId | None = None
     """The live service that a profiling replica stands for."""
+    wanted_context: int = 0
+    """The longer context that it gets as far as memory allows."""
 
     @classmethod
-    def of(cls, record: Record, *, profiler: bool = False) -> Self:
+    def of(cls, record: Record, *, profiler: bool = False, max_context: int = 0) -> Self:
         assert record.model is not None
         live = ServiceId.of(record)
         shape = live.shape or record.needs
+        wanted = min(max_context, record.model.context_length or max_context)
+        if profiler and record.service:
+            wanted = record.service.context or 0
         return cls(
             ServiceId.of(record, profiler=profiler),
             record.weights,
@@ -36,6 +42,7 @@ class ServiceSpec:
             shape.context,
             0 if profiler and not record.attached else shape.adapter_rank,
             live if profiler else None,
+            wanted,
         )
 
     @property

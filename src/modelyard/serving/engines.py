@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from modelyard.errors import BlockedError, PermanentError
+from modelyard.errors import BlockedError, ModelyardError, PermanentError
 from modelyard.schemas.service import engine_label
 from modelyard.serving import ServiceSpec
 from modelyard.serving.placement import Device, Placement
@@ -36,6 +36,7 @@ _NO_ROOM = re.compile(
     r"CUDA out of memory|No available memory|KV cache is needed|Free memory on|does not fit"
     r"|less than requested memory"
 )
+_TOO_LONG = re.compile(r"KV cache is needed|max.model.len")
 
 
 @dataclass(frozen=True)
@@ -139,9 +140,9 @@ def find_vllm() -> str | None:
     return shutil.which("vllm") or shutil.which("vllm", path=Path(sys.executable).parent)
 
 
-def model_arguments(spec: ServiceSpec) -> list[str]:
+def model_arguments(spec: ServiceSpec, context: int) -> list[str]:
     """The flags that every engine takes."""
-    return ["--served-model-name", spec.served_name, "--max-model-len", str(spec.max_model_len)]
+    return ["--served-model-name", spec.served_name, "--max-model-len", str(context)]
 
 
 def local_command(
@@ -153,7 +154,8 @@ def local_command(
     adapters: Path,
 ) -> list[str]:
     kind = ENGINES[placement.engine]
-    shared = [str(folder), *model_arguments(spec), "--host", "127.0.0.1", "--port", str(port)]
+    model = model_arguments(spec, placement.context or spec.max_model_len)
+    shared = [str(folder), *model, "--host", "127.0.0.1", "--port", str(port)]
     return [*(kind.program() or ()), *shared, *kind.flags(spec, placement, settings, adapters)]
 
 
@@ -188,6 +190,11 @@ def root_cause(log: str) -> str:
             messages[-1].append(text)
     causes = (" ".join(" ".join(message).split()) for message in reversed(messages))
     return next((cause for cause in causes if not _POINTS_ELSEWHERE.search(cause)), last)[:1500]
+
+
+def blames_the_context(failure: ModelyardError) -> bool:
+    """Whether the engine might start with a shorter one."""
+    return isinstance(failure, PermanentError) and _TOO_LONG.search(failure.message) is not None
 
 
 def load_failure(cause: str) -> PermanentError:

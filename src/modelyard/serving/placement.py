@@ -16,6 +16,7 @@ USABLE_SHARE = 0.9  # of a GPU's memory, by vLLM's default
 ADAPTER_SLOTS = 8  # different adapters in one batch
 
 _CPU_RUNTIME_BYTES = {"predictor": 400 * 2**20, "vllm": 3 * 2**29}  # Python, torch, a step's work
+_BFLOAT16 = 8.0  # the compute capability below which the predictor works in float32, as on a CPU
 _CACHED_TOKENS = 32_768
 _SAMPLED_TOKENS = 2048  # for the samples of the one request that must always fit
 
@@ -29,6 +30,7 @@ class Placement(BaseModel, frozen=True):
     adapter_slots: int = 0
     adapter_bytes: int = 0
     """Of all the slots."""
+    context: int = 0
 
     @property
     def bytes(self) -> int:
@@ -108,6 +110,13 @@ def useful_cache_bytes(spec: ServiceSpec) -> int:
     return _cache_bytes(spec, max(spec.max_model_len, _CACHED_TOKENS))
 
 
+def context_within(spec: ServiceSpec, cache_bytes: float) -> int:
+    """As much of the wanted context as a 16-bit cache holds, and never less than it must have."""
+    per_token = spec.model.kv_bytes_per_token
+    held = int(cache_bytes // per_token) - _SAMPLED_TOKENS if per_token else spec.wanted_context
+    return max(spec.max_model_len, min(spec.wanted_context, held))
+
+
 def slot_bytes(spec: ServiceSpec) -> int:
     """One 16-bit adapter of the service's rank on every linear layer."""
     # A rank costs the sum of the layers' sides. From 135M to 70B this is 1 to 2 times that.
@@ -122,8 +131,8 @@ def slots_within(spec: ServiceSpec, spare: float) -> int:
     return min(ADAPTER_SLOTS, 1 + int(max(0, spare) // max(1, slot_bytes(spec))))
 
 
-def place(spec: ServiceSpec, engine: str, devices: Sequence[Device]) -> Placement:
-    """On the device with most room.
+def place(spec: ServiceSpec, engine: str, devices: Sequence[Device], had: int = 0) -> Placement:
+    """On the device with most room. To keep the context that it `had`, it takes what is kept back.
 
     Raises NoRoomError if the service has to wait, and PermanentError if none could ever hold it.
     """
@@ -141,7 +150,11 @@ def place(spec: ServiceSpec, engine: str, devices: Sequence[Device]) -> Placemen
         if device.size < least.bytes:
             raise _too_large(needs, device)
         device = _roomiest(devices, least.bytes, needs)
-    return _sized(spec, engine, device, device.room(kept_back=device.kept_back) - least.bytes)
+    had = min(had, spec.wanted_context)
+    if had <= spec.max_model_len or _sized(spec, engine, device, 0, had).bytes > device.room():
+        had = 0
+    spare = device.room(kept_back=device.kept_back) - _sized(spec, engine, device, 0, had).bytes
+    return _sized(spec, engine, device, spare, had)
 
 
 def place_twin(live: Placement, devices: Sequence[Device]) -> Placement:
@@ -155,29 +168,37 @@ def place_twin(live: Placement, devices: Sequence[Device]) -> Placement:
     return live.model_copy(update={"gpu": _roomiest(alike, live.bytes, needs, kept_back).gpu})
 
 
-def _sized(spec: ServiceSpec, engine: str, device: Device, spare: int) -> Placement:
+def _sized(spec: ServiceSpec, engine: str, device: Device, spare: int, had: int = 0) -> Placement:
     """The least that the service must have, and of the `spare` bytes what is of use."""
     weights, slot = spec.artifact.bytes, slot_bytes(spec)
-    cache = _cache_bytes(spec, spec.max_model_len + _SAMPLED_TOKENS)
-    more_cache = max(0, useful_cache_bytes(spec) - cache)
-    if not device.gpu and engine == "predictor":  # it works in float32, and takes caches as it goes
-        cache = 2 * cache if spec.model.kv_bytes_per_token else _CPU_RUNTIME_BYTES[engine]
+    gpu, is_predictor = device.gpu, engine == "predictor"
+    width = 2 if is_predictor and not (gpu and gpu.compute_capability >= _BFLOAT16) else 1
+
+    def cache_for(context: int) -> int:
+        return _cache_bytes(spec, width * (context + _SAMPLED_TOKENS))
+
+    least = _cache_bytes(spec, spec.max_model_len + _SAMPLED_TOKENS)
+    cache = cache_for(had) if had else least
+    more_cache = max(cache, useful_cache_bytes(spec), cache_for(spec.wanted_context)) - cache
+    if as_it_goes := is_predictor and not gpu:  # so a context costs it nothing until it is used
+        cache = 2 * least if spec.model.kv_bytes_per_token else _CPU_RUNTIME_BYTES[engine]
         slot, more_cache = 2 * slot, 0
     slots = slots_within(spec, spare / 2)
     spare -= max(0, slots - 1) * slot
-    widening = max(
-        0, 2 * spec.model.num_parameters - weights
-    )  # the predictor is fastest on 16 bits
-    if engine == "predictor" and widening + more_cache <= spare:
+    widening = max(0, 2 * spec.model.num_parameters - weights)
+    if is_predictor and widening + more_cache <= spare:  # it is fastest on 16 bits
         weights, spare = weights + widening, spare - widening
-    return Placement(
+    placed = Placement(
         engine=engine,
-        gpu=device.gpu,
+        gpu=gpu,
         weight_bytes=weights,
         cache_bytes=cache + max(0, min(more_cache, spare)),
         adapter_slots=slots,
         adapter_bytes=slots * slot,
     )
+    unclaimed = max(0, min(device.size, device.free) - placed.bytes) if as_it_goes else 0
+    context = context_within(spec, (placed.cache_bytes + unclaimed) / width)
+    return placed.model_copy(update={"context": context})
 
 
 def _too_large(needs: str, device: Device) -> PermanentError:

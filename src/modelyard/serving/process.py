@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import aiohttp
 import psutil
@@ -45,6 +45,7 @@ _LOG = "service.log"
 _ADAPTERS = "adapters"
 _FETCHED_ADAPTERS = "fetched-adapters"
 _STOP_SECONDS = 3
+_TAKEN = ("Free memory on", "Address already in use")
 _SECRET_VARIABLES = (PREFIX, "AWS_", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "VLLM_API_KEY")
 
 
@@ -106,10 +107,10 @@ class ProcessServing:
         try:
             async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
                 while (state := _read(folder)) and state.id == spec.id and _runs(state):
-                    if await _serves(session, state.endpoint, spec.served_name):
+                    if model := await _served(session, state.endpoint, spec.served_name):
                         with using_folder(self._root):
                             await off_loop(partial(self._note_ready, state))
-                        return _ready(state)
+                        return _ready(state, model.get("max_model_len"))
                     await asyncio.sleep(0.05)
             raise await self._cause_of_death(spec.id)
         finally:
@@ -275,7 +276,8 @@ class ProcessServing:
         devices = [device.with_its(tenants) for device in devices]
         live = next((state for state in states if state.id == spec.twin_of), None)
         if live is None or live.placement is None:
-            return place(spec, engine, devices)
+            had = (s.placement.context for s in states if s.id == spec.id and s.placement)
+            return place(spec, engine, devices, next(had, 0))
         if live in running:
             _require_host_memory(live.process)
         return place_twin(live.placement, devices)
@@ -297,7 +299,7 @@ class ProcessServing:
                 "If nobody did that, this machine has too little memory for the model.",
             )
         # Another deployer's child, or another program took its port or its memory meanwhile.
-        if status in (None, 0, os.EX_TEMPFAIL) or "Free memory on" in words:
+        if status in (None, 0, os.EX_TEMPFAIL) or any(each in words for each in _TAKEN):
             return TemporaryError("service_ended", f"The inference service ended early: {words}")
         return load_failure(words)
 
@@ -351,10 +353,16 @@ def _remove(folder: Path) -> None:
         shutil.rmtree(folder)
 
 
-def _ready(state: _State) -> Ready:
+def _ready(state: _State, listed_context: int | None) -> Ready:
+    """The engine has the last word on its context: `vllm_arguments` or the model may set it."""
     if (placement := state.placement) is None:
         return Ready(state.endpoint, None)
-    service = ServiceFacts(name=state.id.name(), engine=placement.engine, device=placement.device)
+    service = ServiceFacts(
+        name=state.id.name(),
+        engine=placement.engine,
+        device=placement.device,
+        context=listed_context or placement.context or None,
+    )
     return Ready(state.endpoint, {placement.gpu.name: 1} if placement.gpu else {}, service)
 
 
@@ -375,12 +383,12 @@ def _end(state: _State, folder: Path) -> None:
         )
 
 
-async def _serves(session: aiohttp.ClientSession, endpoint: str, model: str) -> bool:
-    """Whether this port is healthy and has this model: another program may have taken it."""
+async def _served(session: aiohttp.ClientSession, endpoint: str, model: str) -> dict[str, Any]:
+    """The model's entry, if this port is healthy and has it: another program may have taken it."""
     try:
         async with session.get(f"{endpoint}/health", raise_for_status=True):
             pass
         async with session.get(f"{endpoint}/v1/models", raise_for_status=True) as response:
-            return any(entry["id"] == model for entry in (await response.json())["data"])
+            return next((it for it in (await response.json())["data"] if it["id"] == model), {})
     except (aiohttp.ClientError, TimeoutError, KeyError, TypeError, ValueError):
-        return False
+        return {}

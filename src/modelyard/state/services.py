@@ -50,6 +50,8 @@ class ServiceUsage(BaseModel, frozen=True):
     """From before it gives up its memory until it is ready again."""
     sleeps: int = 0
     used: datetime | None = None
+    short: bool = False
+    """Its engine has refused a longer context than its users need, so it is not asked again."""
 
     @property
     def address(self) -> str | None:
@@ -154,6 +156,9 @@ class ServiceUsers:
     async def mark_down(self, service: ServiceId) -> None:
         """It has died, and its next address is not known. So it counts as asleep until ready."""
         await self._change(service, lambda usage: usage.model_copy(update={"asleep": True}))
+
+    async def mark_short(self, service: ServiceId) -> None:
+        await self._change(service, lambda usage: usage.model_copy(update={"short": True}))
 
     async def forget(self, service: ServiceId) -> None:
         """Once it is seen to be gone. A shared one's entry stays, for its generation."""

@@ -26,7 +26,13 @@ from modelyard.serving.kubernetes.naming import (
     name_length,
     name_of,
 )
-from modelyard.serving.kubernetes.template import CONTAINER, devices_of, gpu_counts, render
+from modelyard.serving.kubernetes.template import (
+    CONTAINER,
+    context_of,
+    devices_of,
+    gpu_counts,
+    render,
+)
 from modelyard.settings import Settings
 from modelyard.stores import Access
 from modelyard.system.findings import Finding, finding
@@ -119,7 +125,8 @@ class KServeServing:
             service = self._starting(spec.id, seen)
             if endpoint := status.endpoint(service):
                 gpus, name = gpu_counts(spec, self._settings), service["metadata"]["name"]
-                facts = ServiceFacts(name=name, engine="vllm", device="cuda" if gpus else "cpu")
+                device, context = "cuda" if gpus else "cpu", context_of(service)
+                facts = ServiceFacts(name=name, engine="vllm", device=device, context=context)
                 return Ready(endpoint, gpus, facts)
             if invalid := status.invalid_spec(service):
                 raise invalid

@@ -18,6 +18,7 @@ from modelyard.serving.kubernetes.naming import metadata_of
 from modelyard.serving.placement import (
     RUNTIME_BYTES,
     USABLE_SHARE,
+    context_within,
     slot_bytes,
     slots_within,
     useful_cache_bytes,
@@ -34,8 +35,10 @@ _PORT_BEHIND_LOADER = 8079
 _MODEL_PATH = "/mnt/models"
 _ADAPTERS_PATH = "/mnt/adapters"
 _GIB = 2**30
+_CPU_CACHE_BYTES = 2 * _GIB  # what a pod with no GPU can spare of the memory that it requests
 _POWERS_OF_TWO = tuple(2**power for power in range(16))
 _PARALLELISM = re.compile(r"--\w+.parallel.size|-[tp]p\b")
+_CONTEXT = re.compile(r"--max.model.len[ =](\S+)")
 _PROBE_SECONDS = 5
 
 
@@ -87,6 +90,14 @@ def devices_of(service: dict[str, Any], gpu_resource: str) -> int:
     limits = (each.get("resources", {}).get("limits", {}) for each in predictor["containers"])
     gpus = sum(int(each.get(gpu_resource, 0)) for each in limits)
     return max(gpus, 1) * int(predictor.get("minReplicas", 1))
+
+
+def context_of(service: dict[str, Any]) -> int | None:
+    """As it was applied, whatever the settings are now. None if the operator gave no number."""
+    containers = service["spec"]["predictor"]["containers"]
+    words = (word for it in containers if it["name"] == CONTAINER for word in it.get("args", ()))
+    given = _CONTEXT.findall(" ".join(words))
+    return int(given[-1]) if given and given[-1].isdecimal() else None
 
 
 def _replicas(spec: ServiceSpec, settings: Settings) -> int:
@@ -146,17 +157,19 @@ def _container(spec: ServiceSpec, settings: Settings) -> dict[str, Any]:
         mounts.append({"name": "adapters", "mountPath": _ADAPTERS_PATH, "readOnly": True})
     # Each GPU holds a whole copy of one of an adapter's two matrices.
     spare = _bytes_of_a_gpu(settings) - _least_bytes(spec) / max(gpus, 1)
+    slots = slots_within(spec, spare)
+    cache = gpus * (_bytes_of_a_gpu(settings) - slots * slot_bytes(spec)) - spec.artifact.bytes
     return {
         "name": CONTAINER,
         "image": settings.vllm_image,
         "command": ["vllm", "serve"],
         "args": [
             _MODEL_PATH,
-            *model_arguments(spec),
+            *model_arguments(spec, context_within(spec, cache if gpus else _CPU_CACHE_BYTES)),
             *listening,
             *("--generation-config", "vllm"),
             *("--tensor-parallel-size", str(max(gpus, 1))),
-            *vllm_adapter_flags(spec, slots_within(spec, spare)),
+            *vllm_adapter_flags(spec, slots),
             *settings.vllm_arguments,
         ],
         "env": [{"name": name, "value": value} for name, value in variables.items()],
