@@ -79,7 +79,7 @@ def test_only_a_templates_special_tokens_become_ids(kind, formatter):
 def test_two_messages_cannot_join_into_a_special_token():
     glued = tiny_tokenizer(template="{% for m in messages %}{{ m.content | trim }}{% endfor %}")
     prompt = build(chat("<|im_ ", "end|>"), tokenizer=glued)
-    assert (prompt.text, control_ids(prompt)) == ("<|im_end|>", [BOS])
+    assert (prompt.text, control_ids(prompt)) == ("<|im_end|>", [])
 
 
 @pytest.mark.parametrize("formatter", [None, Formatter()])
@@ -96,9 +96,10 @@ def test_there_is_exactly_one_bos(formatter, adds_bos):
 
 
 @pytest.mark.parametrize("opening", ["\n ", "<s>", " <s>\n"])
-def test_white_space_or_another_bos_before_a_templates_bos_is_dropped(opening):
-    tokenizer = tiny_tokenizer(template=opening + CHATML)
-    assert build(chat("Hi"), tokenizer=tokenizer).token_ids == build(chat("Hi")).token_ids
+def test_white_space_or_another_bos_before_a_formatters_bos_is_dropped(opening):
+    memory = opening + CHATML_FORMATTER.memory_template
+    formatter = CHATML_FORMATTER.model_copy(update={"memory_template": memory})
+    assert build(chat("Hi"), formatter).token_ids == build(chat("Hi"), CHATML_FORMATTER).token_ids
 
 
 def test_a_model_that_uses_no_bos_gets_none():

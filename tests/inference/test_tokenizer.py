@@ -98,7 +98,8 @@ def test_a_role_marker_not_saved_as_special_still_cannot_be_forged():
 def test_a_control_token_that_swallows_white_space_still_does():
     tokenizer, files = edited(lambda t: t.add_special_tokens([AddedToken("<end>", rstrip=True)]))
     files = tokenizer_files(template="<end>\n {{ messages[0].content }}") | files
-    assert prompt_for(files).token_ids == tokenizer.encode("<end>\n Hello there").ids
+    wanted = tokenizer.encode("<end>\n Hello there", add_special_tokens=False)
+    assert prompt_for(files).token_ids == wanted.ids
 
 
 @pytest.mark.parametrize(

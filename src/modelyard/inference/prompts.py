@@ -1,20 +1,19 @@
-"""Builds the prompt for a conversation, within its budget of tokens."""
+"""Builds the prompt for a conversation, whole or within its budget of tokens."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import accumulate
+from itertools import chain
+from typing import NamedTuple
 
-from modelyard.inference.chat_template import Turn
-from modelyard.inference.control_tokens import clean
+from modelyard.inference import cutting
+from modelyard.inference.messages import Chat, Said, bad_request, opening, paragraphs
 from modelyard.inference.tokenizer import ChatTokenizer
-from modelyard.schemas.prompting import Conversation, Formatter, GenerationParams
+from modelyard.inference.writers import NAME_CHARACTERS, formatter_writer, template_writer
+from modelyard.schemas.prompting import MOST_CHARACTERS, Conversation, Formatter, GenerationParams
 
-_NAME_CHARACTERS = 256
-_CHARACTERS_PER_TOKEN = 5  # only the search's first guess
-_WORD_CHARACTERS = 32
 _FAR_TOO_LONG = 32  # characters a token, which no real text averages
+_LONGEST_TEXT = 2 * MOST_CHARACTERS
 
 
 @dataclass(frozen=True)
@@ -22,14 +21,18 @@ class Prompt:
     token_ids: list[int]
     text: str
     """What the ids spell, less a BOS that no template wrote."""
+    notes: tuple[str, ...] = field(default=(), compare=False)
+    """A sentence for whatever was cut, moved or left out."""
 
 
-_Write = Callable[[str, str, Sequence[Turn]], Prompt]
-"""From memory, prompt and messages to the whole prompt, of whatever length."""
+def whole_prompt(chat: Chat, formatter: Formatter | None, tokenizer: ChatTokenizer) -> Prompt:
+    """The prompt, however many tokens it takes. Blocks: call it off the event loop."""
+    drafts = _Drafts(chat, formatter, tokenizer, _LONGEST_TEXT)
+    return drafts.prompt(drafts.write(drafts.system, drafts.history, longest=_LONGEST_TEXT))
 
 
 def build_prompt(
-    conversation: Conversation,
+    conversation: Conversation | Chat,
     formatter: Formatter | None,
     params: GenerationParams,
     tokenizer: ChatTokenizer,
@@ -39,139 +42,130 @@ def build_prompt(
     With no formatter the model's chat template is used, or else the Pygmalion format.
     """
     budget = params.max_input_tokens
-    write = _writer(conversation, formatter, tokenizer, budget)
-    memory, prompt = conversation.memory, conversation.prompt
-    # A message takes at least one token, so that older ones than these can never fit.
-    turns = [
-        Turn(
-            "user" if said.sender in ("user", conversation.user_name) else "assistant", said.message
-        )
-        for said in conversation.chat_history[-budget:]
-    ]
+    drafts = _Drafts(conversation, formatter, tokenizer, budget * _FAR_TOO_LONG)
+    system, groups = drafts.system, cutting.exchanges(drafts.history)
+    last = groups[-1] if groups else []
+    cut = f"The prompt was cut to fit max_input_tokens, which is {budget:,} tokens"
 
     @cache
-    def essentials(cap: int) -> Prompt:
-        last = [Turn(role, content[-cap:]) for role, content in turns[-1:]]
-        return write(memory[:cap], prompt[:cap], last)
+    def essentials(cap: int) -> _Draft:
+        beginnings = [{**said, "content": (said.get("content") or "")[:cap]} for said in system]
+        return drafts.write(beginnings, [cutting.ending(said, cap) for said in last])
 
-    whole = max(1, len(memory), len(prompt), *(len(turn.content) for turn in turns[-1:]))
-    cap = _most_that_fits(essentials, 1, whole, budget)
+    whole = max(1, cutting.longest_text([*system, *last]))
+    cap = cutting.most_that_fits(lambda cap: len(essentials(cap).ids), 1, whole, budget)
     if cap is None:
-        return _tail(essentials(budget * _CHARACTERS_PER_TOKEN), budget, tokenizer)
-    if cap < whole or len(turns) < 2:
-        return essentials(cap)
+        if drafts.chat.tools or drafts.chat.documents:
+            raise bad_request(
+                f"The tools and documents alone make a prompt of {len(essentials(1).ids):,} "
+                f"tokens, and max_input_tokens is {budget:,}. Send fewer, or raise that limit."
+            )
+        too_long = drafts.prompt(essentials(budget * _FAR_TOO_LONG))
+        return _tail(too_long, budget, tokenizer, f"{cut}: only its end is left.")
+    if cap < whole:
+        lost = "the system text and the last message are left, and the longest were shortened"
+        return drafts.prompt(essentials(cap), f"{cut}: only {lost}.")
+    if len(groups) < 2:
+        return drafts.prompt(essentials(cap))
+
+    tried = {(len(last), cutting.longest_text(last[:1])): essentials(cap)}
+
+    def keeping(history: list[Said]) -> _Draft:
+        if (key := (len(history), cutting.longest_text(history[:1]))) not in tried:
+            tried[key] = drafts.write(system, history)
+        return tried[key]
+
     by_message = formatter is not None and formatter.truncate_by_message
-    return _with_history(lambda kept: write(memory, prompt, kept), turns, budget, by_message)
+    kept = cutting.recent_history(
+        lambda history: len(keeping(history).ids), groups, budget, by_message=by_message
+    )
+    if kept == drafts.history:
+        return drafts.prompt(keeping(kept))
+    return drafts.prompt(keeping(kept), f"{cut}: the oldest history was left out.")
 
 
-def _writer(
-    conversation: Conversation, formatter: Formatter | None, tokenizer: ChatTokenizer, budget: int
-) -> _Write:
-    control, template = tokenizer.control, tokenizer.chat_template
-
-    def guard(text: str) -> str:
-        return control.guard(clean(text))
-
-    def fill(template: str, **values: str) -> str:
-        values["bot_name"] = conversation.bot_name[:_NAME_CHARACTERS]
-        values["user_name"] = conversation.user_name[:_NAME_CHARACTERS]
-        return control.mark(template).format_map({k: clean(v) for k, v in values.items()})
-
-    def write(memory: str, prompt: str, turns: Sequence[Turn]) -> Prompt:
-        if formatter is None and template is not None:
-            system = guard("\n\n".join(filter(None, (memory, prompt))))
-            guarded = [Turn(role, guard(content)) for role, content in turns]
-            return _encode(control.mark(template.render(system, guarded)), tokenizer)
-        form = formatter or Formatter()
-        lines = {"user": form.user_template, "assistant": form.bot_template}
-        newest_first = (fill(lines[role], message=content) for role, content in reversed(turns))
-        parts = [
-            fill(form.memory_template, memory=memory),
-            fill(form.prompt_template, prompt=prompt),
-            *reversed(_until_past(newest_first, budget * _FAR_TOO_LONG)),
-            fill(form.response_template),
-        ]
-        return _encode("".join(parts), tokenizer)
-
-    return write
+class _Draft(NamedTuple):
+    ids: list[int]
+    marked: str
+    notes: list[str]
 
 
-def _until_past(lines: Iterable[str], characters: int) -> list[str]:
-    """A long template over many short messages would otherwise give gigabytes to tokenize."""
-    kept = []
-    for line in lines:
-        kept.append(line)
-        if (characters := characters - len(line)) < 0:
-            break
-    return kept
+class _Drafts:
+    """Writes prompts from parts of one conversation, and tokenizes only what is new in each."""
+
+    def __init__(
+        self,
+        source: Conversation | Chat,
+        formatter: Formatter | None,
+        tokenizer: ChatTokenizer,
+        characters: int,
+    ) -> None:
+        self.chat = source if isinstance(source, Chat) else _as_chat(source)
+        self.chat.check()
+        count = opening(self.chat.messages)
+        self.system, self.history = self.chat.messages[:count], list(self.chat.messages[count:])
+        if formatter is not None and self.chat.template is not None:
+            raise bad_request("chat_template cannot be used: this submission has a formatter.")
+        template = None if formatter else tokenizer.template_for(self.chat)
+        self._source, self._tokenizer, self._templated = source, tokenizer, template is not None
+        self._encode = cache(tokenizer.control.encode)
+        self._write = (
+            template_writer(template, tokenizer)
+            if template
+            else formatter_writer(formatter or Formatter(), source, tokenizer.control, characters)
+        )
+
+    def write(
+        self, system: Sequence[Said], history: Sequence[Said], longest: int | None = None
+    ) -> _Draft:
+        tokenizer, messages = self._tokenizer, [*system, *history]
+        if self._templated and isinstance(self._source, Conversation):
+            text = paragraphs(_introduction(self._source), *(said["content"] for said in system))
+            messages = [{"role": "system", "content": text}] * bool(text) + list(history)
+            messages = messages or [{"role": "user", "content": ""}]
+        marked, notes = self._write(replace(self.chat, messages=messages))
+        if longest is not None and len(marked) > longest:
+            raise bad_request(
+                f"The prompt would have more than {longest:,} characters. Send less of the "
+                "conversation."
+            )
+        ids = list(chain.from_iterable(map(self._encode, tokenizer.control.pieces(marked))))
+        if not self._templated and (bos := tokenizer.bos_id) is not None:
+            # A formatter's own BOS may follow stray white space, and may be doubled.
+            while bos in ids and not tokenizer.decode(ids[: ids.index(bos)]).strip():
+                ids = ids[ids.index(bos) + 1 :]
+            ids = [bos, *ids]
+        # No server takes an empty prompt, and the end of a text is the start of the next.
+        return _Draft(ids or list(tokenizer.eos_ids[:1]) or tokenizer.encode("\n"), marked, notes)
+
+    def prompt(self, draft: _Draft, *notes: str) -> Prompt:
+        text = self._tokenizer.control.unmark(draft.marked)
+        return Prompt(draft.ids, text, (*notes, *draft.notes))
 
 
-def _encode(marked: str, tokenizer: ChatTokenizer) -> Prompt:
-    ids = tokenizer.control.encode(marked)
-    if (bos := tokenizer.bos_id) is not None:
-        # A template's own BOS may follow stray white space, and may be doubled.
-        while bos in ids and not tokenizer.decode(ids[: ids.index(bos)]).strip():
-            ids = ids[ids.index(bos) + 1 :]
-        ids = [bos, *ids]
-    # No server takes an empty prompt, and the end of a text is the start of the next.
-    ids = ids or list(tokenizer.eos_ids[:1]) or tokenizer.encode("\n")
-    return Prompt(ids, tokenizer.control.unmark(marked))
+def _as_chat(conversation: Conversation) -> Chat:
+    """Its memory and prompt are two system messages, so that each is cut by itself."""
+    users = ("user", conversation.user_name)
+    system = [("system", conversation.memory), ("system", conversation.prompt)]
+    history = [
+        ("user" if said.sender in users else "assistant", said.message)
+        for said in conversation.chat_history
+    ]
+    return Chat([{"role": role, "content": content} for role, content in system + history])
 
 
-def _tail(prompt: Prompt, budget: int, tokenizer: ChatTokenizer) -> Prompt:
+def _introduction(conversation: Conversation) -> str:
+    """A chat template has no place for names, so the system message gives those that were set."""
+    sentences = {"bot_name": "Your name is {}.", "user_name": "The user's name is {}."}
+    return " ".join(
+        sentence.format(name[:NAME_CHARACTERS])
+        for key, sentence in sentences.items()
+        if (name := getattr(conversation, key)) not in ("", Conversation.model_fields[key].default)
+    )
+
+
+def _tail(prompt: Prompt, budget: int, tokenizer: ChatTokenizer, note: str) -> Prompt:
     """For a budget that the templates alone exceed: the end, which asks for the reply."""
-    opening = [] if tokenizer.bos_id is None or budget == 1 else [tokenizer.bos_id]
-    ids = prompt.token_ids[len(opening) :][len(opening) - budget :]
-    return Prompt(opening + ids, tokenizer.decode(ids))
-
-
-def _with_history(
-    write: Callable[[Sequence[Turn]], Prompt], turns: list[Turn], budget: int, by_message: bool
-) -> Prompt:
-    """The prompt with as much of the history's end as fits. The last message is known to."""
-    # Characters from the history's end to each message's start; an empty message counts as one.
-    starts = list(accumulate(len(turn.content) or 1 for turn in reversed(turns)))
-
-    @cache
-    def keeping(characters: int) -> Prompt:
-        older = bisect_left(starts, characters)
-        (role, content), *rest = turns[-older - 1 :]
-        return write([Turn(role, content[starts[older] - characters :]), *rest])
-
-    characters = _most_that_fits(keeping, starts[0], starts[-1], budget) or starts[0]
-    older = bisect_left(starts, characters)
-    # Half a word can take more tokens than all of it, so the whole message may fit after all.
-    nearly_whole = starts[older] - characters < _WORD_CHARACTERS
-    choices = [starts[older]] if nearly_whole else []
-    choices += reversed(starts[:older]) if by_message else [characters]
-    return next(prompt for prompt in map(keeping, choices) if len(prompt.token_ids) <= budget)
-
-
-def _most_that_fits(
-    write: Callable[[int], Prompt], least: int, most: int, budget: int
-) -> int | None:
-    """The most characters, from `least` to `most`, whose prompt fits; None if not even `least`.
-
-    Tokens grow almost in step with characters, so interpolation needs only a few tries, and never
-    tokenizes much more than what fits.
-    """
-
-    def tokens(characters: int) -> int:
-        return len(write(characters).token_ids)
-
-    low, high = least, min(most, least + budget * _CHARACTERS_PER_TOKEN)
-    while tokens(high) <= budget:
-        if high == most:
-            return most
-        low, high = high, min(most, high * 2)
-    if tokens(low) > budget:
-        return None
-    halve = False
-    while high - low > 1 and tokens(low) < budget:
-        span = high - low
-        share = 0.5 if halve else (budget + 0.5 - tokens(low)) / (tokens(high) - tokens(low))
-        guess = low + min(span - 1, max(1, round(span * share)))
-        low, high = (guess, high) if tokens(guess) <= budget else (low, guess)
-        # Interpolation crawls at a step, such as a message's header, where halving does not.
-        halve = not halve and high - low > span / 2 and span < budget
-    return low
+    first = prompt.token_ids[:1] if prompt.token_ids[0] == tokenizer.bos_id and budget > 1 else []
+    ids = prompt.token_ids[len(first) :][len(first) - budget :]
+    return Prompt(first + ids, tokenizer.decode(ids), (note, *prompt.notes))

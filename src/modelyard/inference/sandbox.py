@@ -14,15 +14,26 @@ from typing import Any
 from modelyard.errors import PermanentError, TemporaryError
 
 _CPU_SECONDS = 2.0
-_SPARE_CHARACTERS = 200_000
 
 
-def broken_template(cause: str) -> PermanentError:
-    return PermanentError(
+class TemplateFailure(PermanentError):  # noqa: N818
+    """A template that gave no text. `cause` continues "The template ..."."""
+
+    cause: str
+
+
+class TemplateRefusal(TemplateFailure):
+    """The template raised an error, which other values might not meet."""
+
+
+def broken_template(cause: str, kind: type[TemplateFailure] = TemplateFailure) -> PermanentError:
+    failure = kind(
         "bad_chat_template",
         f"The model's chat template {cause}. Correct chat_template.jinja (or chat_template in "
         "tokenizer_config.json), or submit the model with a formatter.",
     )
+    failure.cause = cause
+    return failure
 
 
 class _Renderer:
@@ -70,18 +81,24 @@ _idle.put(_Renderer())
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
-    """The template's text for these JSON values. Blocks; raises PermanentError if it is broken."""
-    request = {
-        "source": source,
-        "variables": variables,
-        "cpu_seconds": _CPU_SECONDS,
-        "max_characters": _SPARE_CHARACTERS + 8 * len(json.dumps(variables)),
-    }
+    """The template's text for these JSON values. Blocks; may raise TemplateFailure."""
+    return _ask({"source": source, "variables": variables})
+
+
+def variables(source: str) -> set[str]:
+    """The names that the template reads. Blocks."""
+    return set(_ask({"source": source}).split())
+
+
+def _ask(request: Mapping[str, Any]) -> str:
+    line = json.dumps({**request, "cpu_seconds": _CPU_SECONDS}).encode() + b"\n"
     renderer = _idle.get()
     try:
-        answer = renderer.ask(json.dumps(request).encode() + b"\n")
+        answer = renderer.ask(line)
     finally:
         _idle.put(renderer)
+    if "refusal" in answer:
+        raise broken_template(answer["refusal"], TemplateRefusal)
     if "error" in answer:
         raise broken_template(answer["error"])
     return answer["text"]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +11,8 @@ from tokenizers import AddedToken, Tokenizer
 from modelyard.errors import PermanentError
 from modelyard.inference.chat_template import ChatTemplate
 from modelyard.inference.control_tokens import ControlTokens, clean
+from modelyard.inference.markup import Markup, thinking_among
+from modelyard.inference.messages import Chat, bad_request
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -24,25 +27,34 @@ class ChatTokenizer:
     """Safe to share between threads. Building one takes a while, so keep it."""
 
     chat_template: ChatTemplate | None
+    """The default one."""
     bos_id: int | None
-    """The token that opens every prompt, or None if the model uses none."""
+    """The token that opens a formatter's prompts, or None if the model uses none."""
     eos_ids: tuple[int, ...]
-    """Every token that ends a reply."""
+    """Every token that the model's settings name as the end of a reply."""
+    vocabulary_size: int
     control: ControlTokens
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         self._tokenizer = _read_tokenizer(files)
         settings = _read_json(files, "tokenizer_config.json")
-        named = {
-            key: text
-            for key, value in settings.items()
-            if key.endswith("_token") and (text := _token_text(value))
-        }
-        source = _template_source(files, settings)
-        self.chat_template = ChatTemplate(source, named) if source else None
+        named = _named_tokens(settings)
+        sources = _template_sources(files, settings)
+        source = "\n".join(sources.values())
+        self.vocabulary_size = self._tokenizer.get_vocab_size()
+        self._added = [each.content for each in self._tokenizer.get_added_tokens_decoder().values()]
         self.bos_id = self._find_bos(named, settings, source)
         self.eos_ids = self._find_eos(named, files)
-        self.control = ControlTokens(self._tokenizer, self._find_control(named, settings, source))
+        control = self._find_control(named, settings, source)
+        self.control = ControlTokens(self._tokenizer, control, source)
+        self._templates = {name: ChatTemplate(text, named) for name, text in sources.items()}
+        self.chat_template = self._templates.get("default") or next(
+            iter(self._templates.values()), None
+        )
+        self._markup = {
+            template: Markup(template, self.control, self._added, self.eos_ids)
+            for template in self._templates.values()
+        }
 
     @classmethod
     def from_folder(cls, path: Path) -> Self:
@@ -54,6 +66,41 @@ class ChatTokenizer:
         """The ids of plain text: no BOS, and no control token, whatever the text spells."""
         return self.control.encode(clean(text))
 
+    def encode_markup(self, text: str) -> list[int]:
+        """The ids of a template's text: control tokens are their ids, and no BOS is added."""
+        return self.control.encode(self.control.mark(text))
+
+    def encode_raw(self, text: str, add_special_tokens: bool) -> list[int]:
+        """The ids that transformers' `tokenizer(text)` gives."""
+        before, after = self._around if add_special_tokens else ([], [])
+        return before + self.encode_markup(text) + after
+
+    def template_for(self, chat: Chat) -> ChatTemplate | None:
+        """The one that it names, else `tool_use` if it has tools, else the default."""
+        if chat.template is None:
+            for_tools = None if chat.tools is None else self._templates.get("tool_use")
+            return for_tools or self.chat_template
+        if chat.template not in self._templates:
+            raise bad_request(
+                f"The model has no chat template named {chat.template[:64]!r}. Leave chat_template "
+                f"out, or give one of its names: {', '.join(self._templates) or 'it has none'}."
+            )
+        return self._templates[chat.template]
+
+    def markup(self, template: ChatTemplate) -> Markup:
+        return self._markup[template]
+
+    def turn_ends(self) -> tuple[int, ...]:
+        """`eos_ids`, and the tokens with which the templates end the assistant's turn. Blocks."""
+        ends = (self.control.ids[end] for each in self._markup.values() for end in each.turn_ends)
+        return tuple(dict.fromkeys([*self.eos_ids, *ends]))
+
+    def thinking(self) -> tuple[str, str] | None:
+        """The texts that open and close reasoning, if the model has any. Blocks."""
+        if self.chat_template is None:
+            return self._thinking_tokens
+        return self.markup(self.chat_template).thinking
+
     def decode(self, token_ids: list[int]) -> str:
         text: str = self._tokenizer.decode(token_ids, skip_special_tokens=False)
         return text
@@ -62,6 +109,17 @@ class ChatTokenizer:
         """Every token of the trained vocabulary that is no control token."""
         size = self._tokenizer.get_vocab_size(with_added_tokens=False)
         return sorted(set(range(size)) - {*self.control.ids.values(), *self.eos_ids})
+
+    @cached_property
+    def _thinking_tokens(self) -> tuple[str, str] | None:
+        return thinking_among(" ".join(self._added))
+
+    @cached_property
+    def _around(self) -> tuple[list[int], list[int]]:
+        """What the tokenizer adds before and after a text."""
+        probe = self._tokenizer.encode("a")
+        own = [at for at, added in enumerate(probe.special_tokens_mask) if not added] or [0]
+        return probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
 
     def _id(self, token: str | None) -> int | None:
         return self._tokenizer.token_to_id(token) if token else None
@@ -150,12 +208,22 @@ def _token_text(value: object) -> str | None:
     return text if isinstance(text, str) else None
 
 
-def _template_source(files: Mapping[str, bytes], settings: dict[str, Any]) -> str:
-    source = _read_text(files, "chat_template.jinja") or settings.get("chat_template") or ""
-    if isinstance(source, list) and all(isinstance(entry, dict) for entry in source):
-        source = {entry.get("name"): entry.get("template") for entry in source}
-    if isinstance(source, dict):
-        source = source.get("default") or next(iter(source.values()))
-    if not isinstance(source, str):
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """`bos_token` and its like, which templates have as variables."""
+    named = {key: value for key, value in settings.items() if key.endswith("_token")}
+    for key in ("extra_special_tokens", "model_specific_special_tokens"):
+        if isinstance(more := settings.get(key), dict):
+            named |= more
+    return {key: text for key, value in named.items() if (text := _token_text(value))}
+
+
+def _template_sources(files: Mapping[str, bytes], settings: dict[str, Any]) -> dict[str, str]:
+    saved = settings.get("chat_template") or {}
+    if isinstance(saved, list) and all(isinstance(entry, dict) for entry in saved):
+        saved = {str(entry.get("name")): entry.get("template") for entry in saved}
+    sources = saved if isinstance(saved, dict) else {"default": saved}
+    if default := _read_text(files, "chat_template.jinja"):
+        sources = sources | {"default": default}
+    if not all(isinstance(source, str) for source in sources.values()):
         raise _unreadable("tokenizer_config.json", "its chat_template is not text")
-    return source if source.strip() else ""
+    return {name: source for name, source in sources.items() if source.strip()}
