@@ -66,6 +66,12 @@ class Formatter(BaseModel):
     response_template: Annotated[_Template, placeholders(allowed=_NAMES)] = "{bot_name}:"
     truncate_by_message: bool = False
 
+    def between_turns(self, bot_name: str, user_name: str) -> str:
+        """The text from the end of the bot's message to the start of the user's next."""
+        names = {"bot_name": bot_name, "user_name": user_name, "message": "\0"}
+        bot, user = self.bot_template.format_map(names), self.user_template.format_map(names)
+        return bot.rpartition("\0")[2] + user.partition("\0")[0]
+
 
 class GenerationParams(BaseModel):
     """Sampling parameters, with Chaiverse's names and defaults."""

@@ -10,7 +10,7 @@ from modelyard.schemas.arena import Rating
 from modelyard.schemas.artifact import ModelFacts
 from modelyard.schemas.events import AdapterUse, Artifact
 from modelyard.schemas.profile import LatencyLevel, Profile
-from modelyard.schemas.prompting import Formatter, GenerationParams
+from modelyard.schemas.prompting import Formatter, GenerationParams, Preset
 from modelyard.schemas.score import Score
 from modelyard.schemas.service import ServiceFacts, ServiceId
 from modelyard.schemas.sharing import Shape
@@ -92,6 +92,8 @@ class Record(BaseModel, frozen=True):
     formatter: Formatter | None = None
     """None where the model's own chat template is used."""
     generation_params: GenerationParams
+    preset: Preset | None = None
+    """Which defaults filled those. None for a submission to release 0.1.0."""
     artifact: Artifact | None = None
     """That of the adapter alone, if it is attached."""
     adapter: AdapterUse | None = None
@@ -171,6 +173,11 @@ class Record(BaseModel, frozen=True):
     def needs(self) -> Shape:
         tokens = self.max_input_tokens + self.max_output_tokens
         return Shape.needed(self.weights.key, tokens, self.adapter.rank if self.adapter else None)
+
+    @property
+    def context(self) -> int:
+        """The most tokens of a prompt and its reply."""
+        return (self.service and self.service.context) or self.needs.context
 
     def served_as(self, service: ServiceId) -> str:
         """The name by which its service knows its weights, and no others."""

@@ -38,3 +38,4 @@ class StressCheck(BaseModel, frozen=True):
     sample_message: str | None = None
     sample_reply: str | None = None
     """What the model answered to `sample_message`."""
+    notes: list[str] = []

@@ -54,6 +54,7 @@ def admitted(
         is_internal_developer=event.is_internal_developer,
         formatter=event.formatter,
         generation_params=event.generation_params.resolved(light=light, preset=event.preset),
+        preset=event.preset,
         ledger=Ledger(
             admission_key=admission_key,
             generation_sequence=event.sequence,

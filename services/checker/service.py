@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from modelyard.inference.models import ChatModels, open_chat_models
 from modelyard.schemas.events import ModelProfiled, StageFailed, SubmissionDeployed
+from modelyard.schemas.lifecycle.edits import with_fields
 from modelyard.schemas.profile import CHAIVERSE_SLO_SECONDS, LatencyLevel, Profile
 from modelyard.schemas.record import Record
 from modelyard.schemas.service import ServiceId
@@ -53,7 +54,7 @@ class Checker:
 
     async def _check(self, job: Job) -> SubmissionDeployed | StageFailed:
         settings = self.settings
-        model = await self.models.acquire(job.record, rewards=False)
+        model = await self.models.acquire(self._as_timed(job.record), rewards=False)
         start = time.perf_counter()
         stress = await stress_check(
             model,
@@ -63,6 +64,8 @@ class Checker:
             progress=job.progress,
         )
         stress = stress.model_copy(update={"seconds": time.perf_counter() - start})
+        for note in stress.notes:
+            await job.say(note, "WARNING")
         if stress.passed:
             return SubmissionDeployed(
                 endpoint=job.record.endpoint, stress=stress, evaluations=settings.evaluations
@@ -89,7 +92,9 @@ class Checker:
                 await job.say(describe_level(level))
 
         on_live = job.record.profiles_live
-        model = await self.models.acquire(job.record, rewards=False, for_profile=True)
+        model = await self.models.acquire(
+            self._as_timed(job.record), rewards=False, for_profile=True
+        )
         workload = await Workload.warmed_up(model.client, model.params, model.tokenizer)
         sweep = await run_sweep(
             workload.send,
@@ -101,6 +106,16 @@ class Checker:
         notes = [*profile.notes, _ON_THE_LIVE_SERVICE] if on_live else profile.notes
         where = {"device": job.record.ledger.profiler_device, "notes": notes}
         return ModelProfiled(profile=profile.model_copy(update=where))
+
+    def _as_timed(self, record: Record) -> Record:
+        """An assistant's default lengths are bounds, and no measure of a usual request."""
+        if record.preset != "assistant":
+            return record
+        given, params = record.submission.generation_params, record.generation_params
+        usual = given.resolved(light=self.settings.light)
+        names = ("max_input_tokens", "max_output_tokens")
+        lengths = {name: min(getattr(usual, name), getattr(params, name)) for name in names}
+        return with_fields(record, generation_params=params.model_copy(update=lengths))
 
     def _sweep_so_far(self, job: Job) -> Sweep:
         settings = self.settings

@@ -3,12 +3,12 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from modelyard.errors import ModelyardError, PermanentError
-from modelyard.inference.chat import ChatModel
+from modelyard.inference.chat import RAN_OUT_THINKING, ChatModel
 from modelyard.inference.completions import UNREACHABLE, Candidate
 from modelyard.schemas.stress import StressBurst, StressCheck
 from modelyard.services.checker.stress_conversations import ROUND_LENGTH, conversation
@@ -134,16 +134,22 @@ def _latencies(results: list[_Result]) -> list[float]:
     return [result.seconds for result in results if result.error is None]
 
 
-def _sample(results: list[_Result]) -> dict[str, str]:
+def _sample(results: list[_Result]) -> dict[str, object]:
     answered = [(result.message, result.reply) for result in results if result.reply]
     if not answered:
         return {}
     message, reply = min(answered, key=lambda pair: _is_degenerate(pair[1]))
-    return {"sample_message": message, "sample_reply": reply.text[:_LONGEST_SAMPLE]}
+    return {
+        "sample_message": message,
+        "sample_reply": reply.text[:_LONGEST_SAMPLE],
+        "notes": [RAN_OUT_THINKING] * all(each.ran_out_thinking for _, each in answered),
+    }
 
 
 def _is_degenerate(reply: Candidate) -> bool:
     """Whether it is empty, or one token over and over."""
+    if reply.ran_out_thinking:  # the budget's fault, and other routes give it a larger one
+        return _is_degenerate(replace(reply, text=reply.reasoning, tokens=[]))
     if not reply.text:
         cut_short = reply.finish_reason == "length" and len(reply.tokens) < _FEWEST_TELLING_TOKENS
         return not (cut_short and "".join(reply.tokens).isspace())

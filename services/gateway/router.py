@@ -48,7 +48,7 @@ class Router:
             "object": "model",
             "created": int(record.timestamp.timestamp()),
             "owned_by": "modelyard",
-            "max_model_len": record.needs.context,
+            "max_model_len": record.context,
         }
         return web.json_response({"object": "list", "data": [model]})
 

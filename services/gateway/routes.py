@@ -13,6 +13,7 @@ from modelyard.services.gateway.api import (
     keys,
     openai,
     submissions,
+    tokens,
     uploads,
 )
 from modelyard.services.gateway.calls import Call
@@ -58,6 +59,8 @@ ROUTES = (
     Route("GET", f"/v1{_MODEL}", "any key", openai.model),
     Route("POST", "/v1/chat/completions", "any key", openai.chat_completion, "inference"),
     Route("POST", "/v1/completions", "any key", openai.completion, "inference"),
+    Route("POST", "/tokenize", "any key", tokens.tokenize, "inference"),
+    Route("POST", "/detokenize", "any key", tokens.detokenize, "inference"),
     Route("POST", "/battles", "any key", arena.battle, "inference"),
     Route("POST", "/battles/{battle_id}/vote", "any key", arena.vote),
     Route(

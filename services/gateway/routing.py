@@ -20,6 +20,7 @@ from modelyard.inference.control_tokens import clean
 from modelyard.schemas.extent import check_extent
 from modelyard.schemas.mistakes import explain
 from modelyard.services.gateway.calls import Call, Gateway
+from modelyard.services.gateway.cors import allow_origins
 from modelyard.services.gateway.failures import failure_response
 
 log = structlog.get_logger()
@@ -28,6 +29,7 @@ Access = Literal["anyone", "any key", "developer", "owner", "admin"]
 """An admin may do everything. `owner` is the developer of the submission in the path."""
 
 _PATIENCE_SECONDS = 40
+_TIMEOUTS_A_REPLY = 30  # a long reply goes on for as long as its tokens keep coming
 _MOST_VALUES = 200_000
 _HEADERS = {
     "Content-Security-Policy": (
@@ -75,6 +77,7 @@ def application(gateway: Gateway, routes: Sequence[Route]) -> web.Application:
         for method in route.methods.split():
             resource.add_route(method, partial(_handle, gateway, route, endless))
     app.on_response_prepare.append(_add_headers)
+    allow_origins(app, gateway.settings.cors_origins)
     app.on_shutdown.append(end_streams)
     return app
 
@@ -85,7 +88,8 @@ async def _handle(
     seconds = _PATIENCE_SECONDS
     if route.kind == "inference":
         settings = gateway.settings
-        seconds += round(settings.wake_timeout_seconds + settings.request_timeout_seconds)
+        writing = _TIMEOUTS_A_REPLY * settings.request_timeout_seconds
+        seconds += round(settings.wake_timeout_seconds + writing)
     try:
         async with asyncio.timeout(seconds) as deadline:
             call = await _identified(gateway, route, request)

@@ -58,6 +58,15 @@ MODULES = {
     "threads": "system.threads",
 }
 NAMES = {
+    **{
+        f"services.gateway.api.openai_shapes.{name}": f"services.gateway.api.openai_{module}.{name}"
+        for module, names in {
+            "messages": "TextPart ChatMessage",
+            "answers": "TokenCounts Said Choice ChatChoice TextChoice Answer ChatCompletion "
+            "TextCompletion Model Models",
+        }.items()
+        for name in names.split()
+    },
     "bus.Bus": "state.State",
     "bus.Installation": "state.Installation",
     "bus.layout.create_layout": "state.create_layout",

@@ -91,7 +91,7 @@ async def server_events(response):
             fields = {}
 
 
-def deployed_record(submission_id, endpoint, params=None, formatter=None, **fields):
+def deployed_record(submission_id, endpoint, params=None, formatter=None, changes=(), **fields):
     params = GenerationParams(**{"best_of": 2, "stopping_words": []} | (params or {}))
     record = records.after(
         records.pending(submission_id, **fields),
@@ -99,7 +99,7 @@ def deployed_record(submission_id, endpoint, params=None, formatter=None, **fiel
         records.ready(endpoint=endpoint),
         records.checked(endpoint=endpoint),
     )
-    return with_ledger(record, outbox=())
+    return with_ledger(record, outbox=()).model_copy(update=dict(changes))
 
 
 def shared_record(submission_id, others=(), *, asleep=False, changes=(), **fields):

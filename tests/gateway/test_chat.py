@@ -153,8 +153,8 @@ async def test_the_openai_client_gets_its_own_errors(site, client):
         await client.with_options(api_key="wrong").models.list()
     with pytest.raises(openai.BadRequestError, match="top_p"):
         await chat(model="m", messages=HI, top_p=3)
-    with pytest.raises(openai.BadRequestError, match="tools is not supported"):
-        await chat(model="m", messages=HI, tools=[{"type": "function", "function": {"name": "f"}}])
+    with pytest.raises(openai.BadRequestError, match="functions is not supported"):
+        await chat(model="m", messages=HI, functions=[{"name": "f"}])
     with pytest.raises(openai.BadRequestError, match="maximum context length"):
         await client.completions.create(model="m", prompt="Hi", max_tokens=99_999)
     server.fault = Fault()

@@ -1,5 +1,7 @@
 """Chatting in Chaiverse's and KServe's shapes."""
 
+from operator import not_
+
 from pydantic import BaseModel, Field, RootModel, field_validator
 
 from modelyard.inference.chat import Reply
@@ -21,6 +23,8 @@ class ChatReply(BaseModel):
     reward_input: str | None
     model_name: str
     ranking_note: str | None = Field(description="Why a reward model did not pick the reply.")
+    reasoning: str = Field("", exclude_if=not_, description="What a thinking model wrote first.")
+    notes: list[str] = Field([], exclude_if=not_, description="What was cut or left out.")
 
 
 class Instances(BaseModel):
@@ -73,4 +77,6 @@ async def _reply(call: Call, record: Record, conversation: Conversation) -> Chat
         reward_input=reply.reward_input,
         model_name=record.model_name,
         ranking_note=reply.ranking_note,
+        reasoning=reply.candidates[0].reasoning,
+        notes=reply.notes,
     )

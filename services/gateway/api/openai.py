@@ -2,6 +2,7 @@
 
 import contextlib
 import uuid
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
@@ -9,29 +10,40 @@ from typing import Any
 
 from aiohttp import web
 
-from modelyard.errors import ModelyardError
-from modelyard.inference.completions import Candidate, CompletionsClient, Delta, Usage
-from modelyard.inference.request import CompletionRequest
+from modelyard.errors import ModelyardError, PermanentError
+from modelyard.inference.chat import Ask, ChatModel
+from modelyard.inference.completions import CompletionsClient, Usage
+from modelyard.inference.prompts import build_prompt, whole_prompt
+from modelyard.inference.request import LONG_REPLY_TOKENS, CompletionRequest
+from modelyard.inference.samples import Candidate, Delta
+from modelyard.inference.tool_syntax import tool_syntax
 from modelyard.schemas.lifecycle.edits import with_fields
+from modelyard.schemas.prompting import Conversation
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import now
-from modelyard.services.gateway.api.openai_shapes import (
+from modelyard.services.gateway.api.openai_answers import (
     ChatChoice,
     ChatCompletion,
-    ChatCompletionBody,
-    CompletionBody,
+    ChatLogprobs,
     Model,
     Models,
     Said,
-    Sampling,
     TextChoice,
     TextCompletion,
+    TextLogprobs,
     TokenCounts,
+)
+from modelyard.services.gateway.api.openai_shapes import (
+    ChatCompletionBody,
+    CompletionBody,
+    Sampling,
 )
 from modelyard.services.gateway.calls import Call
 from modelyard.services.gateway.failures import failure_of
+from modelyard.services.gateway.limits import Limits
 from modelyard.services.gateway.server_events import EventStream
 from modelyard.system.tasks import together
+from modelyard.system.threads import off_loop
 
 _USUAL_MAX_TOKENS = 16  # OpenAI's default
 
@@ -52,63 +64,144 @@ async def chat_completion(
     call: Call, body: ChatCompletionBody
 ) -> ChatCompletion | web.StreamResponse:
     """The best of the submission's `best_of` replies; or with `stream`, one as it comes."""
-    record = await call.gateway.catalog.for_chat(body.model)
-    most = record.max_output_tokens  # the service's context has room for no more
-    params = body.over(
-        record.generation_params,
-        max_output_tokens=min(most, body.max_completion_tokens or body.max_tokens or most),
-        best_of=max(body.n, record.best_of),
-    )
+    limits = Limits(await call.gateway.catalog.for_chat(body.model))
+    record, asked = limits.record, body.max_completion_tokens or body.max_tokens
+    params = body.over(record.generation_params, best_of=max(body.n, record.best_of))
     chat_model = await call.gateway.models.acquire(with_fields(record, generation_params=params))
+    ask = await off_loop(lambda: _ask(chat_model, body, limits, asked))
+
+    def notes(replies: Sequence[Candidate]) -> list[str]:
+        used = params.model_copy(update={"max_output_tokens": ask.request.params.max_output_tokens})
+        cuts = limits.notes(replies, used, asked, own_stop=body.stop is not None)
+        return [*body.notes, *ask.prompt.notes, *cuts]
+
+    def logprobs(said: Candidate | Delta) -> ChatLogprobs | None:
+        return ChatLogprobs.of(said.scores, body.top_logprobs) if body.logprobs else None
+
     head = _head("chatcmpl", body)
     if body.stream:
-        roles = iter([{"role": "assistant"}])  # clients join what repeats, so it is said once
-        return await _streamed(
-            call,
-            body,
-            head | {"object": "chat.completion.chunk"},
-            chat_model.stream(body.conversation(), seed=body.seed),
-            lambda delta: {"delta": next(roles, {}) | {"content": delta.text}},
-        )
-    reply = await chat_model.reply(body.conversation(), seed=body.seed)
+        heard: list[Delta] = []
+
+        def chunk(delta: Delta) -> dict[str, Any]:
+            calls = [delta.call] if delta.call else []
+            said = Said.of(delta, calls, sum(bool(each.call) for each in heard) if calls else 0)
+            shown = said.model_dump(exclude={"role"} if heard else None)  # clients join repeats
+            heard.append(delta)
+            told = notes([Candidate.of(heard, ask.request)]) if delta.finish_reason else []
+            return _chunk(delta, told, delta=shown, logprobs=logprobs(delta))
+
+        head["object"] = "chat.completion.chunk"
+        return await _streamed(call, body, head, chat_model.one(ask), chunk)
+
+    reply = await chat_model.best(ask, body.conversation() if chat_model.ranker else Conversation())
+    replies = _first(body.n, reply.candidates)
     choices = [
-        ChatChoice(index=index, message=Said(content=each.text), finish_reason=each.finish_reason)
-        for index, each in enumerate(_first(body.n, reply.candidates))
+        ChatChoice(
+            index=index,
+            message=Said.of(each, each.calls),
+            finish_reason=each.finish_reason,
+            logprobs=logprobs(each),
+        )
+        for index, each in enumerate(replies)
     ]
-    return ChatCompletion(**head, choices=choices, usage=_counts([reply.usage]))
+    told = [*notes(replies), *filter(None, [reply.ranking_note])]
+    return ChatCompletion(**head, choices=choices, usage=TokenCounts.of([reply.usage]), notes=told)
+
+
+def _ask(model: ChatModel, body: ChatCompletionBody, limits: Limits, asked: int | None) -> Ask:
+    """Blocks."""
+    chat, form = body.chat(), body.form()
+    if limits.binds("max_input_tokens"):
+        prompt = build_prompt(chat, model.formatter, model.params, model.tokenizer)
+    else:
+        prompt = whole_prompt(chat, model.formatter, model.tokenizer)
+    most = limits.reply_tokens(len(prompt.token_ids), asked)
+    ask = model.ask(
+        prompt,
+        model.params.model_copy(update={"max_output_tokens": most}),
+        Conversation(),
+        continued=body.messages[-1].text if body.continue_final_message else None,
+        stop_token_ids=body.stop_token_ids,
+        ignore_eos=body.ignore_eos,
+        seed=body.seed,
+        top_logprobs=body.top_logprobs if body.logprobs else None,
+        more=body.for_the_engine(),
+    )
+    syntax = tool_syntax(chat, model.formatter, model.tokenizer) if form and form.tools else None
+    return replace(ask, form=form, syntax=syntax)
 
 
 async def completion(call: Call, body: CompletionBody) -> TextCompletion | web.StreamResponse:
     """Continue a prompt as it is: no formatter, no stopping words and no best-of."""
-    record = await call.gateway.catalog.for_chat(body.model)
-    params = body.over(
-        record.generation_params,
-        max_output_tokens=body.max_tokens or _USUAL_MAX_TOKENS,
-        best_of=body.n,
-        stopping_words=[],
-    )
-    requests = [
-        CompletionRequest(prompt, params, seed=body.seed, ignore_eos=body.ignore_eos)
-        for prompt in body.prompt
-    ]
-    client = (await call.gateway.models.acquire(record, rewards=False)).client
+    limits = Limits(await call.gateway.catalog.for_chat(body.model))
+    asked = _USUAL_MAX_TOKENS if body.max_tokens is None else body.max_tokens
+    chat_model = await call.gateway.models.acquire(limits.record, rewards=False)
+    requests = await off_loop(lambda: _requests(chat_model, body, limits, asked))
+
+    def notes(index: int, said: Candidate | Delta) -> list[str]:
+        most = requests[index // body.n].params.max_output_tokens
+        return [limits.cut_by_context(most)] * (said.finish_reason == "length" and most < asked)
+
+    def logprobs(said: Candidate | Delta, offset: int = 0) -> TextLogprobs | None:
+        return None if body.logprobs is None else TextLogprobs.of(said.scores, offset)
+
     head = _head("cmpl", body)
     if body.stream:
+        offsets: defaultdict[int, int] = defaultdict(int)
+
+        def chunk(delta: Delta) -> dict[str, Any]:
+            scores = logprobs(delta, offsets[delta.index])
+            offsets[delta.index] += sum(len(score.token) for score in delta.scores)
+            told = [*body.notes, *notes(delta.index, delta)] if delta.finish_reason else []
+            return _chunk(delta, told, text=delta.text, logprobs=scores)
+
         head["object"] = "text_completion"
-        pieces = _in_turn(client, requests, body.n)
-        return await _streamed(call, body, head, pieces, lambda delta: {"text": delta.text})
-    completions = await together(client.complete(request) for request in requests)
-    samples = (sample for each in completions for sample in _first(body.n, each.candidates))
+        return await _streamed(call, body, head, _in_turn(chat_model.client, requests, body), chunk)
+
+    completions = await together(chat_model.client.complete(request) for request in requests)
+    samples = list(enumerate(it for each in completions for it in _first(body.n, each.candidates)))
     choices = [
-        TextChoice(index=index, text=sample.text, finish_reason=sample.finish_reason)
-        for index, sample in enumerate(samples)
+        TextChoice(index=index, text=it.text, finish_reason=it.finish_reason, logprobs=logprobs(it))
+        for index, it in samples
     ]
-    usage = _counts([each.usage for each in completions])
-    return TextCompletion(**head, choices=choices, usage=usage)
+    told = dict.fromkeys([*body.notes, *(note for each in samples for note in notes(*each))])
+    usage = TokenCounts.of([each.usage for each in completions])
+    return TextCompletion(**head, choices=choices, usage=usage, notes=list(told))
+
+
+def _requests(
+    model: ChatModel, body: CompletionBody, limits: Limits, asked: int
+) -> list[CompletionRequest]:
+    """Blocks."""
+    if asked > (context := limits.record.context):
+        raise PermanentError(
+            "context_length_exceeded",
+            f"max_tokens is {asked}, and the maximum context length of {body.model} is {context} "
+            "tokens. Ask for fewer.",
+        )
+    params = body.over(model.params, best_of=body.n, stopping_words=[])
+
+    def request(prompt: str | list[int]) -> CompletionRequest:
+        special = body.add_special_tokens
+        ids = model.tokenizer.encode_raw(prompt, special) if isinstance(prompt, str) else prompt
+        most = min(asked, limits.room_after(len(ids)))
+        return CompletionRequest(
+            prompt,
+            params.model_copy(update={"max_output_tokens": most}),
+            body.stop_token_ids,
+            body.seed,
+            body.ignore_eos,
+            top_logprobs=body.logprobs,
+            echo=body.echo,
+            open_ended=most > LONG_REPLY_TOKENS,
+            more=body.for_the_engine(),
+        )
+
+    return list(map(request, body.prompt))
 
 
 async def _in_turn(
-    client: CompletionsClient, requests: Sequence[CompletionRequest], n: int
+    client: CompletionsClient, requests: Sequence[CompletionRequest], body: CompletionBody
 ) -> AsyncGenerator[Delta | Usage]:
     for number, request in enumerate(requests):
         async with contextlib.aclosing(client.stream(request)) as pieces:
@@ -116,18 +209,19 @@ async def _in_turn(
                 if isinstance(piece, Usage):
                     yield piece
                     continue
-                for index in range(piece.index, n, request.samples):  # greedy: one stands for all
-                    yield replace(piece, index=number * n + index)
+                for index in range(piece.index, body.n, request.samples):  # greedy: one for all
+                    yield replace(piece, index=number * body.n + index)
 
 
 async def _streamed(
     call: Call,
-    body: Sampling,
+    body: ChatCompletionBody | CompletionBody,
     head: dict[str, Any],
     pieces: AsyncGenerator[Delta | Usage],
-    shown: Callable[[Delta], dict[str, Any]],
+    chunk: Callable[[Delta], dict[str, Any]],
 ) -> web.StreamResponse:
     usages: list[Usage | None] = []
+    scored = body.logprobs is not None and body.logprobs is not False
     async with contextlib.aclosing(pieces):
         piece = await anext(pieces, None)  # so that a failure to start still gets its status
         stream = await EventStream.open(call.request)
@@ -135,17 +229,21 @@ async def _streamed(
             while piece is not None:
                 if isinstance(piece, Usage):
                     usages.append(piece)
-                elif piece.text or piece.finish_reason:
-                    choice = {"index": piece.index, "finish_reason": piece.finish_reason}
-                    await stream.send(head | {"choices": [choice | shown(piece)]})
+                elif piece.is_news or (scored and piece.scores):
+                    await stream.send(head | chunk(piece))
                 piece = await anext(pieces, None)
         except ModelyardError as error:
             await stream.send(failure_of(error))
             return stream.response
     if body.stream_options.include_usage:
-        await stream.send(head | {"choices": [], "usage": _counts(usages)})
+        await stream.send(head | {"choices": [], "usage": TokenCounts.of(usages)})
     await stream.write(data="[DONE]")
     return stream.response
+
+
+def _chunk(piece: Delta, notes: list[str], **shown: Any) -> dict[str, Any]:
+    choice = {"index": piece.index, "finish_reason": piece.finish_reason} | shown
+    return {"choices": [choice]} | ({"notes": notes} if notes else {})
 
 
 def _first(n: int, candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -158,15 +256,6 @@ def _head(prefix: str, body: Sampling) -> dict[str, Any]:
     return {"id": f"{prefix}-{uuid.uuid4().hex}", "created": created, "model": body.model}
 
 
-def _counts(usages: Sequence[Usage | None]) -> TokenCounts | None:
-    known = [usage for usage in usages if usage is not None]
-    if not known or len(known) < len(usages):
-        return None
-    read = sum(usage.prompt_tokens for usage in known)
-    written = sum(usage.completion_tokens for usage in known)
-    return TokenCounts(prompt_tokens=read, completion_tokens=written, total_tokens=read + written)
-
-
 def _model(record: Record) -> Model:
     return Model(
         id=record.submission_id,
@@ -177,4 +266,5 @@ def _model(record: Record) -> Model:
         model_name=record.model_name,
         ranking_group=record.ranking_group,
         asleep=record.is_asleep,
+        max_model_len=record.context if record.is_serving else None,
     )

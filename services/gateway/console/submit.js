@@ -47,6 +47,8 @@ function read(form, earlier) {
     "revision",
     "scheme",
     "adapter",
+    "base_model",
+    "preset",
     "ranking_group",
     "reward_repo",
     "hf_auth_token",
@@ -92,6 +94,8 @@ export default async function submit({ id, signal }) {
   scheme.value = earlier.scheme ?? "";
   const adapter = h("select", { name: "adapter" }, options(["auto", "merge", "attach"]));
   adapter.value = earlier.adapter ?? "auto";
+  const preset = h("select", { name: "preset" }, options(["chaiverse", "assistant"]));
+  preset.value = earlier.preset ?? "chaiverse";
   const numbers = Object.entries(NUMBERS).map(([name, label]) =>
     field(
       label,
@@ -151,6 +155,11 @@ export default async function submit({ id, signal }) {
         field("Ranking group", text("ranking_group", { placeholder: "single" })),
       ),
       field(
+        "Preset",
+        preset,
+        "Chaiverse gives one short line of role-play. Assistant gives whole replies.",
+      ),
+      field(
         "Hub token",
         text("hf_auth_token", { type: "password", autocomplete: "new-password" }),
         "For a private or gated repo. It is dropped after use.",
@@ -186,11 +195,16 @@ export default async function submit({ id, signal }) {
       ),
       section(
         "Serving",
-        earlier.alone || adapter.value !== "auto",
+        earlier.alone || earlier.base_model || adapter.value !== "auto",
         field(
           "LoRA adapter",
           adapter,
           "Attach it to a shared base, or merge it into weights of its own. Auto attaches if it can.",
+        ),
+        field(
+          "Base model",
+          text("base_model", { placeholder: "The one that the adapter names" }),
+          "For a LoRA that names a base which is gone, or already quantized.",
         ),
         check("alone", earlier.alone, "Share no inference service with other submissions"),
       ),

@@ -26,7 +26,7 @@ def chat(
     from modelyard.schemas.prompting import Conversation, Message
 
     history: list[Message] = []
-    noted = ""
+    noted: set[str] = set()
     with SyncClient() as client:
         model_name = client.ready(submission_id)  # which refuses before anything is typed
         for text in _typed_messages() if message is None else [message]:
@@ -40,9 +40,10 @@ def chat(
             )
             reply = client.chat(submission_id, conversation)
             history.append(Message(sender="bot", message=reply.text))
-            if reply.ranking_note and reply.ranking_note != noted:
-                noted = reply.ranking_note
-                say(noted)
+            for note in filter(None, [*reply.notes, reply.ranking_note]):
+                if note not in noted:
+                    noted.add(note)
+                    say(note)
             if as_json:
                 answer = {
                     "model_name": model_name,
@@ -51,6 +52,8 @@ def chat(
                     "reward_input": reply.reward_input,
                     "ranked_by": reply.ranked_by,
                     "ranking_note": reply.ranking_note,
+                    "reasoning": reply.candidates[0].reasoning,
+                    "notes": reply.notes,
                 }
                 show_json(answer, one_line=message is None)
             else:

@@ -2,13 +2,11 @@
 
 import contextlib
 import json
-from bisect import bisect_left
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from http import HTTPStatus
-from itertools import accumulate
-from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
@@ -16,7 +14,9 @@ from pydantic import BaseModel, ValidationError
 
 from modelyard.errors import ModelyardError, PermanentError, TemporaryError
 from modelyard.inference.request import CompletionRequest
-from modelyard.inference.stop_words import StopFilter, find_stop
+from modelyard.inference.samples import Candidate as Candidate
+from modelyard.inference.samples import Choice, SampleReader
+from modelyard.inference.samples import Delta as Delta
 
 UNREACHABLE = "service_unreachable"
 """The code of the TemporaryError for a connection that was refused or dropped."""
@@ -25,6 +25,7 @@ IDLE_SECONDS = 3
 """vLLM closes a connection after 5 idle seconds, and a request sent just then would be lost."""
 
 _HEALTH_SECONDS = 10
+_LONGEST_ECHO = 2**27  # a stream has the scores of the whole prompt on one line
 
 
 def open_session(headers: Mapping[str, str] | None = None) -> aiohttp.ClientSession:
@@ -49,51 +50,24 @@ class Usage(BaseModel, frozen=True):
 
 
 @dataclass(frozen=True)
-class Candidate:
-    text: str
-    tokens: list[str]
-    """Up to and with the token that ended it. Empty if the server gives no log-probabilities."""
-    mean_logprob: float | None
-    finish_reason: str | None
-    """`stop` or `length`."""
-
-
-@dataclass(frozen=True)
 class Completion:
     candidates: list[Candidate]
     usage: Usage | None
 
-
-@dataclass(frozen=True)
-class Delta:
-    """More of sample `index`. Its text is empty while a possible stop word is held back."""
-
-    index: int
-    text: str
-    finish_reason: str | None = None
-
-
-class _Logprobs(BaseModel):
-    tokens: list[str] = []
-    token_logprobs: list[float | None] = []
-
-
-class _Choice(BaseModel):
-    index: int = 0
-    text: str
-    logprobs: _Logprobs | None = None
-    finish_reason: str | None = None
-
-    def extend(self, more: "_Choice") -> None:
-        self.text += more.text
-        self.finish_reason = more.finish_reason
-        if more.logprobs is not None:
-            self.logprobs = self.logprobs or _Logprobs()
-            self.logprobs.tokens += more.logprobs.tokens
+    @classmethod
+    async def of(cls, events: AsyncGenerator[Delta | Usage], request: CompletionRequest) -> Self:
+        deltas, usage = defaultdict(list), None
+        async with contextlib.aclosing(events):
+            async for event in events:
+                if isinstance(event, Usage):
+                    usage = event
+                else:
+                    deltas[event.index].append(event)
+        return cls([Candidate.of(deltas[index], request) for index in sorted(deltas)], usage)
 
 
 class _Answer(BaseModel):
-    choices: list[_Choice]
+    choices: list[Choice]
     usage: Usage | None = None
 
 
@@ -120,59 +94,60 @@ class CompletionsClient:
         self._reach = reach or (lambda: contextlib.nullcontext(Target(self._endpoint, name)))
 
     async def complete(self, request: CompletionRequest) -> Completion:
-        async with self._post(request, logprobs=1) as response:
+        if request.stops_on_client or request.open_ended:
+            return await Completion.of(self.stream(request, scored=True), request)
+        async with self._post(request, logprobs=_logprobs(request, scored=True)) as response:
             answer = self._parse(await response.read())
         if not answer.choices:
             raise self._garbled("it holds no choices")
         choices = sorted(answer.choices, key=lambda choice: choice.index)
-        candidates = [_candidate(choice, request.params.stopping_words) for choice in choices]
-        return Completion(candidates, _usage(request, answer.usage, candidates))
+        deltas = (SampleReader(request).read(choice) for choice in choices)
+        return Completion([Candidate.of([delta], request) for delta in deltas], answer.usage)
 
-    async def stream(self, request: CompletionRequest) -> AsyncGenerator[Delta | Usage]:
+    async def stream(
+        self, request: CompletionRequest, *, scored: bool = False
+    ) -> AsyncGenerator[Delta | Usage]:
         """Each sample's text as it comes, then the usage. Close the generator to leave early.
 
         Once every sample has ended, one of them at a stop word that the server does not know,
         the request is dropped, which frees the server.
         """
-        words = request.params.stopping_words
-        running = {index: StopFilter(words) for index in range(request.samples)}
-        heard = {index: _Choice(text="") for index in running}
-        usage, dropped = None, False
+        readers = {index: SampleReader(request) for index in range(request.samples)}
+        running, on_server = set(readers), set(readers)
+        usage = None
         async with self._post(
             request,
             stream=True,
             stream_options={"include_usage": True},
-            logprobs=1 if request.stops_on_client else None,  # for the tokens, to count them
+            logprobs=_logprobs(request, scored=scored or request.stops_on_client),  # to count them
         ) as response:
             async for answer in self._events(response):
                 usage = answer.usage or usage
                 for choice in answer.choices:
-                    if choice.index in heard:
-                        heard[choice.index].extend(choice)
-                    if (stops := running.get(choice.index)) is None:
-                        continue
-                    text = stops.feed(choice.text, last=choice.finish_reason is not None)
-                    finish_reason = "stop" if stops.stopped else choice.finish_reason
-                    yield Delta(choice.index, text, finish_reason)
-                    if finish_reason is not None:
-                        del running[choice.index]
-                if dropped := not running and not all(c.finish_reason for c in heard.values()):
+                    if choice.finish_reason is not None:
+                        on_server.discard(choice.index)
+                    if choice.index in running:
+                        yield (delta := readers[choice.index].read(choice))
+                        if delta.finish_reason is not None:
+                            running.remove(choice.index)
+                if on_server and not running:
                     break
         if running:
             raise self._unreachable("the stream ended before the reply did")
-        candidates = [_candidate(choice, words) for choice in heard.values()]
-        if dropped:
-            counted = all(each.tokens for each in candidates)
+        if on_server:
+            counted = all(reader.token_count for reader in readers.values())
             usage = await self._usage_of_prompt(request) if counted else None
-        if usage := _usage(request, usage, candidates):
+        if usage := _usage(request, usage, readers.values()):
             yield usage
 
     async def _usage_of_prompt(self, request: CompletionRequest) -> Usage | None:
         if not isinstance(request.prompt, str):
             return Usage(prompt_tokens=len(request.prompt), completion_tokens=0)
         # Only the server knows how it splits a text, and it has this one in its prefix cache.
-        brief = request.params.model_copy(update={"max_output_tokens": 1, "best_of": 1})
-        return (await self.complete(replace(request, params=brief))).usage
+        brief = request.params.model_copy(
+            update={"max_output_tokens": 1, "best_of": 1, "stopping_words": []}
+        )
+        return (await self.complete(replace(request, params=brief, more={}))).usage
 
     async def is_healthy(self) -> bool:
         timeout = aiohttp.ClientTimeout(total=_HEALTH_SECONDS)
@@ -198,14 +173,16 @@ class CompletionsClient:
         self, request: CompletionRequest, **more: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         body = {field: it for field, it in (request.body() | more).items() if it is not None}
+        total, silence = None if request.open_ended else self._timeout, self._timeout
         try:
             async with (
                 self._reach() as target,
                 self._session.post(
                     f"{target.address}/v1/completions",
                     json={"model": target.model, **body},
-                    timeout=aiohttp.ClientTimeout(total=self._timeout),
+                    timeout=aiohttp.ClientTimeout(total, connect=silence, sock_read=silence),
                     allow_redirects=False,
+                    read_bufsize=_LONGEST_ECHO if request.echo else None,
                 ) as response,
             ):
                 if response.status != HTTPStatus.OK:
@@ -268,24 +245,16 @@ def _server_message(body: bytes) -> str:
     return " ".join(str(said).split())[:500].rstrip(".") or "no reason given"
 
 
-def _candidate(choice: _Choice, words: Sequence[str]) -> Candidate:
-    """The choice as it would be from a server that knew every stop word."""
-    text, finish_reason = choice.text, choice.finish_reason
-    logprobs = choice.logprobs or _Logprobs()
-    count = len(logprobs.tokens)
-    if stop := find_stop(text, words):
-        text, finish_reason = text[: stop[0]], "stop"
-        # Tokens may not spell the text exactly (half characters, special tokens), so look again.
-        _, end = find_stop("".join(logprobs.tokens), words) or stop
-        count = bisect_left(list(accumulate(map(len, logprobs.tokens))), end) + 1
-    known = [value for value in logprobs.token_logprobs[:count] if value is not None]
-    return Candidate(text, logprobs.tokens[:count], fmean(known) if known else None, finish_reason)
+def _logprobs(request: CompletionRequest, *, scored: bool) -> int | None:
+    """Some servers take 0 to mean none, so it is sent only where the caller asked for it."""
+    return 1 if scored and request.top_logprobs is None else request.top_logprobs
 
 
 def _usage(
-    request: CompletionRequest, told: Usage | None, candidates: Sequence[Candidate]
+    request: CompletionRequest, told: Usage | None, readers: Iterable[SampleReader]
 ) -> Usage | None:
     """The usage as it would be from a server that knew every stop word."""
-    if told is None or not request.stops_on_client or not all(c.tokens for c in candidates):
+    counts = [reader.token_count for reader in readers]
+    if told is None or not request.stops_on_client or not all(counts):
         return told
-    return told.model_copy(update={"completion_tokens": sum(len(c.tokens) for c in candidates)})
+    return told.model_copy(update={"completion_tokens": sum(counts)})

@@ -65,6 +65,7 @@ class ChatModels:
             timeout=self._settings.request_timeout_seconds,
             ranker=await self._ranker(record) if rewards and record.best_of > 1 else None,
             reach=partial(self.hold, record) if live else lambda: nullcontext(replica),
+            whole_turns=record.preset == "assistant",
         )
 
     def hold(self, record: Record) -> AbstractAsyncContextManager[Target]:

@@ -1,13 +1,17 @@
 """A request for completions, in the terms that vLLM and the predictor both take the same way."""
 
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from modelyard.inference.reasoning import Thinking
 from modelyard.schemas.prompting import GenerationParams
 
-_SERVER_STOP_STRINGS = 4  # vLLM refuses a request with more
+LONG_REPLY_TOKENS = 256
+"""A request for more may take longer than any one time-out allows."""
+
+SERVER_STOP_STRINGS = 4  # vLLM refuses a request with more
 _GREEDY_BELOW = 1e-5  # sent as 0, since vLLM would raise it to 0.01 and sample
 _MOST_TOP_K = 2**31 - 1  # beyond every vocabulary. From 2**64 on, vLLM fails with a bare 500.
 _MOST_PENALTY = 1e9  # leaves no doubt of the token, and keeps vLLM's float32 scores finite
@@ -24,6 +28,14 @@ class CompletionRequest:
     ignore_eos: bool = False
     uncached: bool = False
     """The predictor does not keep the prompt, and vLLM does not recognize it."""
+    top_logprobs: int | None = None
+    """Keep each token's score, with those of so many of the likeliest."""
+    echo: bool = False
+    thinking: Thinking | None = None
+    open_ended: bool = False
+    """The reply may be long, so the time-out is on the server's silence, and not on the whole."""
+    more: Mapping[str, Any] = field(default_factory=dict)
+    """Further fields of the body, as vLLM names them."""
 
     @property
     def samples(self) -> int:
@@ -31,8 +43,8 @@ class CompletionRequest:
 
     @property
     def stops_on_client(self) -> bool:
-        """Whether there are more stop words than the server is told."""
-        return len(self.params.stopping_words) > _SERVER_STOP_STRINGS
+        """Whether there are stop words that the server is not told."""
+        return len(self._server_stops) < len(self.params.stopping_words)
 
     def body(self) -> dict[str, Any]:
         params = self.params
@@ -40,11 +52,12 @@ class CompletionRequest:
         caching = (
             {"cache_prompt": False, "cache_salt": secrets.token_hex()} if self.uncached else {}
         )
-        return caching | {
+        return {
+            **caching,
             "prompt": self.prompt if isinstance(self.prompt, str) else list(self.prompt),
             "n": self.samples,
             "max_tokens": params.max_output_tokens,
-            "stop": params.stopping_words[:_SERVER_STOP_STRINGS],
+            "stop": self._server_stops,
             "stop_token_ids": list(self.stop_token_ids),
             "seed": self.seed,
             "ignore_eos": self.ignore_eos,
@@ -55,7 +68,15 @@ class CompletionRequest:
             "presence_penalty": params.presence_penalty,
             "frequency_penalty": params.frequency_penalty,
             "repetition_penalty": penalty,
+            "echo": self.echo or None,
+            "skip_special_tokens": False if self.thinking else None,  # they may be its markup
+            **self.more,
         }
+
+    @property
+    def _server_stops(self) -> list[str]:
+        """A server would also stop inside the reasoning."""
+        return [] if self.thinking else self.params.stopping_words[:SERVER_STOP_STRINGS]
 
     @property
     def _is_greedy(self) -> bool:

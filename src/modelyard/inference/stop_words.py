@@ -16,13 +16,18 @@ class StopFilter:
         self._words = words
         self._beginnings = {word[:end] for word in words for end in range(1, len(word))}
         self._held = ""
-        self.stopped = False
+        self.word: str | None = None
+        """The one that it has stopped at."""
+
+    @property
+    def stopped(self) -> bool:
+        return self.word is not None
 
     def feed(self, piece: str, *, last: bool) -> str:
         """The text that is now safe to show. Feed no more once `stopped` is set."""
         text = self._held + piece
         if stop := find_stop(text, self._words):
-            self.stopped = True
+            self.word = text[stop[0] : stop[1]]
             return text[: stop[0]]
         doubtful = (at for at in range(len(text)) if text[at:] in self._beginnings)
         safe = len(text) if last else next(doubtful, len(text))

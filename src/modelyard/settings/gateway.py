@@ -1,12 +1,29 @@
 """Settings of the HTTP API and the console."""
 
+import re
 from typing import Annotated
 
-from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, SecretStr, field_validator
+from pydantic import (
+    AfterValidator,
+    ByteSize,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SecretStr,
+    field_validator,
+)
 
 from modelyard.settings.sections import Section
 
 _SHORTEST_KEY = 16
+
+
+def _origin(text: str) -> str:
+    """As a browser sends it."""
+    origin = re.sub(r"^(https://[^/]+):443$|^(http://[^/]+):80$", r"\1\2", text.strip(" /").lower())
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
+        raise ValueError("must be a scheme and a host with no path, like https://app.example, or *")
+    return origin
 
 
 class GatewaySettings(Section):
@@ -18,6 +35,8 @@ class GatewaySettings(Section):
     """Where others reach `endpoint_port`. Unset, that port is on loopback, or on a cluster shut."""
     endpoint_port: Annotated[int, Field(ge=1, le=65_535)] | None = None
     """The keyless port of records' endpoints. Unset, a free one, or 8081 with `endpoint_url`."""
+    cors_origins: tuple[Annotated[str, AfterValidator(_origin)], ...] = ()
+    """The origins, as in `https://app.example`, whose pages may call the gateway. `*` is any."""
     admin_key: SecretStr | None = None
     """A first admin key, of 16 characters or more. Unset, the local stack makes one."""
     live_models_per_developer: NonNegativeInt = 10

@@ -1,0 +1,178 @@
+"""What a chat request of OpenAI's says: its messages, its tools, and the form of its reply."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    field_validator,
+    model_validator,
+)
+
+from modelyard.inference.messages import Chat
+from modelyard.schemas.prompting import MOST_MESSAGES, Conversation, Message
+
+MOST_TOOLS = 128
+
+
+def _parsed(arguments: object) -> object:
+    try:
+        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        raise ValueError("must be a JSON object, as text") from None
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: Annotated[dict[str, Any], BeforeValidator(_parsed, json_schema_input_type=str)] = {}
+
+
+class EarlierCall(BaseModel):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class ChatMessage(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: list[TextPart] = []
+    name: str | None = None
+    reasoning_content: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
+    tool_calls: list[EarlierCall] | None = None
+    tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_nothing_that_would_be_lost(cls, given: Any) -> Any:
+        for name in ("function_call", "audio", "refusal", "prefix", "images"):
+            if isinstance(given, dict) and given.get(name):
+                raise ValueError(f"{name} is not supported in a message. Leave it out")
+        return given
+
+    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart] | None)
+    @classmethod
+    def _as_parts(cls, content: object) -> object:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part.text for part in self.content)
+
+    def for_a_template(self) -> dict[str, Any]:
+        more = self.model_dump(exclude={"role", "content"}, exclude_none=True)
+        return {"role": self.role, "content": self.text} | {k: v for k, v in more.items() if v}
+
+
+class Function(BaseModel):
+    name: str = Field(pattern=r"^[\w.:-]{1,128}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    @property
+    def arguments_schema(self) -> dict[str, Any]:
+        """A function takes no argument that it does not list, unless it says so."""
+        schema = self.parameters or {"properties": {}}
+        return {"type": "object", "additionalProperties": "properties" not in schema} | schema
+
+
+class Tool(BaseModel):
+    type: Literal["function"]
+    function: Function
+
+
+class NamedFunction(BaseModel):
+    name: str
+
+
+class NamedTool(BaseModel):
+    type: Literal["function"]
+    function: NamedFunction
+
+
+class JsonSchema(BaseModel):
+    name: str | None = None
+    description: str | None = None
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("takes json_schema with the type json_schema, and only then")
+        return self
+
+    @property
+    def wanted(self) -> dict[str, Any] | None:
+        if self.json_schema and self.json_schema.schema_:
+            return self.json_schema.schema_
+        return None if self.type == "text" else {"type": "object", "additionalProperties": True}
+
+
+class Messages(BaseModel):
+    """All that a chat's prompt is made from."""
+
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MOST_MESSAGES)
+    tools: list[Tool] = Field([], max_length=MOST_TOOLS)
+    documents: list[dict[str, Any]] = []
+    chat_template: str | None = Field(None, description="The name of one of the model's templates.")
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = Field(None, description="Passed to the template.")
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = Field(None, description="True unless that continues.")
+    _tools_as_given: list[dict[str, Any]] = []
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keeps_the_tools(cls, given: Any, validate: Any) -> Any:
+        """A template prints them, so the order of their keys is part of the prompt."""
+        body = validate(given)
+        body._tools_as_given = given["tools"] if body.tools else []
+        return body
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise ValueError("continue_final_message and add_generation_prompt cannot both be true")
+        if len({tool.function.name for tool in self.tools}) < len(self.tools):
+            raise ValueError("Two of the tools have the same name")
+        return self
+
+    def chat(self) -> Chat:
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        opens = self.add_generation_prompt
+        return Chat(
+            messages=[message.for_a_template() for message in self.messages],
+            tools=self._tools_as_given or None,
+            documents=self.documents or None,
+            variables=effort | self.chat_template_kwargs,
+            template=self.chat_template,
+            add_generation_prompt=not self.continue_final_message if opens is None else opens,
+            continue_final_message=self.continue_final_message,
+        )
+
+    def conversation(self) -> Conversation:
+        """As a reward model reads it."""
+        senders = {"user": "user", "tool": "user", "assistant": "bot"}
+        return Conversation(
+            memory="\n\n".join(said.text for said in self.messages if said.role not in senders),
+            chat_history=[
+                Message(sender=senders[said.role], message=said.text)
+                for said in self.messages
+                if said.role in senders
+            ],
+        )
