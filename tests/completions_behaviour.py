@@ -4,8 +4,10 @@ A test class inherits from one of these and supplies the fixture `served`.
 """
 
 import json
+import re
 from dataclasses import dataclass
 
+import jsonschema
 import pytest
 
 from modelyard.errors import PermanentError
@@ -18,6 +20,17 @@ CONTEXT = 256
 PROMPT = [0, 50, 60]
 TURN_END, TURN_END_ID, EOS_ID = "<|im_end|>", 3, 1
 NEVER_SAID = ["#1#", "#2#", "#3#", "#4#"]
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "mood": {"enum": ["glad", "très las"]},
+        "marks": {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 3},
+    },
+    "required": ["mood", "marks"],
+    "additionalProperties": False,
+}
+FITTING = '{"mood":"glad","marks":[true,false]}'
+SPACE_ID, BRACE_ID, CLOSING_BRACE_ID = 225, 95, 97
 
 
 @dataclass
@@ -29,6 +42,9 @@ class Served:
     def saying(self, token_id):
         """The fields with which a request is answered by nothing but this token."""
         return {"logit_bias": {token_id: 100}}
+
+    def might_say(self, text):
+        """Tell a server that enforces no grammar of a reply that fits the next one."""
 
 
 def ask(prompt=PROMPT, *, seed=None, **params):
@@ -43,6 +59,19 @@ async def streamed(client, request):
     assert isinstance(usage, Usage)
     samples = range(request.samples)
     return ["".join(d.text for d in deltas if d.index == index) for index in samples], usage
+
+
+def joined(answer):
+    """The choices of a reply, or of a stream's events, with each list of scores at the top."""
+    choices = {}
+    for event in answer if isinstance(answer, list) else [answer]:
+        for part in event["choices"]:
+            whole = choices.setdefault(part["index"], {})
+            whole["finish_reason"] = part["finish_reason"]
+            for name, more in (part | (part["logprobs"] or {})).items():
+                if name == "text" or isinstance(more, list):
+                    whole[name] = whole[name] + more if name in whole else more
+    return [choices[index] for index in sorted(choices)]
 
 
 async def early_word(client, prompt=PROMPT):
@@ -66,9 +95,9 @@ class EveryServer:
     def post(self, session, served):
         """Gives the status and the body, or for a stream the data of its events."""
 
-        async def post(**fields):
+        async def post(route="/v1/completions", **fields):
             body = {"model": NAME, "prompt": PROMPT, "temperature": 0} | fields
-            async with session.post(f"{served.endpoint}/v1/completions", json=body) as response:
+            async with session.post(served.endpoint + route, json=body) as response:
                 if response.content_type != "text/event-stream":
                     return response.status, await response.json()
                 *events, done = (await response.text()).removesuffix("\n\n").split("\n\n")
@@ -188,9 +217,175 @@ class EveryServer:
         with pytest.raises(PermanentError, match=r"404: The model `other` does not exist"):
             await client.complete(ask())
 
+    async def test_a_prompt_beyond_the_context_is_refused_with_both_lengths(self, post):
+        status, answer = await post(prompt=[5] * 300, max_tokens=1)
+        assert status == 400
+        assert {"300", str(CONTEXT)} <= set(re.findall(r"\d+", answer["error"]["message"]))
+
+    @pytest.mark.parametrize("stream", [False, True])
+    @pytest.mark.parametrize(
+        "form",
+        [
+            {"structured_outputs": {"json": SCHEMA}},
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"name": "x", "schema": SCHEMA},
+                }
+            },
+        ],
+        ids=lambda form: next(iter(form)),
+    )
+    async def test_every_sample_fits_its_schema_however_the_model_longs_for_white_space(
+        self, post, served, form, stream
+    ):
+        served.might_say(FITTING)
+        sampled = {"n": 4, "temperature": 1, "max_tokens": 100, "logit_bias": {SPACE_ID: 50}}
+        _, answer = await post(**form, **sampled, stream=stream)
+        for choice in joined(answer):
+            jsonschema.validate(json.loads(choice["text"]), SCHEMA)
+            assert choice["finish_reason"] == "stop"
+
+    @pytest.mark.parametrize(
+        ("form", "example", "pattern"),
+        [
+            ({"structured_outputs": {"choice": ["oui", "nie 😀"]}}, "oui", "oui|nie 😀"),
+            ({"structured_outputs": {"regex": "[a-c]{3}-[0-9]"}}, "abc-1", "[a-c]{3}-[0-9]"),
+            ({"structured_outputs": {"json_object": True}}, "{}", "{}"),
+            ({"response_format": {"type": "json_object"}}, "{}", "{}"),
+        ],
+        ids=["choice", "regex", "json_object", "response_format"],
+    )
+    async def test_a_reply_ends_with_its_grammar(self, post, served, form, example, pattern):
+        served.might_say(example)
+        bias = {BRACE_ID: 50, CLOSING_BRACE_ID: 50, TURN_END_ID: 100}
+        _, answer = await post(**form, logit_bias=bias, stop_token_ids=[TURN_END_ID])
+        [choice] = answer["choices"]
+        assert re.fullmatch(pattern, choice["text"])
+        assert choice["finish_reason"] == "stop"
+
+    @pytest.mark.parametrize("stream", [False, True])
+    @pytest.mark.parametrize(
+        ("wanted", "why"),
+        [
+            ({"json": {"type": "sonnet"}}, "sonnet"),
+            ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+            ({"regex": "(a"}, "unclosed group"),
+        ],
+    )
+    async def test_a_grammar_that_cannot_be_enforced_is_a_400_that_says_why(
+        self, post, wanted, why, stream
+    ):
+        status, answer = await post(structured_outputs=wanted, stream=stream)
+        assert status == 400
+        assert why in answer["error"]["message"]
+
+    @pytest.mark.parametrize("stream", [False, True])
+    @pytest.mark.parametrize("more", [0, 2])
+    async def test_echo_scores_every_token_of_the_prompt_but_the_first(self, post, more, stream):
+        _, plain = await post("/detokenize", tokens=PROMPT)
+        fields = {"echo": True, "logprobs": 1, "max_tokens": more, "ignore_eos": True}
+        _, answer = await post(**fields, return_tokens_as_token_ids=True, stream=stream)
+        [choice] = joined(answer)
+        assert choice["text"].startswith(plain["prompt"])
+        assert choice["tokens"][:3] == [f"token_id:{id_}" for id_ in PROMPT]
+        first, *rest = zip(
+            choice["tokens"], choice["token_logprobs"], choice["top_logprobs"], strict=True
+        )
+        assert (first[1:], len(rest), choice["finish_reason"]) == ((None, None), 2 + more, "length")
+        assert all(top[token] == logprob < 0 for token, logprob, top in rest)
+
+    async def test_a_prompt_that_was_seen_before_is_scored_in_full(self, post):
+        fields = {"prompt": list(range(5, 205)), "echo": True, "logprobs": 0, "max_tokens": 0}
+        [first], [again] = [joined((await post(**fields))[1]) for _ in range(2)]
+        assert len(again["token_logprobs"]) == 200
+        assert again["token_logprobs"][1:] == pytest.approx(first["token_logprobs"][1:], abs=1e-4)
+
+    async def test_max_tokens_may_be_0_only_with_echo(self, post):
+        assert (await post(max_tokens=0))[0] == 400
+
+    @pytest.mark.parametrize("stream", [False, True])
+    async def test_ids_come_with_the_prompt_s_once_for_each_choice(self, post, stream):
+        fields = {"n": 2, "temperature": 1, "max_tokens": 3, "ignore_eos": True, "logprobs": 0}
+        ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        for choice in joined((await post(**fields, **ids, stream=stream))[1]):
+            assert (choice["prompt_token_ids"], len(choice["token_ids"])) == (PROMPT, 3)
+            assert choice["tokens"] == [f"token_id:{id_}" for id_ in choice["token_ids"]]
+
+    async def test_with_ids_the_prompt_s_text_is_not_echoed(self, post):
+        _, plain = await post(ignore_eos=True)
+        _, echoed = await post(ignore_eos=True, echo=True, return_token_ids=True)
+        assert echoed["choices"][0]["text"] == plain["choices"][0]["text"]
+
+    async def test_a_text_survives_tokenize_and_detokenize(self, post):
+        text = f"Tell me, naïve 🐉{TURN_END}"
+        _, found = await post(
+            "/tokenize", prompt=text, add_special_tokens=False, return_token_strs=True
+        )
+        assert (found["count"], found["max_model_len"]) == (len(found["tokens"]), CONTEXT)
+        assert (found["tokens"][-1], found["token_strs"][-1]) == (TURN_END_ID, TURN_END)
+        assert await post("/detokenize", tokens=found["tokens"]) == (200, {"prompt": text})
+
+
+class EveryModel(EveryServer):
+    """What needs a model behind the server, which the stand-in lacks."""
+
+    async def test_logit_bias_forces_and_bans_a_token_and_leaves_its_score_alone(self, post):
+        async def first(**fields):
+            _, answer = await post(
+                **fields, max_tokens=1, logprobs=2, return_tokens_as_token_ids=True
+            )
+            [choice] = joined(answer)
+            return int(choice["tokens"][0].removeprefix("token_id:")), choice["top_logprobs"][0]
+
+        best, scores = await first()
+        second, unchanged = await first(logit_bias={best: -100})
+        assert second != best
+        assert unchanged == pytest.approx(scores, abs=1e-4)
+        assert (await first(logit_bias={77: 100}))[0] == 77
+
+    async def test_an_echoed_reply_has_the_scores_that_it_was_generated_with(self, post):
+        _, answer = await post(max_tokens=6, logprobs=0, return_token_ids=True, ignore_eos=True)
+        [reply] = joined(answer)
+        _, answer = await post(
+            prompt=PROMPT + reply["token_ids"], max_tokens=0, echo=True, logprobs=0
+        )
+        [echo] = joined(answer)
+        assert echo["token_logprobs"][3:] == pytest.approx(reply["token_logprobs"], abs=0.05)
+
+    async def test_an_echoed_text_is_spelt_by_its_tokens_at_their_offsets(self, post):
+        text = "Tell me a story"
+        _, answer = await post(
+            prompt=text,
+            add_special_tokens=False,
+            echo=True,
+            logprobs=0,
+            max_tokens=2,
+            logit_bias={77: 100},
+        )
+        [choice] = joined(answer)
+        assert choice["text"][:-2] == "".join(choice["tokens"][:-2]) == text
+        assert choice["text_offset"][-2:] == [len(text), len(text) + 1]
+
+    async def test_tokenize_adds_bos_unless_told_not_to(self, post):
+        _, plain = await post("/tokenize", prompt="Hi", add_special_tokens=False)
+        assert (await post("/tokenize", prompt="Hi"))[1]["tokens"] == [0, *plain["tokens"]]
+
+    @pytest.mark.parametrize("route", ["/tokenize", "/detokenize"])
+    async def test_another_model_s_tokens_are_not_given(self, post, route):
+        assert (await post(route, model="other", prompt="Hi", tokens=[5]))[0] == 404
+
 
 class LikeVllm(EveryServer):
     """Where vLLM differs from the predictor."""
+
+    async def test_an_echo_with_max_tokens_0_still_generates_a_token_that_it_does_not_show(
+        self, post
+    ):
+        _, answer = await post(echo=True, max_tokens=0, return_token_ids=True, ignore_eos=True)
+        [choice] = answer["choices"]
+        assert (choice["text"], len(choice["token_ids"])) == ("", 1)
+        assert answer["usage"]["completion_tokens"] == 1
 
     @pytest.mark.parametrize(
         "fields",

@@ -10,7 +10,7 @@ from tests.predictor.harness import start
 from tests.vllm_standin import Sample, VllmStandin
 
 
-class TestPredictor(suite.EveryServer):
+class TestPredictor(suite.EveryModel):
     @pytest.fixture(scope="class")
     @classmethod
     def served(cls, tiny_llama):
@@ -29,6 +29,9 @@ class Scripted(suite.Served):
     def saying(self, token_id):
         self.standin.reply = Sample([] if token_id == suite.EOS_ID else [suite.TURN_END] * 16)
         return {}
+
+    def might_say(self, text):
+        self.standin.reply = text
 
 
 class TestStandin(suite.LikeVllm):

@@ -12,9 +12,11 @@ tests/completions_behaviour.py holds it to what the real vLLM does:
 - A `top_k` of 2**64 or more is a 500 with no message.
 - Special tokens are left out of the text, so as stop strings they never fire.
 - Log-probabilities cover the token that ended the sample, though the text does not.
+- `echo` with a `max_tokens` of 0 still counts one token, and `return_token_ids` empties the echo.
 
 By vLLM's source, a failure in mid-stream is an event, after a status of 200. A text prompt
-counts a token for each word, and sampling parameters change nothing in a reply.
+counts a token for each word, and neither sampling parameters nor a grammar change a reply.
+A token gets its id when it is first seen, and an id that was never given out reads `[id]`.
 """
 
 import asyncio
@@ -24,6 +26,9 @@ from dataclasses import dataclass
 from itertools import cycle
 
 from aiohttp import web
+from llguidance import LLMatcher, grammar_from
+
+_EOS = "</s>"
 
 
 @dataclass(frozen=True)
@@ -73,12 +78,15 @@ class VllmStandin:
         self.port = port
         self.healthy = True
         self.requests = []
+        self._ids = {_EOS: 1} | self.special_tokens
         self.connections = set()
         self.in_flight = self.peak_concurrency = 0
 
     async def __aenter__(self):
         app = web.Application()
         app.router.add_post("/v1/completions", self._completions)
+        app.router.add_post("/tokenize", self._tokenize)
+        app.router.add_post("/detokenize", self._detokenize)
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
         self._runner = web.AppRunner(
@@ -105,6 +113,33 @@ class VllmStandin:
         model = {"id": self.name, "object": "model", "max_model_len": self.max_model_len}
         return web.json_response({"object": "list", "data": [model] if self.name else []})
 
+    async def _tokenize(self, request):
+        body = await request.json()
+        pieces = self._split(body["prompt"])
+        return web.json_response(
+            {
+                "count": len(pieces),
+                "max_model_len": self.max_model_len,
+                "tokens": [self._id(piece) for piece in pieces],
+                "token_strs": pieces if body.get("return_token_strs") else None,
+            }
+        )
+
+    async def _detokenize(self, request):
+        tokens = (await request.json())["tokens"]
+        return web.json_response({"prompt": "".join(map(self._piece, tokens))})
+
+    def _split(self, text):
+        return re.findall(
+            "|".join([*map(re.escape, self.special_tokens), r" ?\w+", r"[\s\S]"]), text
+        )
+
+    def _id(self, piece):
+        return self._ids.setdefault(piece, 1_000_000 + len(self._ids))
+
+    def _piece(self, id_):
+        return next((piece for piece, known in self._ids.items() if known == id_), f"[{id_}]")
+
     async def _completions(self, request):
         body = await request.json()
         reply, latency, fault = (
@@ -130,7 +165,7 @@ class VllmStandin:
             if body.get("stream"):
                 return await self._stream(request, body, samples, fault)
             await asyncio.sleep(self.token_latency * max(map(len, samples)))
-            choices = [_choice(index, steps, body) for index, steps in enumerate(samples)]
+            choices = [self._choice(index, steps, body) for index, steps in enumerate(samples)]
             return web.json_response({"choices": choices, "usage": _usage(body, samples)})
         finally:
             self.in_flight -= 1
@@ -143,8 +178,11 @@ class VllmStandin:
             "stop may have at most 4 items.": len(_stop_strings(body)) > 4,
             "n must be 1 when using greedy sampling.": temperature == 0 and body.get("n", 1) > 1,
             f"temperature must be in [0, 2], got {temperature}.": not 0 <= temperature <= 2,
+            "max_tokens must be at least 1.": body.get("max_tokens") == 0 and not body.get("echo"),
+            f"Grammar error: {(fault := _grammar_fault(body))}": fault,
             "The prompt cannot be empty.": not body.get("prompt"),
-            f"This model's maximum context length is {self.max_model_len} tokens.": (
+            f"This model's maximum context length is {self.max_model_len} tokens. "
+            f"Your prompt has {_prompt_tokens(body)}.": (
                 _prompt_tokens(body) >= self.max_model_len
                 or body.get("max_tokens", 16) > self.max_model_len
             ),
@@ -155,14 +193,11 @@ class VllmStandin:
     def _generate(self, sample, body):
         """A step for each token: (token, log-probability, new text, finish reason, stop)."""
         sample = sample if isinstance(sample, Sample) else Sample(sample)
-        tokens = sample.text
-        if isinstance(tokens, str):
-            pieces = [*map(re.escape, self.special_tokens), r" ?\w+", r"[\s\S]"]
-            tokens = re.findall("|".join(pieces), tokens)
+        tokens = self._split(sample.text) if isinstance(sample.text, str) else sample.text
         source = cycle(tokens or ["."]) if body.get("ignore_eos") else [*tokens, None]
         stops = _stop_strings(body)
         held = max(map(len, stops), default=1) - 1
-        most = min(body.get("max_tokens", 16), self.max_model_len - _prompt_tokens(body))
+        most = min(body.get("max_tokens", 16) or 1, self.max_model_len - _prompt_tokens(body))
         steps, text, sent = [], "", 0
         for token in source:
             finish = "length" if len(steps) + 1 == most else None
@@ -174,16 +209,40 @@ class VllmStandin:
             text, finish = text[:at], "stop" if stop else finish
             safe = len(text) if finish else max(sent, len(text) - held)
             steps.append(
-                ("</s>" if token is None else token, sample.logprob, text[sent:safe], finish, stop)
+                (_EOS if token is None else token, sample.logprob, text[sent:safe], finish, stop)
             )
             sent = safe
             if finish:
                 break
         return steps
 
+    def _choice(self, index, steps, body, is_first=True):
+        pieces, logprobs, texts, finishes, stops = map(list, zip(*steps, strict=True))
+        ids, prompt = [self._id(piece) for piece in pieces], body["prompt"]
+        prompt = [*map(self._id, self._split(prompt))] if isinstance(prompt, str) else prompt
+        scored, gives_ids = ids, body.get("return_token_ids")
+        if body.get("max_tokens") == 0:
+            scored, logprobs, texts = [], [], []
+        if is_first and body.get("echo"):
+            scored, logprobs = prompt + scored, [None, *[-2.0] * (len(prompt) - 1), *logprobs]
+            texts = texts if gives_ids else [*map(self._piece, prompt), *texts]
+        by_id = body.get("return_tokens_as_token_ids")
+        tokens = [f"token_id:{id_}" if by_id else self._piece(id_) for id_ in scored]
+        tops = [None if p is None else {t: p} for t, p in zip(tokens, logprobs, strict=True)]
+        scores = {"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops}
+        return {
+            "index": index,
+            "text": "".join(texts),
+            "logprobs": None if body.get("logprobs") is None else scores,
+            "finish_reason": finishes[-1],
+            "stop_reason": stops[-1],
+            "token_ids": ids if gives_ids else None,
+            "prompt_token_ids": prompt if gives_ids and is_first else None,
+        }
+
     async def _stream(self, request, body, samples, fault):
         events = [
-            {"choices": [_choice(index, [steps[at]], body)]}
+            {"choices": [self._choice(index, [steps[at]], body, not at)]}
             for at in range(max(map(len, samples)))
             for index, steps in enumerate(samples)
             if at < len(steps)
@@ -214,16 +273,11 @@ def _prompt_tokens(body):
     return len(prompt.split() if isinstance(prompt, str) else prompt)
 
 
-def _choice(index, steps, body):
-    tokens, logprobs, texts, finishes, stops = zip(*steps, strict=True)
-    scores = {"tokens": tokens, "token_logprobs": logprobs}
-    return {
-        "index": index,
-        "text": "".join(texts),
-        "logprobs": None if body.get("logprobs") is None else scores,
-        "finish_reason": finishes[-1],
-        "stop_reason": stops[-1],
-    }
+def _grammar_fault(body):
+    wanted = body.get("structured_outputs") or {}
+    kinds = [kind for kind in ("json", "regex") if kind in wanted]
+    texts = {k: wanted[k] if isinstance(wanted[k], str) else json.dumps(wanted[k]) for k in kinds}
+    return "".join(LLMatcher.validate_grammar(grammar_from(*each)) for each in texts.items())
 
 
 def _usage(body, samples):

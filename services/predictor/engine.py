@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 import torch
@@ -12,18 +13,29 @@ from modelyard.services.predictor.adapters import Adapter
 from modelyard.services.predictor.adapters.shelf import Shelf
 from modelyard.services.predictor.checkpoint import Checkpoint
 from modelyard.services.predictor.cores import CoreShare, usable_cores
+from modelyard.services.predictor.grammar import GrammarCompiler
 from modelyard.services.predictor.job import Job
 from modelyard.services.predictor.memory import free_memory, return_free_memory
 from modelyard.services.predictor.models import Cache, Feed, LanguageModel
 from modelyard.services.predictor.models.loading import load_model
 from modelyard.services.predictor.options import Options
 from modelyard.services.predictor.protocol import CompletionRequest, RequestError, TokenChunk
-from modelyard.services.predictor.sampling import sample
+from modelyard.services.predictor.sampling import Sampling, sample
 from modelyard.services.predictor.text import Vocabulary
 
 # Below this many weights, waking a second thread costs more than it saves.
 _ONE_THREAD_WEIGHTS = 5_000_000
 _IDLE_SECONDS = 1.0
+_FIRST_ROOM = 128  # most replies end long before max_tokens, so a cache starts with this many
+
+
+@dataclass
+class _Turn:
+    """A running job's cache, which takes `size` bytes and holds replies up to `room` tokens."""
+
+    cache: Cache
+    room: int
+    size: int
 
 
 class Engine:
@@ -33,13 +45,14 @@ class Engine:
         self, model: LanguageModel[Any], vocabulary: Vocabulary, options: Options, most_threads: int
     ) -> None:
         self.context = model.context
-        self._model, self._vocabulary, self._options = model, vocabulary, options
+        self._model, self.vocabulary, self._options = model, vocabulary, options
+        self._grammars = GrammarCompiler(vocabulary)
         self._most_threads = most_threads
         memory = min(model.fit.caches, free_memory(model.device))
         self._memory = max(memory, model.cache_bytes(self.context, 1, 0))
         self._arrival = threading.Condition()
         self._waiting: deque[Job] = deque()
-        self._running: dict[Job, Cache] = {}
+        self._running: dict[Job, _Turn] = {}
         self.adapters = Shelf(model, options, self._runs)
 
     @classmethod
@@ -70,27 +83,32 @@ class Engine:
         """Tokenize and check a request, and return a job for each of its prompts."""
         if request.n > self._options.max_num_seqs:
             raise RequestError(400, f"n: Ask for at most {self._options.max_num_seqs}.", "n")
-        self._check_ids("logit_bias", list(request.logit_bias))
-        self._check_ids("stop_token_ids", request.stop_token_ids)
+        self.check_ids("logit_bias", list(request.logit_bias))
+        self.check_ids("stop_token_ids", request.stop_token_ids)
+        grammar = None
+        if wanted := request.structured_outputs or request.response_format:
+            field = "response_format" if request.response_format else "structured_outputs"
+            grammar = self._grammars.compile(wanted, field)
         jobs = []
         for number, prompt in enumerate(request.prompts):
             ids = (
-                self._vocabulary.encode(prompt, add_special_tokens=request.add_special_tokens)
+                self.vocabulary.encode(prompt, add_special_tokens=request.add_special_tokens)
                 if isinstance(prompt, str)
                 else prompt
             )
-            self._check_ids("prompt", ids)
+            self.check_ids("prompt", ids)
             length = self._reply_length(request, len(ids))
             job = Job(
                 request,
                 ids,
                 length,
                 first_index=number * request.n,
-                vocabulary=self._vocabulary,
+                vocabulary=self.vocabulary,
                 device=self._model.device,
                 deliver=deliver,
-                at_once=self._samples_at_once(len(ids), request.n, length),
+                at_once=self._samples_at_once(len(ids), request.n, min(length, _FIRST_ROOM)),
                 adapter=adapter,
+                grammar=grammar,
             )
             jobs.append(job)
         return jobs
@@ -124,13 +142,26 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> None:
         """Run one batch: a token for each sample that is replying, and some prompt tokens."""
-        self._admit()
+        if self._grow():
+            self._admit()
         if feeds := self._plan():
             logits = self._model.forward(list(feeds.values()))
-            rows = logits.split([feed.logit_rows for feed in feeds.values()])
-            self._sample({job: row for job, row in zip(feeds, rows, strict=True) if len(row)})
+            replying = {}
+            for job, rows in zip(
+                feeds, logits.split([f.logit_rows for f in feeds.values()]), strict=True
+            ):
+                if job.echo.wants_logits:
+                    job.echo.read(rows)
+                cache = feeds[job].cache
+                if cache.filled < len(cache.prompt):
+                    continue
+                if job.max_tokens:
+                    replying[job] = rows[-(len(feeds[job].samples) or 1) :]
+                else:
+                    job.end_with_the_prompt()
+            self._sample(replying)
         for job in [job for job in self._running if job.cancelled or not job.samples]:
-            self._model.close(self._running.pop(job))
+            self._model.close(self._running.pop(job).cache)
             with self._arrival:
                 if not job.cancelled and job.next_turn():
                     self._waiting.appendleft(job)
@@ -139,8 +170,8 @@ class Engine:
         """A job that has been cancelled may still be in the middle of a step."""
         return any(job.adapter is adapter for job in list(self._running))
 
-    def _check_ids(self, name: str, ids: list[int]) -> None:
-        size = min(self._vocabulary.size, self._model.vocab_size)
+    def check_ids(self, name: str, ids: list[int]) -> None:
+        size = min(self.vocabulary.size, self._model.vocab_size)
         if (stray := next((id_ for id_ in ids if not 0 <= id_ < size), None)) is not None:
             message = f"{name}: Token {stray} is not in the vocabulary, which is 0 to {size - 1}."
             raise RequestError(400, message, name)
@@ -149,7 +180,7 @@ class Engine:
         if not prompt_length:
             raise RequestError(400, "prompt: It is empty. Give at least one token.", "prompt")
         room = self.context - prompt_length
-        length = request.max_tokens or max(room, 1)
+        length = max(room, 1) if request.max_tokens is None else request.max_tokens
         if length > room:
             message = (
                 f"This model's maximum context length is {self.context} tokens, but the prompt "
@@ -174,38 +205,69 @@ class Engine:
         with self._arrival:
             return self._arrival.wait_for(lambda: bool(self._waiting), seconds)
 
+    def _free(self) -> int:
+        return self._memory - sum(turn.size for turn in self._running.values())
+
+    def _grow(self) -> bool:
+        """Double the room of the jobs that have filled theirs, and say whether all have room.
+
+        A job waits for memory, oldest first. Only when all wait must the youngest give some up.
+        """
+        full = [job for job, turn in self._running.items() if len(job.said) > turn.room]
+        for job in full:
+            turn = self._running[job]
+            room, read = min(2 * turn.room, job.max_tokens), len(turn.cache.prompt)
+            slots = room - (read - len(job.prompt))
+            size = self._model.cache_bytes(read, len(job.samples), slots)
+            if size - turn.size > self._free():
+                if job is full[0] and len(full) == len(self._running):
+                    full[-1].postpone(keep=len(job.samples) // 2 if len(full) == 1 else 0)
+                return False
+            self._model.grow(turn.cache, [each.number for each in job.samples], slots)
+            turn.room, turn.size = room, size
+        return True
+
     def _admit(self) -> None:
         while True:
             with self._arrival:
-                if not self._waiting or not self._fit([*self._running, self._waiting[0]]):
+                if not self._waiting:
                     return
-                job = self._waiting.popleft()
-            cache = self._model.open(job.prompt, len(job.samples), job.max_tokens, job.adapter)
+                job = self._waiting[0]
+                prompt, n = job.prompt + job.said, len(job.samples)
+                slots = min(_FIRST_ROOM, job.max_tokens - len(job.said))
+                size = self._model.cache_bytes(len(prompt), n, slots)
+                rows = n + sum(len(each.samples) for each in self._running)
+                if rows > self._options.max_num_seqs or size > self._free():
+                    return
+                self._waiting.popleft()
+            # A prefix has kept its keys and values, but not its logits.
+            cache = self._model.open(prompt, n, slots, job.adapter, reuse=not job.echo.wants_logits)
             cache.is_kept = job.is_kept
-            self._running[job] = cache
+            self._running[job] = _Turn(cache, len(job.said) + slots, size)
             if job.turns == 1:
                 job.reused = cache.filled
 
-    def _fit(self, jobs: list[Job]) -> bool:
-        rows = sum(len(job.samples) for job in jobs)
-        memory = sum(self._model.cache_bytes(len(j.prompt), j.n, j.max_tokens) for j in jobs)
-        return rows <= self._options.max_num_seqs and memory <= self._memory
-
     def _plan(self) -> dict[Job, Feed[Any]]:
-        live = {job: cache for job, cache in self._running.items() if not job.cancelled}
-        unread = {job: len(job.prompt) - cache.filled for job, cache in live.items()}
+        live = {
+            job: turn.cache
+            for job, turn in self._running.items()
+            if job.samples and not job.cancelled and len(job.said) <= turn.room
+        }
+        unread = {job: len(cache.prompt) - cache.filled for job, cache in live.items()}
         feeds = {
             job: Feed.reply(cache, {each.number: each.tokens[-1] for each in job.samples})
             for job, cache in live.items()
             if not unread[job]
         }
         readers = [job for job in live if unread[job]]
-        fit, longest = self._model.fit, max((len(job.prompt) for job in readers), default=1)
+        fit, longest = self._model.fit, max((len(live[j].prompt) for j in readers), default=1)
         # Replies wait for the step, so it reads less while there are any.
         budget = max(2, min(fit.step_tokens // (2 if feeds else 1), fit.step_pairs // longest))
+        if any(job.echo.wants_logits for job in readers):
+            budget = min(budget, fit.step_scores)
         for job, count in zip(readers, _divide(budget, [unread[j] for j in readers]), strict=True):
             if count:
-                feeds[job] = Feed.prompt(live[job], count)
+                feeds[job] = Feed.prompt(live[job], count, is_scored=job.echo.wants_logits)
         # Replies on neighbouring adapters share their products, if no prompt comes between them.
         order = sorted(feeds, key=lambda j: (unread[j] > 0, j.adapter.offset if j.adapter else -1))
         return {job: feeds[job] for job in order}
@@ -213,15 +275,17 @@ class Engine:
     def _sample(self, logits: dict[Job, Tensor]) -> None:
         # A prompt ends in one row of logits, from which all its samples draw.
         raw = {job: rows.expand(len(job.samples), -1) for job, rows in logits.items()}
-        alike = defaultdict(list)
-        for job in raw:
-            alike[job.sampling].append(job)
-        for sampling, jobs in alike.items():
-            scores = torch.cat([job.adjust(raw[job][:, : self._vocabulary.size]) for job in jobs])
-            generators = [each.generator for job in jobs for each in job.samples]
-            tokens = iter(sample(scores, sampling, generators).tolist())
-            for job in jobs:
-                job.advance([next(tokens) for _ in job.samples], raw[job])
+        alike: dict[Sampling, dict[Job, Tensor]] = defaultdict(dict)
+        for job, rows in raw.items():
+            with job.failing_alone():
+                adjusted = job.adjust(rows[:, : self.vocabulary.size])
+                alike[job.sampling][job] = adjusted
+        for sampling, scores in alike.items():
+            generators = [each.generator for job in scores for each in job.samples]
+            tokens = iter(sample(torch.cat([*scores.values()]), sampling, generators).tolist())
+            for job in scores:
+                with job.failing_alone():
+                    job.advance([next(tokens) for _ in job.samples], raw[job])
 
 
 def _divide(budget: int, unread: list[int]) -> list[int]:

@@ -20,6 +20,7 @@ _SLACK_BYTES = {"cpu": 0, "cuda": 2**28}  # cuBLAS's workspaces, and gaps betwee
 _ADAPTERS = 8  # of the highest rank and on every layer, where memory allows
 _BYTES_PER_CHANNEL = 24  # a token's gate and up as 32-bit sums, scaled, and rounded
 _BYTES_PER_LOGIT = 32  # its copies while it is penalized, sorted and drawn from
+_BYTES_PER_SCORED_LOGIT = 16  # its copies on the way to a prompt's log-probability
 _BYTES_PER_PAIR = 16  # the distance and the tests behind one entry of a mask
 
 
@@ -55,6 +56,7 @@ class Fit:
     prefixes: int
     step_tokens: int
     step_pairs: int
+    step_scores: int
     adapters: int = 0
 
     def __str__(self) -> str:
@@ -102,6 +104,7 @@ def choose_fit(
                 prefixes=prefixes,
                 step_tokens=step_tokens,
                 step_pairs=step_pairs,
+                step_scores=max(2, work // (needs.vocab_size * _BYTES_PER_SCORED_LOGIT)),
                 adapters=(1 + more) * adapter,
             )
     way = min(sizes, key=sizes.__getitem__)

@@ -15,8 +15,11 @@ from aiohttp.typedefs import Handler
 
 from modelyard.services.predictor.protocol import (
     CompletionRequest,
+    DetokenizeRequest,
+    Request,
     RequestError,
     TokenChunk,
+    TokenizeRequest,
     render_choice,
 )
 
@@ -40,6 +43,8 @@ class Server:
         application.router.add_get("/health", self._health)
         application.router.add_get("/v1/models", self._models)
         application.router.add_post("/v1/completions", self._completions)
+        application.router.add_post("/tokenize", self._tokenize)
+        application.router.add_post("/detokenize", self._detokenize)
         application.cleanup_ctx.append(self._sweeping)
         return application
 
@@ -76,16 +81,40 @@ class Server:
         adapters = [model | {"id": name, "parent": self.name} for name in names]
         return web.json_response({"object": "list", "data": [model, *adapters]})
 
-    async def _completions(self, http: web.Request) -> web.StreamResponse:
-        request = CompletionRequest.parse(await http.read())
+    @contextlib.asynccontextmanager
+    async def _adapter_for(self, request: Request) -> AsyncIterator["Adapter | None"]:
         if not request.model or request.model == self.name:
-            return await self._complete(http, request, None)
+            yield None
+            return
         message = f"The model `{request.model}` does not exist. This server has `{self.name}`"
         if not self._has_adapters:
             raise RequestError(404, f"{message}.", "model")
         async with self._loaded_engine().adapters.use(request.model) as adapter:
             if not adapter:
                 raise RequestError(404, f"{message}, and no adapter of that name.", "model")
+            yield adapter
+
+    async def _tokenize(self, http: web.Request) -> web.Response:
+        request, engine = TokenizeRequest.parse(await http.read()), self._loaded_engine()
+        vocabulary, special = engine.vocabulary, request.add_special_tokens
+        async with self._adapter_for(request):
+            ids = await asyncio.to_thread(
+                vocabulary.encode, request.prompt, add_special_tokens=special
+            )
+        pieces = list(map(vocabulary.piece, ids)) if request.return_token_strs else None
+        counts = {"count": len(ids), "max_model_len": engine.context}
+        return web.json_response(counts | {"tokens": ids, "token_strs": pieces})
+
+    async def _detokenize(self, http: web.Request) -> web.Response:
+        request, engine = DetokenizeRequest.parse(await http.read()), self._loaded_engine()
+        engine.check_ids("tokens", request.tokens)
+        async with self._adapter_for(request):
+            text = await asyncio.to_thread(engine.vocabulary.decode, request.tokens)
+        return web.json_response({"prompt": text})
+
+    async def _completions(self, http: web.Request) -> web.StreamResponse:
+        request = CompletionRequest.parse(await http.read())
+        async with self._adapter_for(request) as adapter:
             return await self._complete(http, request, adapter)
 
     async def _complete(
@@ -139,11 +168,14 @@ class _Reply:
         response = web.StreamResponse(headers=headers)
         with contextlib.suppress(ConnectionError):
             await response.prepare(http)
-            async for deltas in self._arrivals():
-                choices = (render_choice([delta], self._request) for delta in deltas)
-                await response.write(b"".join(self._event([choice]) for choice in choices))
-            if self._request.stream_options.include_usage:
-                await response.write(self._event([], self._usage()))
+            try:
+                async for deltas in self._arrivals():
+                    choices = (render_choice([delta], self._request) for delta in deltas)
+                    await response.write(b"".join(self._event([choice]) for choice in choices))
+                if self._request.stream_options.include_usage:
+                    await response.write(self._event([], self._usage()))
+            except RequestError as error:
+                await response.write(f"data: {json.dumps(_error_body(error))}\n\n".encode())
             await response.write_eof(b"data: [DONE]\n\n")
         return response
 
@@ -151,7 +183,9 @@ class _Reply:
         unfinished = len(self._jobs) * self._request.n
         while unfinished:
             deltas = await self._inbox.get()
-            self._tokens += len(deltas)
+            if not deltas:
+                raise next(job.failure for job in self._jobs if job.failure)
+            self._tokens += sum(delta.token_id is not None for delta in deltas)
             unfinished -= sum(delta.finish_reason is not None for delta in deltas)
             yield deltas
 
@@ -174,16 +208,15 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     try:
         return await handler(request)
     except RequestError as error:
-        status, message, param = error.status, str(error), error.param
+        refusal = error
     except web.HTTPError as error:
-        status, message, param = (
-            error.status,
-            f"{request.method} {request.path}: {error.text}",
-            None,
-        )
-    kind = HTTPStatus(status).phrase.replace(" ", "") + "Error"
-    return web.json_response(
-        {"error": {"message": message, "type": kind, "param": param, "code": status}},
-        status=status,
-        headers={"Retry-After": "1"} if status in (429, 503) else None,
-    )
+        refusal = RequestError(error.status, f"{request.method} {request.path}: {error.text}")
+    headers = {"Retry-After": "1"} if refusal.status in (429, 503) else None
+    return web.json_response(_error_body(refusal), status=refusal.status, headers=headers)
+
+
+def _error_body(error: RequestError) -> dict[str, Any]:
+    kind = HTTPStatus(error.status).phrase.replace(" ", "") + "Error"
+    return {
+        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.status}
+    }

@@ -28,6 +28,14 @@ class Vocabulary:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
+    def piece(self, id_: int) -> str | None:
+        """The token as the tokenizer's own file spells it."""
+        piece: str | None = self._tokenizer.id_to_token(id_)
+        return piece
+
+    def to_json(self) -> str:
+        return str(self._tokenizer.to_str())
+
 
 class Detokenizer:
     """Decodes one reply, a token at a time.

@@ -95,6 +95,51 @@ def test_requests_wait_for_memory_and_one_that_can_never_fit_is_refused(llama, m
         stepper.submit("Hi", n=2, max_tokens=60)
 
 
+def with_room_for(tokens, folder, monkeypatch, **options):
+    """An engine whose caches may hold the one sequence of the whole context, and no more."""
+    with monkeypatch.context() as patch:
+        patch.setattr(engine, "free_memory", lambda _: 0)
+        return Stepper(folder, max_model_len=tokens, prefix_cache_mb=0, **options)
+
+
+def test_chats_that_may_fill_the_context_run_at_once_in_small_caches(llama, monkeypatch):
+    stepper, sizes = with_room_for(8192, llama, monkeypatch), []
+    forward = stepper.model.forward
+    stepper.model.forward = lambda feeds: (
+        sizes.extend(f.cache.size for f in feeds) or forward(feeds)
+    )
+    calls = [stepper.submit(some_tokens(10), max_tokens=None, n=n) for n in (1, 1, 1, 4)]
+    stepper.engine.step()
+    assert all(call.deltas for call in calls)
+    assert sizes == [138, 138, 138, 522]
+
+
+@pytest.mark.parametrize("kind", ["llama", "falcon"], ids=["shared", "copied"])
+@pytest.mark.parametrize("counts", [[1, 1, 1], [4], [2, 3]], ids=str)
+def test_replies_that_outgrow_memory_give_way_and_say_the_same(kind, counts, tmp_path, monkeypatch):
+    def replies(stepper):
+        fields = {"max_tokens": 50, "temperature": 0.7, "frequency_penalty": 0.5}
+        calls = [
+            stepper.submit(some_tokens(6, n), n=n, seed=i, **fields) for i, n in enumerate(counts)
+        ]
+        stepper.finish()
+        return [call.choices for call in calls], max(call.jobs[0].turns for call in calls)
+
+    def forward_within_memory(feeds):
+        if kind == "llama":
+            assert sum(turn.cache.size for turn in tight.engine._running.values()) <= 60
+        return forward(feeds)
+
+    folder = build_model(tmp_path, kind)
+    expected, turns = replies(Stepper(folder))
+    monkeypatch.setattr(engine, "_FIRST_ROOM", 4)
+    tight = with_room_for(60, folder, monkeypatch)
+    forward, tight.model.forward = tight.model.forward, forward_within_memory
+    found, more_turns = replies(tight)
+    assert found == expected
+    assert more_turns > turns + 1
+
+
 @pytest.mark.parametrize(("megabytes", "reused"), [(512, 1515), (1, 1024), (0, 0)])
 def test_the_next_turn_reuses_as_much_as_the_cache_may_hold(llama, megabytes, reused):
     stepper, history = Stepper(llama, prefix_cache_mb=megabytes), some_tokens(1500)

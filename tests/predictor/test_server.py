@@ -54,6 +54,11 @@ def test_nulls_unknown_fields_and_a_bom_are_accepted(predictor):
     assert (status, len(reply["choices"])) == (200, 1)
 
 
+def test_fields_that_are_not_honoured_pass_with_values_that_change_nothing(predictor):
+    harmless = {"suffix": "", "bad_words": [], "use_beam_search": False, "prompt_logprobs": None}
+    assert predictor.complete(prompt="Hi", response_format={"type": "text"}, **harmless)["choices"]
+
+
 def test_a_null_max_tokens_is_the_rest_of_the_context(predictor):
     reply = predictor.complete(prompt=[5] * 7990, max_tokens=None, ignore_eos=True)
     assert reply["usage"]["total_tokens"] == 8000
@@ -104,7 +109,17 @@ def test_a_stream_adds_up_to_the_whole_reply(predictor):
         ("stop_token_ids", [512]),
         ("logit_bias", {"512": 1}),
         ("logprobs", 21),
-        ("echo", True),
+        *[("structured_outputs", v) for v in ({}, {"choice": []}, {"regex": "a", "json": {}})],
+        *[("structured_outputs", {"json": schema}) for schema in ("{", {"$ref": "#"})],
+        *[("response_format", {"type": kind}) for kind in ("json_schema", "structural_tag")],
+        ("suffix", "."),
+        ("use_beam_search", True),
+        ("include_stop_str_in_output", True),
+        ("allowed_token_ids", [5]),
+        ("bad_words", ["the"]),
+        ("truncate_prompt_tokens", 1),
+        ("prompt_logprobs", 0),
+        ("guided_json", {"type": "object"}),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -123,6 +138,8 @@ def test_a_bad_field_is_named(predictor, field, value):
         (ROUTE, b"{", 400, "not JSON"),
         (ROUTE, b'{"prompt": "\\ud800"}', 400, "not JSON"),
         (ROUTE, b"[]", 400, "JSON object"),
+        ("/tokenize", {"messages": []}, 400, "messages: This server does not support it"),
+        ("/detokenize", {"tokens": [512]}, 400, "tokens: Token 512 is not in the vocabulary"),
         (ROUTE, None, 405, "GET /v1/completions"),
         ("/v1/chat/completions", {}, 404, "/v1/chat/completions"),
     ],

@@ -11,7 +11,7 @@ from tests import completions_behaviour as suite
 from tests.waiting import eventually
 
 
-class TestVllm(suite.LikeVllm):
+class TestVllm(suite.LikeVllm, suite.EveryModel):
     @pytest.fixture
     def served(self, vllm):
         return suite.Served(vllm.endpoint)

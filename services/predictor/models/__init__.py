@@ -35,10 +35,11 @@ class Feed(Generic[C]):
     logit_rows: int
 
     @classmethod
-    def prompt(cls, cache: C, count: int) -> Self:
-        """Read on in the prompt. Only its last token yields logits."""
+    def prompt(cls, cache: C, count: int, *, is_scored: bool = False) -> Self:
+        """Read on in the prompt. Unless it `is_scored`, only its last token yields logits."""
         end = cache.filled + count
-        return cls(cache, cache.prompt[cache.filled : end], [], int(end >= len(cache.prompt)))
+        tokens = cache.prompt[cache.filled : end]
+        return cls(cache, tokens, [], len(tokens) if is_scored else int(end >= len(cache.prompt)))
 
     @classmethod
     def reply(cls, cache: C, tokens: dict[int, int]) -> Self:
@@ -58,8 +59,19 @@ class LanguageModel(Protocol[C]):
     def cache_bytes(self, prompt_length: int, n: int, max_tokens: int) -> int:
         """The most memory that such a request's cache can take."""
 
-    def open(self, prompt: list[int], n: int, max_tokens: int, adapter: Adapter | None = None) -> C:
+    def open(
+        self,
+        prompt: list[int],
+        n: int,
+        max_tokens: int,
+        adapter: Adapter | None = None,
+        *,
+        reuse: bool = True,
+    ) -> C:
         """Start a cache, already filled as far as an earlier request on this adapter allows."""
+
+    def grow(self, cache: C, samples: list[int], max_tokens: int) -> None:
+        """Make room for this many tokens of each of these samples. The others have ended."""
 
     def forward(self, feeds: list[Feed[C]]) -> Tensor:
         """Advance each cache, and return the feeds' `logit_rows` in order, in float32."""

@@ -17,20 +17,34 @@ _MASK_ALIGNMENT = 16
 
 
 class SharedCache:
-    """One request's keys and values, as [layer, key or value, head, slot, channel].
+    """One request's keys and values, as [key or value, head, slot, channel] for each layer.
 
     The prompt has the first slots. The samples' tokens follow as they come, each marked with
     its owner and position, and a mask shows a sample only the prompt and itself.
     """
 
     def __init__(
-        self, prompt: list[int], slots: Tensor, filled: int, adapter: Adapter | None = None
+        self, prompt: list[int], slots: list[Tensor], filled: int, adapter: Adapter | None = None
     ) -> None:
         self.prompt, self.slots, self.filled, self.adapter = prompt, slots, filled, adapter
         self.used, self.is_kept = filled, True
         self.replies: dict[int, list[int]] = {}
-        self.owners = torch.full((slots.shape[3],), _PROMPT, device=slots.device)
-        self.positions = torch.arange(slots.shape[3], device=slots.device)
+        self.owners = torch.full((filled,), _PROMPT, device=slots[0].device)
+        self.positions = torch.arange(filled, device=slots[0].device)
+
+    @property
+    def size(self) -> int:
+        return self.slots[0].shape[2]
+
+    def resize(self, size: int) -> None:
+        """Move to this many slots, a layer at a time, since two whole copies might not fit."""
+        self.used = used = min(self.used, size)
+        for number, old in enumerate(self.slots):
+            self.slots[number] = old.new_empty(*old.shape[:2], size, old.shape[3])
+            self.slots[number][:, :, :used] = old[:, :, :used]
+        unused = torch.arange(used, size, device=self.positions.device)
+        self.owners = pad(self.owners[:used], (0, size - used), value=_PROMPT)
+        self.positions = torch.cat([self.positions[:used], unused])
 
     def claim(self, feed: "Feed[SharedCache]") -> slice:
         """Return the slots for a feed's tokens."""
@@ -108,21 +122,20 @@ class Batch:
 
 
 class _Span:
-    """One request's part of a step. Views and masks are made once, for all layers."""
+    """One request's part of a step. Masks are made once, for all layers."""
 
     def __init__(self, cache: SharedCache, new: slice) -> None:
         self.positions = cache.positions[new]
         self._cache, self._new = cache, new
-        self._targets = cache.slots[:, :, :, new].unbind()
-        self._keys = cache.slots[:, 0, None, :, : new.stop].unbind()
-        self._values = cache.slots[:, 1, None, :, : new.stop].unbind()
         self._masks: dict[int | None, Tensor | None] = {}
 
     def attend(self, layer: int, rows: Tensor, new: Tensor, group: int, rule: Rule) -> Tensor:
-        self._targets[layer].copy_(new)
+        slots = self._cache.slots[layer]
+        slots.narrow(2, self._new.start, new.shape[2]).copy_(new)
         if rule.window not in self._masks:
             self._masks[rule.window] = self._mask(rule.window, group)
-        keys, values, mask = self._keys[layer], self._values[layer], self._masks[rule.window]
+        keys, values = slots.narrow(2, 0, self._new.stop).chunk(2)
+        mask = self._masks[rule.window]
         if rule.softcap is None:
             return scaled_dot_product_attention(rows, keys, values, mask, scale=rule.scale)
         scores = (rows @ keys.mT).mul_(rule.scale / rule.softcap).tanh_().mul_(rule.softcap)
@@ -139,5 +152,5 @@ class _Span:
             visible &= distance < window
         # CUDA's attention would copy a mask with unaligned rows, in every layer.
         aligned = pad(visible, (0, -end % _MASK_ALIGNMENT))
-        mask = torch.where(aligned, 0.0, -math.inf).to(self._cache.slots.dtype)
+        mask = torch.where(aligned, 0.0, -math.inf).to(self._cache.slots[0].dtype)
         return mask.repeat_interleave(group, dim=0)[:, :end]

@@ -72,10 +72,19 @@ class CopiedModel:
         return n * (self._fixed_bytes + self._token_bytes * (prompt_length + max_tokens))
 
     def open(
-        self, prompt: list[int], n: int, max_tokens: int, adapter: Adapter | None = None
+        self,
+        prompt: list[int],
+        n: int,
+        max_tokens: int,
+        adapter: Adapter | None = None,
+        *,
+        reuse: bool = True,
     ) -> CopiedCache:
-        length, state = self._prefixes.find(prompt, adapter)
+        length, state = self._prefixes.find(prompt, adapter) if reuse else (0, None)
         return CopiedCache(prompt, length, length, copy.deepcopy(state), adapter=adapter)
+
+    def grow(self, cache: CopiedCache, samples: list[int], max_tokens: int) -> None:
+        """transformers' caches grow by themselves."""
 
     def forward(self, feeds: list[Feed[CopiedCache]]) -> Tensor:
         return torch.cat([self._reply(f) if f.samples else self._prompt(f) for f in feeds])
@@ -88,8 +97,15 @@ class CopiedModel:
         cache.filled += len(feed.tokens)
         if not feed.logit_rows and self._caching is not Caching.CHUNKS:
             return torch.empty(0, self.vocab_size, device=self.device)
-        logits = self._run(cache, [cache.prompt[: cache.filled]])
-        size = _bytes(cache.state) if feed.logit_rows and cache.is_kept else 0
+        is_read = cache.filled == len(cache.prompt)
+        # LongRoPE turns even the first positions by the whole prompt's length.
+        looks_ahead = feed.logit_rows and len(cache.prompt) > (self._switch or len(cache.prompt))
+        if self._caching is not Caching.CHUNKS or cache.seen > cache.filled - len(feed.tokens):
+            cache.state = None
+        tokens = cache.prompt if looks_ahead else cache.prompt[: cache.filled]
+        wanted = range(cache.filled - max(feed.logit_rows, 1), cache.filled)
+        logits = self._run(cache, [tokens], wanted)
+        size = _bytes(cache.state) if is_read and cache.is_kept else 0
         if 0 < size <= self._prefixes.capacity:
             self._prefixes.add(cache.prompt, copy.deepcopy(cache.state), size, cache.adapter)
         return logits[: feed.logit_rows]
@@ -106,8 +122,10 @@ class CopiedModel:
         }
         return self._run(cache, list(cache.rows.values()))
 
-    def _run(self, cache: CopiedCache, rows: list[list[int]]) -> Tensor:
-        """Bring the cache up to the end of `rows`, and return the logits there."""
+    def _run(
+        self, cache: CopiedCache, rows: list[list[int]], wanted: range | None = None
+    ) -> Tensor:
+        """Bring the cache up to the end of `rows`, and return the logits there, or at `wanted`."""
         length = len(rows[0])
         if cache.state is None or (self._switch and cache.seen <= self._switch < length):
             cache.state, cache.seen = None, 0
@@ -115,7 +133,9 @@ class CopiedModel:
         if cache.state is not None:
             positions = torch.arange(cache.seen, length, device=self.device).expand(len(rows), -1)
             arguments |= {self._cache_name: cache.state, "position_ids": positions}
-        arguments["logits_to_keep"] = 1
+        wanted = wanted or range(length - 1, length)
+        kept = torch.arange(wanted.start, wanted.stop, device=self.device) - cache.seen
+        arguments["logits_to_keep"] = len(wanted) if wanted.stop == length else kept
         tokens = torch.tensor([row[cache.seen :] for row in rows], device=self.device)
         with adapted(Mix(self.arena, [(cache.adapter, tokens.numel())])):
             output = self._model(
@@ -124,8 +144,10 @@ class CopiedModel:
             )
         cache.state = output.get(self._cache_name) if arguments["use_cache"] else None
         cache.seen = length
-        logits: Tensor = output.logits[:, -1].float()
-        return logits
+        logits: Tensor = (
+            output.logits if output.logits.shape[1] == len(kept) else output.logits[:, kept]
+        )
+        return logits.flatten(0, 1).float()
 
     def _read(self, prompt: list[int], chunks: int = 1) -> CopiedCache:
         cache = CopiedCache(prompt)

@@ -31,23 +31,34 @@ class SharedModel:
         self.vocab_size = network.vocab_size
         self.arena, self.targets = Arena(fit.adapters, fit.way), network.targets
         self._network, self._dtype = network, fit.way.dtype
-        self._prefixes: Prefixes[Tensor] = Prefixes(fit.prefixes, divisible=True)
+        self._prefixes: Prefixes[list[Tensor]] = Prefixes(fit.prefixes, divisible=True)
 
     def __str__(self) -> str:
         return f"{self._network} with a shared cache"
 
     def cache_bytes(self, prompt_length: int, n: int, max_tokens: int) -> int:
-        return self._dtype.itemsize * math.prod(self._shape(prompt_length + n * max_tokens))
+        token_bytes = 2 * math.prod(self._network.cache_shape) * self._dtype.itemsize
+        return token_bytes * (prompt_length + n * max_tokens)
 
     def open(
-        self, prompt: list[int], n: int, max_tokens: int, adapter: Adapter | None = None
+        self,
+        prompt: list[int],
+        n: int,
+        max_tokens: int,
+        adapter: Adapter | None = None,
+        *,
+        reuse: bool = True,
     ) -> SharedCache:
-        shape = self._shape(len(prompt) + n * max_tokens)
-        slots = torch.empty(shape, dtype=self._dtype, device=self.device)
-        length, earlier = self._prefixes.find(prompt, adapter)
-        if earlier is not None:
-            slots[:, :, :, :length] = earlier[:, :, :, :length]
-        return SharedCache(prompt, slots, length, adapter)
+        length, earlier = self._prefixes.find(prompt, adapter) if reuse else (0, None)
+        layers, heads, channels = self._network.cache_shape
+        empty = torch.empty(2, heads, 0, channels, dtype=self._dtype, device=self.device)
+        cache = SharedCache(prompt, list(earlier or [empty] * layers), length, adapter)
+        cache.resize(len(prompt) + n * max_tokens)
+        return cache
+
+    def grow(self, cache: SharedCache, samples: list[int], max_tokens: int) -> None:
+        cache.keep(samples)
+        cache.resize(len(cache.prompt) + len(samples) * max_tokens)
 
     def forward(self, feeds: list[Feed[SharedCache]]) -> Tensor:
         spans = [(feed.cache.adapter, len(feed.tokens)) for feed in feeds]
@@ -60,12 +71,8 @@ class SharedModel:
         # Of several replies there is no telling which the caller will go on with.
         reply = next(iter(cache.replies.values())) if len(cache.replies) == 1 else []
         tokens = cache.prompt[: cache.filled] + reply
-        slots = cache.slots
-        if len(tokens) < slots.shape[3] // 2 or slots.nbytes > self._prefixes.capacity:
-            tokens = tokens[: self._prefixes.capacity // self.cache_bytes(1, 0, 0)]
-            slots = slots[:, :, :, : len(tokens)].clone(memory_format=torch.contiguous_format)
-        self._prefixes.add(tokens, slots, slots.nbytes, cache.adapter)
-
-    def _shape(self, slots: int) -> tuple[int, ...]:
-        layers, heads, channels = self._network.cache_shape
-        return layers, 2, heads, slots, channels
+        capacity, token_bytes = self._prefixes.capacity, self.cache_bytes(1, 0, 0)
+        if len(tokens) < cache.size // 2 or cache.size * token_bytes > capacity:
+            tokens = tokens[: capacity // token_bytes]
+            cache.resize(len(tokens))
+        self._prefixes.add(tokens, cache.slots, cache.size * token_bytes, cache.adapter)
