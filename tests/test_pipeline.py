@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from modelyard import ModelyardError, SyncClient
+from tests.tiny_models import build_model
 from tests.waiting import eventually
 
 
@@ -115,3 +116,16 @@ async def test_the_sync_client_has_the_same_verbs(yard):
 
     [record] = await asyncio.to_thread(script)
     assert record.display_name == "Mine"
+
+
+async def test_an_assistant_chats_as_its_model_says_and_is_timed_on_usual_requests(yard, tmp_path):
+    folder = build_model(tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": 2}')
+    await yard.start_all(evaluations=("profile",), profile_seconds=1, profile_max_concurrency=1)
+    name = (await yard.client.submit(folder, preset="Assistant")).submission_id
+    record = await yard.until(name, lambda record: record.profile or record.error, seconds=200)
+    params = record.generation_params
+    assert (record.preset, params.temperature, params.stopping_words) == ("assistant", 0.6, [])
+    assert params.max_input_tokens + params.max_output_tokens == record.service.context == 512
+    assert (record.profile.input_tokens, record.profile.output_tokens) == (256, 32)
+    assert len((await yard.client.chat(name, "Hello?")).candidates) == 1

@@ -157,3 +157,12 @@ async def test_only_empty_or_repeated_replies_fail(reply, tokens):
 async def test_short_replies_and_one_empty_reply_pass(reply, tokens):
     params = {"max_output_tokens": tokens, "max_input_tokens": 64}
     assert (await check(VllmStandin(reply=reply), params)).passed
+
+
+async def test_a_model_that_thinks_past_its_budget_passes_with_a_note_unless_it_babbles():
+    thinks = CHATML.replace("m.content | trim", "m.content.split('</think>')[-1]") + "<think>"
+    sound = await check(VllmStandin(reply="Let me see. " * 50), template=thinks)
+    assert (sound.passed, sound.sample_reply) == (True, "")
+    assert "while the model was thinking" in sound.notes[0]
+    babbling = await check(VllmStandin(reply=" hm" * 100), template=thinks)
+    assert babbling.code == "stress_bad_replies"

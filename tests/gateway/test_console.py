@@ -222,8 +222,10 @@ async def test_sharing_sleep_adapters_and_costs_are_shown_and_can_be_asked_for(p
     await page.goto(f"{site.url}/#/submit/one")
     await page.get_by_text("Serving", exact=True).click()
     await page.get_by_label("LoRA adapter").select_option("attach")
+    await page.get_by_label("Preset").select_option("assistant")
     await page.get_by_label("Share no inference service").check()
     await press(page, "Resubmit")
     await expect(page.locator("h1")).to_have_text("Mine pending")
     asked = (await site.yard.state.records.get("org-model_v1")).submission
     assert (asked.adapter, asked.alone, asked.sweep_id) == ("attach", True, None)
+    assert asked.preset == "assistant"

@@ -63,3 +63,14 @@ def test_defaults_shrink_to_a_short_context(chosen, expected):
 def test_what_was_set_is_refused_if_it_does_not_fit():
     with pytest.raises(ValueError, match="context of 128 tokens"):
         GenerationParams(max_input_tokens=128).resolved(light=False, context_length=128)
+
+
+def test_an_assistant_has_the_models_sampling_and_whole_replies_but_what_was_set_stays():
+    config = {"temperature": 0.6, "top_p": 0.9, "top_k": None, "max_new_tokens": 20}
+    recommended = GenerationParams.recommended_by(config)
+    given = GenerationParams(top_p=0.5)
+    params = given.resolved(light=False, preset="assistant", recommended=recommended)
+    assert (params.temperature, params.top_p, params.top_k) == (0.6, 0.5, 50)
+    assert (params.stopping_words, sizes(params)) == ([], (4096, 4096, 1))
+    assert given.resolved(light=False, recommended=recommended).temperature == 1
+    assert GenerationParams.recommended_by(config | {"do_sample": False}).temperature == 0
