@@ -23,6 +23,19 @@ STRICT = (
     "{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' else m.content + eos_token }}"
     "{% endfor %}"
 )
+# It shows the assistant's thoughts in the last turn only.
+THINKS_AND_CALLS = (
+    "{{ bos_token }}{% if tools %}<|im_start|>tools {{ tools | tojson }}<|im_end|>{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% set text = m.content or '' %}"
+    "{% if m.role == 'assistant' and not loop.last %}"
+    "{% set text = text.split('</think>')[-1] | trim %}"
+    "{% elif m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ '<tool_response>' if m.role == 'tool' }}{{ text }}{% for c in m.tool_calls %}"
+    '<tool_call>{"name": "{{ c.function.name }}", '
+    '"arguments": {{ c.function.arguments | tojson }}}</tool_call>{% endfor %}<|im_end|>\n'
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{{ '<think></think>' if enable_thinking is false }}{% endif %}"
+)
 
 _CORPUS = [
     "system user assistant Hello there, how was your morning? I walked along the river.\n",
@@ -32,7 +45,7 @@ _ALPHABET = [chr(code) for code in range(33, 127)] + ["\n"]
 
 
 @functools.cache
-def tokenizer_json(kind="byte-level", *, adds_bos=True):
+def tokenizer_json(kind="byte-level", *, adds_bos=True, added=()):
     options = {"special_tokens": list(SPECIAL), "show_progress": False, "vocab_size": 400}
     if kind == "unigram":
         letters = [(letter, -8.0) for letter in ["▁", *_ALPHABET]]
@@ -52,6 +65,7 @@ def tokenizer_json(kind="byte-level", *, adds_bos=True):
         alphabet = pre_tokenizers.ByteLevel.alphabet() if kind == "byte-level" else _ALPHABET
         trainer = trainers.BpeTrainer(initial_alphabet=alphabet, **options)
         tokenizer.train_from_iterator(_CORPUS, trainer)
+    tokenizer.add_tokens(list(added))
     if adds_bos:
         tokenizer.post_processor = processors.TemplateProcessing(
             single="<s> $A", special_tokens=[("<s>", BOS)]
@@ -59,14 +73,14 @@ def tokenizer_json(kind="byte-level", *, adds_bos=True):
     return tokenizer.to_str()
 
 
-def tokenizer_files(kind="byte-level", template=CHATML, *, adds_bos=True, **settings):
+def tokenizer_files(kind="byte-level", template=CHATML, *, adds_bos=True, added=(), **settings):
     settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template} | settings
     return {
-        "tokenizer.json": tokenizer_json(kind, adds_bos=adds_bos).encode(),
+        "tokenizer.json": tokenizer_json(kind, adds_bos=adds_bos, added=added).encode(),
         "tokenizer_config.json": json.dumps(settings).encode(),
     }
 
 
 @functools.cache
-def tiny_tokenizer(kind="byte-level", template=CHATML, *, adds_bos=True):
-    return ChatTokenizer(tokenizer_files(kind, template, adds_bos=adds_bos))
+def tiny_tokenizer(kind="byte-level", template=CHATML, *, adds_bos=True, added=()):
+    return ChatTokenizer(tokenizer_files(kind, template, adds_bos=adds_bos, added=added))

@@ -17,7 +17,8 @@ _QUOTED_GUARD = "\\ufdd0"  # what JSON in ASCII, and Python's repr, make of it
 _ALIAS = re.compile(f"{_OPEN}(\\d+){_CLOSE}")
 _UNUSABLE = re.compile(f"[{_OPEN}{_CLOSE}\ud800-\udfff]")
 _BRACKET = re.compile(r"[<>\[\]]")
-_TAG = re.compile(r"""[<\[][^\s<>\[\]{}'"\\]{3,}[>\]]?""")
+_SUSPECT = re.compile(f"[<>\\[\\]\\\\{_GUARD}{_OPEN}{_CLOSE}\ud800-\udfff]")
+_TAG = re.compile(r"""[<\[](?:[^\n<>\[\]{}'"\\]{1,40}[>\]]|[^\s<>\[\]{}'"\\]{3,})""")
 _LONGEST_STRETCH = 2**17
 _WORD_END = re.compile(r".*\w(?=[ \n])", re.DOTALL)
 
@@ -47,6 +48,7 @@ class ControlTokens:
         # A token that swallows the white space before it cannot be parted from that.
         greedy = "|".join(str(id_) for id_, token in tokens.items() if token.lstrip)
         self._piece_start = re.compile(f"{_OPEN}(?!(?:{greedy}){_CLOSE})")
+        self._lead = next((_alias(id_) for id_, token in tokens.items() if not token.rstrip), "")
 
         tokenizer.add_special_tokens([AddedToken(text, special=True) for text in self.ids])
         tokenizer.encode_special_tokens = True
@@ -68,9 +70,9 @@ class ControlTokens:
         Every bracket is guarded, but for those of `spared`: a template may join two texts, or cut
         the middle out of one, and so complete a control token that nobody wrote whole.
         """
-        text = clean(text).replace(_QUOTED_GUARD, f"\\{_GUARD}{_QUOTED_GUARD[1:]}")
-        if not _BRACKET.search(text) and not self._unbracketed.search(text):
+        if not _SUSPECT.search(text) and not self._unbracketed.search(text):
             return text
+        text = clean(text).replace(_QUOTED_GUARD, f"\\{_GUARD}{_QUOTED_GUARD[1:]}")
         pieces = _splitter(self._tags, spared).split(text)
         pieces[::2] = map(self._guard_all, pieces[::2])
         return "".join(pieces)
@@ -110,6 +112,10 @@ class ControlTokens:
             ids += self._encode_after(marked[start - 1 : start], marked[start:end])
             start = end
         return ids
+
+    def encode_further(self, marked: str) -> list[int]:
+        """For text that goes on from a prompt, and so takes no space before it."""
+        return self._encode_after(self._lead, marked)
 
     def _guard_all(self, text: str) -> str:
         text = self._unbracketed.sub(lambda found: _GUARD.join(found[0]) + _GUARD, text)

@@ -2,8 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from functools import cache
 from itertools import accumulate
+from typing import NamedTuple
 
 from modelyard.inference.messages import Said
 
@@ -32,45 +32,64 @@ def ending(said: Said, characters: int) -> Said:
     return {**said, **{key: said[key][-characters:] for key in _TEXTS if said.get(key)}}
 
 
-def recent_history(
-    tokens: Callable[[list[Said]], int], groups: list[list[Said]], budget: int, *, by_message: bool
-) -> list[Said]:
-    """As much of the history's end as fits. Its last group is known to."""
-    # From the history's end to the start of each group, in characters, headers included.
-    starts = list(accumulate(map(_size, reversed(groups))))
+def size(messages: Sequence[Said]) -> int:
+    """About how many characters they take in a prompt."""
+    total = 0
+    for said in messages:
+        texts = len(said.get("content") or ""), len(said.get("reasoning_content") or "")
+        total += _HEADER_CHARACTERS + max(texts)
+        if calls := said.get("tool_calls"):
+            total += len(str(calls))
+    return total
 
-    def keeping(characters: int) -> tuple[int, int]:
-        """How many groups are whole, and how many characters of the one before them stay."""
+
+class Kept(NamedTuple):
+    """The end of a history: some whole groups, and some characters of the message before them."""
+
+    whole: int
+    characters: int
+
+    def of(self, groups: list[list[Said]]) -> list[Said]:
+        oldest = [ending(groups[-self.whole - 1][0], self.characters)] if self.characters else []
+        return oldest + [said for group in groups[-self.whole :] for said in group]
+
+
+def recent_history(
+    tokens: Callable[[Kept], int], groups: list[list[Said]], budget: int, *, by_message: bool
+) -> Kept:
+    """As much of the history's end as fits. Its last group is known to."""
+    # From the history's end to the start of each group.
+    starts = list(accumulate(map(size, reversed(groups))))
+
+    def keeping(characters: int) -> Kept:
         older = bisect_left(starts, characters)
         if characters == starts[older]:
-            return older + 1, 0
+            return Kept(older + 1, 0)
         first, *results = groups[-older - 1]
-        if by_message or results or first.get("tool_calls"):
-            return older, 0
-        return older, max(0, characters - starts[older - 1] - _HEADER_CHARACTERS)
+        if by_message or results or first.get("tool_calls") or first["role"] == "tool":
+            return Kept(older, 0)
+        return Kept(older, max(0, characters - starts[older - 1] - _HEADER_CHARACTERS))
 
-    def messages(whole: int, part: int) -> list[Said]:
-        oldest = [ending(groups[-whole - 1][0], part)] if part else []
-        return oldest + [said for group in groups[-whole:] for said in group]
-
-    @cache
-    def measure(kept: tuple[int, int]) -> int:
-        return tokens(messages(*kept))
-
-    characters = most_that_fits(lambda each: measure(keeping(each)), starts[0], starts[-1], budget)
+    # Filling the last few tokens with part of the oldest message would double the tries.
+    slack = 0 if by_message else budget // 128
+    characters = most_that_fits(
+        lambda each: tokens(keeping(each)), starts[0], starts[-1], budget, slack
+    )
     characters = characters or starts[0]
     # Half a word can take more tokens than all of it, so the whole message may fit after all.
     start = starts[bisect_left(starts, characters)]
-    if start - characters < _WORD_CHARACTERS and measure(keeping(start)) <= budget:
+    if not slack and start - characters < _WORD_CHARACTERS and tokens(keeping(start)) <= budget:
         characters = start
-    return messages(*keeping(characters))
+    return keeping(characters)
 
 
-def most_that_fits(tokens: Callable[[int], int], least: int, most: int, budget: int) -> int | None:
+def most_that_fits(
+    tokens: Callable[[int], int], least: int, most: int, budget: int, slack: int = 0
+) -> int | None:
     """The most characters, from `least` to `most`, whose prompt fits; None if not even `least`.
 
     Tokens grow almost in step with characters, so interpolation needs only a few tries, and never
-    tokenizes much more than what fits.
+    tokenizes much more than what fits. It stops at `slack` tokens short of the budget.
     """
     low, high = least, min(most, least + budget * CHARACTERS_PER_TOKEN)
     while tokens(high) <= budget:
@@ -79,19 +98,12 @@ def most_that_fits(tokens: Callable[[int], int], least: int, most: int, budget: 
         low, high = high, min(most, high * 2)
     if tokens(low) > budget:
         return None
-    halve = False
-    while high - low > 1 and tokens(low) < budget:
+    halve, aim = False, budget + 0.5 - slack / 2
+    while high - low > 1 and tokens(low) < budget - slack:
         span = high - low
-        share = 0.5 if halve else (budget + 0.5 - tokens(low)) / (tokens(high) - tokens(low))
+        share = 0.5 if halve else (aim - tokens(low)) / (tokens(high) - tokens(low))
         guess = low + min(span - 1, max(1, round(span * share)))
         low, high = (guess, high) if tokens(guess) <= budget else (low, guess)
         # Interpolation crawls at a step, such as a message's header, where halving does not.
-        halve = not halve and high - low > span / 2
+        halve = not halve and high - low > span / 2 and span < budget
     return low
-
-
-def _size(group: list[Said]) -> int:
-    return sum(
-        _HEADER_CHARACTERS + longest_text([said]) + len(str(said.get("tool_calls") or ""))
-        for said in group
-    )

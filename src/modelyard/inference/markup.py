@@ -26,12 +26,25 @@ _THINKING = [
     (re.compile(rf"([<\[◁]\|?)({_WORD}\|?[>\]▷])", re.IGNORECASE), r"\1/\2"),
     (re.compile(rf"<\|START_({_WORD})\|>", re.IGNORECASE), r"<|END_\1|>"),
     (re.compile(rf"<\|begin_of_({_WORD})\|>"), r"<|end_of_\1|>"),
-    (re.compile(r"<\|channel>(?:thought)?"), "<channel|>"),
 ]
+_PAIRS = [
+    ("<|channel>", "<|channel>thought", "<channel|>"),
+    (
+        "<|channel|>",
+        "<|channel|>analysis<|message|>",
+        "<|end|><|start|>assistant<|channel|>final<|message|>",
+    ),
+    ("<|inner_prefix|>", "<|inner_prefix|>", "<|inner_suffix|>"),
+    ("[BEGIN FINAL RESPONSE]", "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
+]
+"""Those whose names do not say so: a sign of the pair, its opening, and its closing."""
 
 
 def thinking_among(text: str) -> tuple[str, str] | None:
-    """The first pair of tags in the text whose name says that they hold reasoning."""
+    """The texts around reasoning, if the text names them."""
+    for sign, opening, closing in _PAIRS:
+        if sign in text:
+            return opening, closing
     for pattern, closing in _THINKING:
         for found in pattern.finditer(text):
             if (close := found.expand(closing)) in text:
@@ -84,24 +97,23 @@ class Markup:
             following = text.rpartition(word)[2].partition(until)[0] if word in text else ""
             return [token for token in found(following) if token not in within]
 
-        # Some templates ask for the next turn whether or not they are told to.
-        asking = set(found(self._asking)) - set(found(self._after_question([])))
-        ends = [t for t in after(answer, self._after_question([_ANSWER]), "\0") if t not in asking]
-        following = after(answer, self._after_question([_ANSWER, _AGAIN]), _AGAIN["content"])
-        # What comes after the end of the turn, if it is written at all, opens the next.
-        ends = [token for token in ends if token in following[:1]] or ends[:1] or following[:1]
+        ends = after(answer, self._after_question([_ANSWER]), _AGAIN["content"])
+        # The answer may have a closing tag of its own, before the token that ends every turn.
+        of_any_turn = next((t for t in found(self._asking)[:1] if t in ends), None)
+        ends = ends[: ends.index(of_any_turn) + 1 if of_any_turn else 1]
+        # Where nothing ends a turn, the model stops by opening the user's next.
+        ends += after(answer, self._after_question([_ANSWER, _AGAIN]), _AGAIN["content"])[:1]
         closing = after(last_value, called, _RESULT)
-        return ends if {*ends, *self._eos} & {*closing} else ends + closing[:1]
+        if not {*ends, *self._eos} & {*closing}:
+            ends += closing[:1]
+        return list(dict.fromkeys(ends))
 
     @cached_property
     def own(self) -> frozenset[str]:
         """The control tokens that the assistant writes within its turn, and that open no other."""
         found = self._control.found
-        system = {"role": "system", "content": "probe-system"}
-        plain = self._text(Chat([system, QUESTION, _ANSWER, _AGAIN]))
-        plain += self._text(Chat([QUESTION, _ANSWER, _AGAIN]))
-        calls = self.calls(2) or self.calls(1) or "<tool_call></tool_call>"
-        own = set(found(calls)) - set(found(plain))
+        calls = f"{self.calls(2) or self.calls(1)}<tool_call></tool_call>"
+        own = set(found(calls)) - set(found(self._after_question([_ANSWER, _AGAIN]) + self._asking))
         thinking = [found(text) for text in self.thinking or ()]
         # Where thought is a message of its own, its tokens are those of any turn.
         if all(len(tokens) < 2 for tokens in thinking):
@@ -124,8 +136,8 @@ class Markup:
             tail = tail.partition(end)[0]
         if self.thinking:
             opening, closing = map(re.escape, self.thinking)
-            head = re.sub(rf"\A\s*(?:{opening})?\s*{closing}", "", head)
-        return (head + value + tail).strip()
+            head = re.sub(rf"\A\s*(?:{opening})?\s*{closing}\s*", "", head)
+        return re.sub(r"\A\s*\n", "", head) + value + tail.rstrip()
 
     def _shown_thinking(self) -> tuple[str, str] | None:
         before, thought, after = self._reasoned.partition(_THOUGHT)

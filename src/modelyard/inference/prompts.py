@@ -13,6 +13,7 @@ from modelyard.inference.writers import NAME_CHARACTERS, formatter_writer, templ
 from modelyard.schemas.prompting import MOST_CHARACTERS, Conversation, Formatter, GenerationParams
 
 _FAR_TOO_LONG = 32  # characters a token, which no real text averages
+_MAY_FIT = 8
 _LONGEST_TEXT = 2 * MOST_CHARACTERS
 
 
@@ -43,45 +44,12 @@ def build_prompt(
     """
     budget = params.max_input_tokens
     drafts = _Drafts(conversation, formatter, tokenizer, budget * _FAR_TOO_LONG)
-    system, groups = drafts.system, cutting.exchanges(drafts.history)
-    last = groups[-1] if groups else []
-    cut = f"The prompt was cut to fit max_input_tokens, which is {budget:,} tokens"
-
-    @cache
-    def essentials(cap: int) -> _Draft:
-        beginnings = [{**said, "content": (said.get("content") or "")[:cap]} for said in system]
-        return drafts.write(beginnings, [cutting.ending(said, cap) for said in last])
-
-    whole = max(1, cutting.longest_text([*system, *last]))
-    cap = cutting.most_that_fits(lambda cap: len(essentials(cap).ids), 1, whole, budget)
-    if cap is None:
-        if drafts.chat.tools or drafts.chat.documents:
-            raise bad_request(
-                f"The tools and documents alone make a prompt of {len(essentials(1).ids):,} "
-                f"tokens, and max_input_tokens is {budget:,}. Send fewer, or raise that limit."
-            )
-        too_long = drafts.prompt(essentials(budget * _FAR_TOO_LONG))
-        return _tail(too_long, budget, tokenizer, f"{cut}: only its end is left.")
-    if cap < whole:
-        lost = "the system text and the last message are left, and the longest were shortened"
-        return drafts.prompt(essentials(cap), f"{cut}: only {lost}.")
-    if len(groups) < 2:
-        return drafts.prompt(essentials(cap))
-
-    tried = {(len(last), cutting.longest_text(last[:1])): essentials(cap)}
-
-    def keeping(history: list[Said]) -> _Draft:
-        if (key := (len(history), cutting.longest_text(history[:1]))) not in tried:
-            tried[key] = drafts.write(system, history)
-        return tried[key]
-
-    by_message = formatter is not None and formatter.truncate_by_message
-    kept = cutting.recent_history(
-        lambda history: len(keeping(history).ids), groups, budget, by_message=by_message
-    )
-    if kept == drafts.history:
-        return drafts.prompt(keeping(kept))
-    return drafts.prompt(keeping(kept), f"{cut}: the oldest history was left out.")
+    # Most conversations fit, and a template may take the whole of one where it refuses a part.
+    if cutting.size(drafts.chat.messages) <= budget * _MAY_FIT:
+        whole = drafts.write(drafts.system, drafts.history)
+        if len(whole.ids) <= budget:
+            return drafts.prompt(whole)
+    return _cut(drafts, budget, by_message=formatter is not None and formatter.truncate_by_message)
 
 
 class _Draft(NamedTuple):
@@ -107,7 +75,7 @@ class _Drafts:
         if formatter is not None and self.chat.template is not None:
             raise bad_request("chat_template cannot be used: this submission has a formatter.")
         template = None if formatter else tokenizer.template_for(self.chat)
-        self._source, self._tokenizer, self._templated = source, tokenizer, template is not None
+        self._source, self.tokenizer, self._templated = source, tokenizer, template is not None
         self._encode = cache(tokenizer.control.encode)
         self._write = (
             template_writer(template, tokenizer)
@@ -118,7 +86,7 @@ class _Drafts:
     def write(
         self, system: Sequence[Said], history: Sequence[Said], longest: int | None = None
     ) -> _Draft:
-        tokenizer, messages = self._tokenizer, [*system, *history]
+        tokenizer, messages = self.tokenizer, [*system, *history]
         if self._templated and isinstance(self._source, Conversation):
             text = paragraphs(_introduction(self._source), *(said["content"] for said in system))
             messages = [{"role": "system", "content": text}] * bool(text) + list(history)
@@ -139,8 +107,45 @@ class _Drafts:
         return _Draft(ids or list(tokenizer.eos_ids[:1]) or tokenizer.encode("\n"), marked, notes)
 
     def prompt(self, draft: _Draft, *notes: str) -> Prompt:
-        text = self._tokenizer.control.unmark(draft.marked)
+        text = self.tokenizer.control.unmark(draft.marked)
         return Prompt(draft.ids, text, (*notes, *draft.notes))
+
+
+def _cut(drafts: _Drafts, budget: int, *, by_message: bool) -> Prompt:
+    system, groups = drafts.system, cutting.exchanges(drafts.history)
+    last = groups[-1] if groups else []
+    cut = f"The prompt was cut to fit max_input_tokens, which is {budget:,} tokens"
+
+    @cache
+    def essentials(cap: int) -> _Draft:
+        beginnings = [{**said, "content": (said.get("content") or "")[:cap]} for said in system]
+        return drafts.write(beginnings, [cutting.ending(said, cap) for said in last])
+
+    whole = max(1, cutting.longest_text([*system, *last]))
+    cap = cutting.most_that_fits(lambda cap: len(essentials(cap).ids), 1, whole, budget)
+    if cap is None:
+        if drafts.chat.tools or drafts.chat.documents:
+            raise bad_request(
+                f"The tools and documents alone make a prompt of {len(essentials(1).ids):,} "
+                f"tokens, and max_input_tokens is {budget:,}. Send fewer, or raise that limit."
+            )
+        too_long = drafts.prompt(essentials(budget * cutting.CHARACTERS_PER_TOKEN))
+        return _tail(too_long, budget, drafts.tokenizer, f"{cut}: only its end is left.")
+    if cap < whole:
+        left = "the system text and the last message are left, and the longest were shortened"
+        return drafts.prompt(essentials(cap), f"{cut}: only {left}.")
+    if len(groups) < 2:
+        return drafts.prompt(essentials(cap))
+
+    @cache
+    def keeping(kept: cutting.Kept) -> _Draft:
+        return essentials(cap) if kept == (1, 0) else drafts.write(system, kept.of(groups))
+
+    kept = cutting.recent_history(
+        lambda kept: len(keeping(kept).ids), groups, budget, by_message=by_message
+    )
+    notes = [f"{cut}: the oldest history was left out."] * (kept.whole < len(groups))
+    return drafts.prompt(keeping(kept), *notes)
 
 
 def _as_chat(conversation: Conversation) -> Chat:

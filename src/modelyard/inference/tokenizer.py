@@ -1,6 +1,7 @@
 """A model's tokenizer, special tokens and chat template, read from its artifact's small files."""
 
 import json
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +21,11 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "config.json",
     "generation_config.json",
+)
+
+# A template may put these together from a message's role, and never spell them.
+_ROLE_MARKER = re.compile(
+    r"[<\[]\W*(?:system|developer|user|assistant|tool)\W*[>\]]", re.IGNORECASE
 )
 
 
@@ -67,13 +73,13 @@ class ChatTokenizer:
         return self.control.encode(clean(text))
 
     def encode_markup(self, text: str) -> list[int]:
-        """The ids of a template's text: control tokens are their ids, and no BOS is added."""
-        return self.control.encode(self.control.mark(text))
+        """The ids of template text within a prompt: control tokens are their ids, with no BOS."""
+        return self.control.encode_further(self.control.mark(text))
 
     def encode_raw(self, text: str, add_special_tokens: bool) -> list[int]:
         """The ids that transformers' `tokenizer(text)` gives."""
         before, after = self._around if add_special_tokens else ([], [])
-        return before + self.encode_markup(text) + after
+        return before + self.control.encode(self.control.mark(text)) + after
 
     def template_for(self, chat: Chat) -> ChatTemplate | None:
         """The one that it names, else `tool_use` if it has tools, else the default."""
@@ -151,7 +157,9 @@ class ChatTokenizer:
         control = {
             id_: token
             for id_, token in added.items()
-            if token.special or (token.content.startswith(("<", "[")) and token.content in source)
+            if token.special
+            or (token.content.startswith(("<", "[")) and token.content in source)
+            or (source and _ROLE_MARKER.fullmatch(token.content))
         }
         declared = list(named.values())
         for key in ("additional_special_tokens", "extra_special_tokens"):

@@ -57,14 +57,14 @@ def tool_syntax(chat: Chat, formatter: Formatter | None, tokenizer: ChatTokenize
 
 
 def _find(markup: Markup) -> ToolSyntax | None:
+    # A template that prints its arguments as they come expects them as JSON text.
+    arguments = json.dumps(ARGUMENTS) if repr(ARGUMENTS) in markup.calls(1) else ARGUMENTS
     # Kimi's templates write the id alone, and expect the name within it.
     for ids in (CALL_IDS, [f"functions.{name}:{at}" for at, name in enumerate(NAMES)]):
-        for arguments in (ARGUMENTS, json.dumps(ARGUMENTS)):
-            before, name, rest = markup.calls(1, arguments, ids).partition(NAMES[0])
-            if not name or name in rest:
-                continue
-            if not (found := _as_object(before, rest) or _as_parameters(before, rest, markup)):
-                continue
+        before, name, rest = markup.calls(1, arguments, ids).partition(NAMES[0])
+        if not name or name in rest:
+            continue
+        if found := _as_object(before, rest) or _as_parameters(before, rest, markup):
             syntax, written = found
             following = markup.calls(2, arguments, ids).partition(written)[2]
             next_call, name, _ = following.partition(NAMES[1])

@@ -14,7 +14,10 @@ from modelyard.schemas.prompting import Conversation, Formatter
 
 NAME_CHARACTERS = 256
 # Templates look these up, so they must stay as they are even if a control token has their name.
-_SCHEMA_KEYS = {"function", "name", "arguments", "parameters", "description", "type", "id", "text"}
+_SCHEMA_KEYS = {
+    *("function", "name", "arguments", "id", "description", "parameters", "title", "text"),
+    *("type", "properties", "required", "items", "enum", "default"),
+}
 _FOR_FORMATTERS = (
     reshaping.developer_as_system,
     reshaping.one_opening_system,
