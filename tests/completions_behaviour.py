@@ -277,7 +277,12 @@ class EveryServer:
         self, post, wanted, why, stream
     ):
         status, answer = await post(structured_outputs=wanted, stream=stream)
-        assert status == 400
+        if stream and isinstance(self, LikeVllm):  # it looks only once the stream has begun
+            [answer] = answer
+            assert status == 200
+        else:
+            assert status == 400
+        assert answer["error"]["code"] == 400
         assert why in answer["error"]["message"]
 
     @pytest.mark.parametrize("stream", [False, True])

@@ -12,6 +12,7 @@ tests/completions_behaviour.py holds it to what the real vLLM does:
 - A `top_k` of 2**64 or more is a 500 with no message.
 - Special tokens are left out of the text, so as stop strings they never fire.
 - Log-probabilities cover the token that ended the sample, though the text does not.
+- A grammar that does not compile is a 400, which in a stream is an event after a status of 200.
 - `echo` with a `max_tokens` of 0 still counts one token, and `return_token_ids` empties the echo.
 
 By vLLM's source, a failure in mid-stream is an event, after a status of 200. A text prompt
@@ -155,6 +156,8 @@ class VllmStandin:
                 return web.json_response(_error(refusal), status=refusal.status)
             if body.get("top_k", 0) >= 2**64:
                 fault = Fault(message="", after=0)
+            if cause := _grammar_fault(body):
+                fault = Fault(400, f"Grammar error: {cause}", after=0)
             await asyncio.sleep(latency)
             if fault and (fault.after is None or not body.get("stream")):
                 if fault.drop:
@@ -179,7 +182,6 @@ class VllmStandin:
             "n must be 1 when using greedy sampling.": temperature == 0 and body.get("n", 1) > 1,
             f"temperature must be in [0, 2], got {temperature}.": not 0 <= temperature <= 2,
             "max_tokens must be at least 1.": body.get("max_tokens") == 0 and not body.get("echo"),
-            f"Grammar error: {(fault := _grammar_fault(body))}": fault,
             "The prompt cannot be empty.": not body.get("prompt"),
             f"This model's maximum context length is {self.max_model_len} tokens. "
             f"Your prompt has {_prompt_tokens(body)}.": (
