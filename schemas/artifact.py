@@ -1,8 +1,9 @@
 """An artifact's manifest, and what the quantizer learns about the model in it."""
 
+from operator import not_
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 Scheme = Literal["w8a8", "fp8", "w4a16", "none"]
 
@@ -20,6 +21,8 @@ class ModelFacts(BaseModel, frozen=True):
     has_chat_template: bool
     tensor_parallel_sizes: tuple[int, ...] | None = None
     """The ascending numbers of GPUs over which vLLM can split the artifact. None if unknown."""
+    has_tower: bool = Field(default=False, exclude_if=not_)
+    """Whether the artifact also holds a part that sees or hears, which no server is to load."""
 
 
 class Fidelity(BaseModel, frozen=True):

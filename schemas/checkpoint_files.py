@@ -20,9 +20,17 @@ TOKENIZER_SETTINGS = (
     "chat_template.jinja",
     "chat_template.json",
 )
+TEMPLATE_FOLDER = "additional_chat_templates/"
+UPLOADED_TEMPLATES = "additional_chat_templates."
+"""Stands for the folder in an upload, which has none."""
+
+
+def is_named_template(name: str) -> bool:
+    return name.startswith(TEMPLATE_FOLDER) and name.endswith(".jinja") and name.count("/") == 1
 
 
 def tokenizer_names(present: Collection[str]) -> list[str]:
     whole = "tokenizer.json" in present
     vocabulary = ("tokenizer.json",) if whole else (*VOCABULARIES, "merges.txt")
-    return [name for name in (*vocabulary, *TOKENIZER_SETTINGS) if name in present]
+    named = sorted(filter(is_named_template, present))
+    return [name for name in (*vocabulary, *TOKENIZER_SETTINGS, *named) if name in present]

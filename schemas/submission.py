@@ -20,6 +20,9 @@ from modelyard.schemas.prompting import Formatter, GenerationParams, Preset
 from modelyard.schemas.source import parse_model
 from modelyard.schemas.upload import is_upload, parse_upload
 
+MODEL_FIELDS = ("model_repo", "reward_repo", "base_model")
+"""Each names a repo or a folder."""
+
 _Label = Annotated[
     str,
     StringConstraints(strip_whitespace=True, min_length=1, max_length=200),
@@ -77,7 +80,7 @@ class Submission(BaseModel):
     def upload_id(self) -> str | None:
         return self.source[1] if is_upload(self.model_repo) else None
 
-    @field_validator("model_repo", "reward_repo", "base_model")
+    @field_validator(*MODEL_FIELDS)
     @classmethod
     def _names_a_model(cls, text: str | None, info: ValidationInfo) -> str | None:
         if text is not None:

@@ -42,9 +42,10 @@ class HubStandin:
     def publish(self, name, folder, *, branch="main", token=None, gated=False):
         """Serve the folder as a new commit, and return that. A token makes it private or gated."""
         files = {}
-        for path in sorted(Path(folder).iterdir()):
+        for path in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
             with path.open("rb") as file:
-                files[path.name] = path, hashlib.file_digest(file, "sha256").hexdigest()
+                oid = hashlib.file_digest(file, "sha256").hexdigest()
+            files[path.relative_to(folder).as_posix()] = path, oid
         commit = hashlib.sha1(repr((name, files)).encode()).hexdigest()
         repo = self._repos.setdefault(name, _Repo(token, gated))
         repo.commits[commit] = files
@@ -56,7 +57,7 @@ class HubStandin:
         app.router.add_get("/api/models/{org}/{name}", self._info)
         app.router.add_get("/api/models/{org}/{name}/revision/{revision}", self._info)
         app.router.add_get("/api/models/{org}/{name}/tree/{revision}", self._tree)
-        app.router.add_get("/{org}/{name}/resolve/{revision}/{file}", self._resolve)
+        app.router.add_get("/{org}/{name}/resolve/{revision}/{file:.+}", self._resolve)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()

@@ -1,5 +1,6 @@
 """Builds tiny, random, real transformers checkpoints, with no download."""
 
+import copy
 import functools
 import json
 from pathlib import Path
@@ -41,6 +42,20 @@ _DECODER = {
 }
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 _GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 64, "sliding_window": 64}
+_HYBRID = {
+    "head_dim": 64,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10_000.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+    },
+}
 
 # Any other model type gets the plain decoder's sizes.
 _SIZES = {
@@ -52,6 +67,9 @@ _SIZES = {
     "gemma": _DECODER | {"head_dim": 64},
     "gemma2": _DECODER | _GEMMA,
     "gemma3_text": _DECODER | _GEMMA,
+    "gpt_oss": _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 32},
+    "qwen3_5_text": _DECODER | _HYBRID,
+    "qwen3_5_moe_text": _DECODER | _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 128},
     "gpt2": {"n_embd": 128, "n_layer": 2, "n_head": 4, "n_positions": 512},
 }
 
@@ -80,7 +98,7 @@ def build_model(
         # At the usual 0.02 the layers barely matter, and the model repeats its last token.
         "initializer_range": 0.1,
     }
-    settings |= _SIZES.get(architecture, _DECODER) | config_overrides
+    settings |= copy.deepcopy(_SIZES.get(architecture, _DECODER)) | config_overrides
     config = transformers.AutoConfig.for_model(architecture, **settings)
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
@@ -95,6 +113,27 @@ def build_model(
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     save_tokenizer(folder, chat_template=chat_template)
     return folder
+
+
+def build_seeing_model(folder, architecture, decoder, *, dtype=torch.float32, **text) -> Path:
+    """Save a model with a vision tower, whose text decoder has the `model_type` `decoder`."""
+    text = {"vocab_size": VOCAB_SIZE, "initializer_range": 0.1, "model_type": decoder} | text
+    text |= {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "depth": 1}
+    tower |= {"num_attention_heads": 2, "num_heads": 2, "embed_dim": 32, "out_hidden_size": 128}
+    config = transformers.AutoConfig.for_model(
+        architecture,
+        text_config=copy.deepcopy(_SIZES.get(decoder, _DECODER)) | text,
+        vision_config=tower,
+        tie_word_embeddings=decoder.startswith("gemma"),
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    transformers.utils.logging.disable_progress_bar()
+    model.to(dtype).save_pretrained(folder)
+    save_tokenizer(folder)
+    return Path(folder)
 
 
 def build_adapter(folder, base, *, seed=0, rank=4, alpha=8, targets=None, strength=0.1) -> Path:

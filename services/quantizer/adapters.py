@@ -1,21 +1,19 @@
-"""Reads a LoRA adapter, and says how it changes each tensor of its base model."""
+"""Reads a LoRA adapter, and refuses the kinds that cannot be merged."""
 
-import math
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from modelyard.errors import PermanentError
 from modelyard.schemas.checkpoint_files import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES
-from modelyard.services.quantizer.checkpoint import has_weights, read_weight_file
-from modelyard.services.quantizer.codes import Floats, as_floats, read_bits
+from modelyard.services.quantizer.checkpoint import has_weights, read_weight_file, saved_empty
 from modelyard.services.quantizer.headers import FLOAT_NAMES, Stored
+from modelyard.services.quantizer.names import in_tower, unwrapped
 from modelyard.services.quantizer.sources import Source, parse_json
-from modelyard.system.threads import off_loop
 
+NAME_THE_BASE = "Set base_model (--base-model) to"
 _MERGE_IT = "Merge it with PEFT's merge_and_unload(), and submit the result."
 _UNMERGED_OPTIONS = {
-    "use_dora": "DoRA",
     "use_qalora": "QA-LoRA",
     "use_bdlora": "BD-LoRA",
     "alora_invocation_tokens": "activated LoRA",
@@ -23,7 +21,6 @@ _UNMERGED_OPTIONS = {
     "kasa_config": "KaSA",
     "lora_bias": "LoRA with a bias",
     "layer_replication": "LoRA with replicated layers",
-    "target_parameters": "LoRA on bare parameters",
     "trainable_token_indices": "LoRA with trainable tokens",
 }
 # These change the base model's weights before training, in a way that the adapter does not hold.
@@ -35,8 +32,18 @@ _UNMERGED_STARTS = {
     "astra": "Astra",
     "lora_ga": "LoRA-GA",
 }
-_FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
-_WRAPPERS = re.compile(r"^base_model\.model\.|base_layer\.|modules_to_save\.(default\.)?")
+_FACTOR = re.compile(
+    r"(.+?)((?:\.base_layer)*)\.lora_(embedding_)?(A|B|magnitude_vector)(?:\.default)?(?:\.weight)?"
+)
+_WRAPPERS = re.compile(r"base_layer\.|modules_to_save\.(default\.)?")
+
+
+@dataclass(frozen=True)
+class Pair:
+    a: Stored
+    b: Stored
+    magnitude: Stored | None
+    embedding: bool
 
 
 @dataclass(frozen=True)
@@ -47,116 +54,114 @@ class LoraUpdate:
     b: Stored
     scale: float
     transposed: bool
+    magnitude: Stored | None = None
+    """DoRA's: the norm that each output's weights then have."""
+    experts: int = 1
+    """How many pairs `a` and `b` hold."""
+    piece: tuple[int, int] | None = None
+    """For a weight that is a part of one expert: that expert, and its first row there."""
 
 
 @dataclass(frozen=True)
 class Adapter:
     config: dict[str, Any]
-    deltas: dict[str, LoraUpdate]
+    pairs: dict[tuple[str, int], Pair]
+    """By module, and by how many other pairs are wrapped around this one there."""
     replacements: dict[str, Stored]
     """Whole tensors, from `modules_to_save` and trained biases."""
 
     @property
     def base(self) -> str:
-        return str(self.config["base_model_name_or_path"])
-
-    @property
-    def rank(self) -> int:
-        """The highest of its layers'."""
-        return max((delta.a.shape[0] for delta in self.deltas.values()), default=0)
+        return str(self.config.get("base_model_name_or_path") or "")
 
 
 def is_adapter(source: Source) -> bool:
-    """Whole weights beside an adapter are taken to have it merged already."""
+    """Whether it is an adapter and nothing more."""
     return ADAPTER_CONFIG in source.files and not has_weights(source)
 
 
 async def read_adapter(source: Source) -> Adapter:
+    file = next((source.files[name] for name in ADAPTER_WEIGHT_FILES if name in source.files), None)
+    if file and ADAPTER_CONFIG not in source.files:
+        raise bad_adapter(f"{source.name} has {file.name} but no {ADAPTER_CONFIG}. Add it.")
     config = parse_json(ADAPTER_CONFIG, await source.files[ADAPTER_CONFIG].read_whole())
     _refuse_other_kinds(config)
-    if not config.get("base_model_name_or_path"):
-        raise _bad(
-            f"{ADAPTER_CONFIG} has no base_model_name_or_path. Set it to the base model's id."
-        )
-    file = next((source.files[name] for name in ADAPTER_WEIGHT_FILES if name in source.files), None)
     if file is None:
         lacking = ADAPTER_WEIGHT_FILES[0]
-        raise _bad(f"{source.name} has {ADAPTER_CONFIG} but no {lacking}. Add it and resubmit.")
+        raise bad_adapter(f"{source.name} has {ADAPTER_CONFIG} but no {lacking}. Add it.")
 
-    factors: dict[tuple[str, bool], dict[str, Stored]] = {}
-    replacements = {}
+    factors: dict[tuple[str, int], dict[str, Stored]] = {}
+    replacements, embeddings = {}, set()
     for saved_name, tensor in (await read_weight_file(file)).items():
-        name = _WRAPPERS.sub("", saved_name)
+        name = unwrapped(saved_name)
+        if not tensor.elements:
+            raise saved_empty(saved_name, tensor.shape)
         if factor := _FACTOR.fullmatch(name):
-            factors.setdefault((factor[1], bool(factor[2])), {})[factor[3]] = tensor
+            factors.setdefault((factor[1], factor[2].count(".")), {})[factor[4]] = tensor
+            if factor[3]:
+                embeddings.add(factor[1])
         elif "lora_" in name:
-            raise _unmerged(f"LoRA with {saved_name}")
+            raise unmerged(f"LoRA with {saved_name}")
         elif ".original_module." not in name:
-            replacements[name] = tensor
+            replacements[_WRAPPERS.sub("", name)] = tensor
     if not factors and not replacements:
-        raise _bad(f"{file.name} holds no tensors. Gather the weights and save the adapter again.")
-    deltas = {
-        f"{module}.weight": _delta(config, module, pair, embedding=embedding)
-        for (module, embedding), pair in factors.items()
+        raise bad_adapter(
+            f"{file.name} holds no tensors. Gather the weights and save the adapter again."
+        )
+    pairs = {
+        place: _pair(config, place[0], parts, embedding=place[0] in embeddings)
+        for place, parts in factors.items()
     }
-    return Adapter(config, deltas, replacements)
-
-
-async def read_factors(delta: LoraUpdate) -> tuple[Floats, Floats]:
-    """Two matrices whose product is the change."""
-    a, b = await read_bits(delta.a), await read_bits(delta.b)
-
-    def widen() -> tuple[Floats, Floats]:
-        left, right = as_floats(b, delta.b.dtype), as_floats(a, delta.a.dtype)
-        left *= delta.scale
-        return (right.T, left.T) if delta.transposed else (left, right)
-
-    return await off_loop(widen)
+    return Adapter(config, pairs, replacements)
 
 
 def check_fit(name: str, delta: LoraUpdate, weight: Stored | None) -> None:
     shape = (delta.b.shape[0], delta.a.shape[1])[:: -1 if delta.transposed else 1]
-    if weight is None or weight.shape != shape or weight.dtype not in FLOAT_NAMES:
+    is_whole = delta.piece is None  # a piece has been fitted to its stack
+    shape = shape if delta.experts == 1 else (delta.experts, *shape)
+    if weight is None or (is_whole and weight.shape != shape) or weight.dtype not in FLOAT_NAMES:
         found = f"it as {weight.dtype} {list(weight.shape)}" if weight else "no such tensor"
         raise wrong_base(f"The adapter changes {name} as {list(shape)}, but its base has {found}")
 
 
 def wrong_base(cause: str) -> PermanentError:
-    return _bad(f"{cause}. Set base_model_name_or_path to the model that it was trained on.")
+    return bad_adapter(
+        f"{cause}. {NAME_THE_BASE} the unquantized model that it was trained on, or correct "
+        "base_model_name_or_path."
+    )
 
 
-def _delta(
-    config: dict[str, Any], module: str, pair: dict[str, Stored], *, embedding: bool
-) -> LoraUpdate:
-    a, b = pair.get("A"), pair.get("B")
+def _pair(
+    config: dict[str, Any], module: str, parts: dict[str, Stored], *, embedding: bool
+) -> Pair:
+    a, b, magnitude = parts.get("A"), parts.get("B"), parts.get("magnitude_vector")
     if a is None or b is None:
-        raise _bad(f"The adapter has only one of lora_A and lora_B for {module}. Save it again.")
-    matrices = all(len(factor.shape) == 2 and factor.dtype in FLOAT_NAMES for factor in (a, b))
-    if not matrices or not 0 < a.shape[0] == b.shape[1]:
-        raise _bad(f"The adapter's lora_A and lora_B for {module} do not fit. Save it again.")
-    rank, alpha = a.shape[0], config.get("lora_alpha", 8)
-    try:
-        for pattern, own_alpha in (config.get("alpha_pattern") or {}).items():
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                alpha = own_alpha
-                break
-        scale = float(alpha) / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        if not math.isfinite(scale):
-            raise ValueError(alpha)
-    except (AttributeError, OverflowError, TypeError, ValueError, re.error) as error:
-        raise _bad(
-            f"{ADAPTER_CONFIG} has a bad lora_alpha or alpha_pattern. Correct it."
-        ) from error
-    # PEFT sets fan_in_fan_out for Conv1D layers, and a model with those has a Linear head.
-    conv = bool(config.get("fan_in_fan_out")) and not module.endswith("lm_head")
-    return LoraUpdate(a, b, scale, transposed=embedding or conv)
+        raise bad_adapter(
+            f"The adapter has only one of lora_A and lora_B for {module}. Save it again."
+        )
+    if len(a.shape) > 2 and not in_tower(module):
+        raise unmerged(f"LoRA on a convolution, {module}")
+    floats = all(part.dtype in FLOAT_NAMES for part in parts.values())
+    if not floats or min(len(a.shape), len(b.shape)) < 2 or a.shape[0] != b.shape[1]:
+        raise bad_adapter(
+            f"The adapter's lora_A and lora_B for {module} do not fit. Gather its weights, if "
+            "FSDP or DeepSpeed had split them, and save it again."
+        )
+    if bool(config.get("use_dora")) != bool(magnitude):
+        raise bad_adapter(
+            f"{ADAPTER_CONFIG} and the tensors of {module} disagree on whether this is DoRA "
+            "(use_dora). Use the config that was saved with them."
+        )
+    if magnitude and magnitude.elements != b.shape[0]:
+        raise bad_adapter(f"DoRA's magnitudes for {module} do not fit its lora_B. Save it again.")
+    return Pair(a, b, magnitude, embedding)
 
 
 def _refuse_other_kinds(config: dict[str, Any]) -> None:
     if not config.get("peft_type"):
-        raise _bad(f'{ADAPTER_CONFIG} has no peft_type. For a LoRA, set it to "LORA".')
+        raise bad_adapter(f'{ADAPTER_CONFIG} has no peft_type. For a LoRA, set it to "LORA".')
     if str(kind := config["peft_type"]).strip().upper() != "LORA":
-        raise _unmerged(f"{kind!r} (peft_type)")
+        raise unmerged(f"{kind!r} (peft_type)")
     if (task := config.get("task_type")) not in (None, "CAUSAL_LM"):
         raise PermanentError(
             "not_causal_lm",
@@ -165,18 +170,18 @@ def _refuse_other_kinds(config: dict[str, Any]) -> None:
         )
     for option, name in _UNMERGED_OPTIONS.items():
         if config.get(option):
-            raise _unmerged(f"{name} ({option})")
+            raise unmerged(f"{name} ({option})")
     start = str(config.get("init_lora_weights")).lower().partition("_niter")[0]
     if start in _UNMERGED_STARTS:
-        raise _unmerged(f"{_UNMERGED_STARTS[start]} (init_lora_weights)")
+        raise unmerged(f"{_UNMERGED_STARTS[start]} (init_lora_weights)")
 
 
-def _unmerged(kind: str) -> PermanentError:
+def unmerged(kind: str) -> PermanentError:
     return PermanentError(
         "unsupported_adapter",
         f"The adapter's kind is {kind}, which modelyard does not merge. {_MERGE_IT}",
     )
 
 
-def _bad(message: str) -> PermanentError:
+def bad_adapter(message: str) -> PermanentError:
     return PermanentError("bad_adapter", message)

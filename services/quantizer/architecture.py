@@ -1,5 +1,6 @@
 """The layout of any causal language model, from transformers' own model on the meta device."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,6 +12,8 @@ from transformers.core_model_loading import (
 )
 
 from modelyard.errors import PermanentError
+from modelyard.services.quantizer.checkpoint import saved_empty
+from modelyard.services.quantizer.configs import bad_config
 from modelyard.services.quantizer.headers import Shape
 from modelyard.services.quantizer.layout import (
     OBSOLETE_BUFFERS,
@@ -98,7 +101,7 @@ def derive_layout(config: dict[str, Any], shapes: Shapes) -> Layout:
 
 
 def _context(text: Any) -> tuple[int | None, int | None]:
-    """The longest sequence, and the cache's bytes for each token."""
+    """The longest sequence, and the cache's bytes for each token. Refuses what cannot attend."""
 
     def size(*keys: str) -> int:
         for key in keys:
@@ -112,6 +115,17 @@ def _context(text: Any) -> tuple[int | None, int | None]:
 
     head_dim = size("head_dim") or size("hidden_size") // (size("num_attention_heads") or 1)
     kv_heads = size("num_key_value_heads", "num_attention_heads")
+    if kv_heads and size("num_attention_heads") % kv_heads:
+        cause = f"num_attention_heads is no multiple of num_key_value_heads, which is {kv_heads}"
+        raise bad_config(cause, "Use the numbers that the model was trained with")
+    slides = "sliding_attention" in (getattr(text, "layer_types", None) or ())
+    if slides and vars(text).get("sliding_window", 1) in (None, 0) and not text.is_heterogeneous:
+        cause = "layer_types has sliding_attention, but no sliding_window is in force"
+        raise bad_config(cause, "Set the window, or make those layers full_attention")
+    positions = vars(text).get("max_position_embeddings")
+    if isinstance(positions, int) and positions < 2 and hasattr(text, "rope_parameters"):
+        cause = f"max_position_embeddings is {positions}"
+        raise bad_config(cause, "Set it to the length of the model's context")
     kv_bytes = kv_bytes_per_token(size("num_hidden_layers"), kv_heads, head_dim)
     return size(*_CONTEXT_KEYS) or None, kv_bytes or None
 
@@ -178,6 +192,14 @@ def _check_complete(
 
 def _check_shape(name: str, found: Shape | None, expected: Shape) -> None:
     if found is not None and found != expected:
+        if 0 in found:
+            raise saved_empty(name, found)
+        if len(found) == 1 < len(expected) and found[0] <= math.prod(expected):
+            raise PermanentError(
+                "wrong_shape",
+                f"{name} was saved flat, as FSDP holds its share of a weight, and not as "
+                f"{list(expected)}. Save the model again with FULL_STATE_DICT.",
+            )
         raise PermanentError(
             "wrong_shape",
             f"{name} has the shape {list(found)}, but config.json implies {list(expected)}. "

@@ -91,8 +91,9 @@ def _adapter_obstacle(plan: Plan) -> Obstacle | None:
         return Obstacle("Its base is a mixture of experts.")
     if whole := min(plan.adapter.replacements, default=None):
         return Obstacle(f"It holds whole tensors, such as {whole}, and not only low-rank pairs.")
-    changed = {plan.layout.names.get(name, name) for name in plan.adapter.deltas}
-    if other := min(changed - plan.layout.linear, default=None):
+    if any(delta.magnitude for delta in plan.adapter.deltas.values()):
+        return Obstacle("It is a DoRA, which also rescales its base's weights.")
+    if other := min(plan.adapter.deltas.keys() - plan.layout.linear, default=None):
         return Obstacle(f"It changes {other}, which is no linear layer inside the decoder.")
     if (rank := plan.adapter.rank) > (most := max(ADAPTER_RANKS)):
         return Obstacle(f"Its rank is {rank}, and a server takes {most} at most.")
@@ -107,6 +108,8 @@ async def _servable_base(plan: Plan) -> Plan | Obstacle:
         if "tokenizer" not in error.code and error.code != "damaged_file":
             raise
         return Obstacle("Its base has no usable tokenizer or generation config of its own.")
+    if plan.small_files["config.json"] != base.small_files["config.json"]:
+        return Obstacle("Its config.json gives the model another context than its base has.")
     ours, theirs = plan.tokenizer.traits, base.tokenizer.traits
     if trait := next((name for name in ours if ours[name] != theirs[name]), None):
         return Obstacle(f"Its tokenizer differs from its base's in {trait}.")

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import MANIFEST_NAME, Fidelity, Manifest, StoredFile
-from modelyard.services.quantizer.adapters import read_factors
 from modelyard.services.quantizer.devices import Device, pick_device, working_on
+from modelyard.services.quantizer.factors import Stacks, read_factors
 from modelyard.services.quantizer.journal import JOURNAL_NAME, StoredShards, resume
 from modelyard.services.quantizer.plan import Plan
 from modelyard.services.quantizer.shards import INDEX_NAME, Shard, ShardWriter, divide, make_index
@@ -183,8 +183,10 @@ class _Pipeline:
         def advance(count: int) -> None:
             loop.call_soon_threadsafe(self._meter.quantized, shard, count)
 
-        deltas = {weight.name: weight.delta for weight in shard.weights if weight.delta}
-        factors = dict(zip(deltas, await together(map(read_factors, deltas.values())), strict=True))
+        stacks = Stacks()
+        changed = {weight.name: weight for weight in shard.weights if weight.delta}
+        read = await together(read_factors(weight, stacks) for weight in changed.values())
+        factors = dict(zip(changed, read, strict=True))
         writer = ShardWriter(shard, factors, self._device, stop, advance)
         return await off_loop(
             lambda: writer.write(source, origin, self._scratch / shard.name), stop

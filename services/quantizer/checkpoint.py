@@ -5,7 +5,8 @@ from typing import Any
 
 from modelyard.errors import PermanentError
 from modelyard.schemas.checkpoint_files import WEIGHT_FILES
-from modelyard.services.quantizer.headers import Stored, read_header
+from modelyard.services.quantizer.headers import Shape, Stored, read_header
+from modelyard.services.quantizer.names import unwrapped_classes
 from modelyard.services.quantizer.pickles import read_pickle
 from modelyard.services.quantizer.sources import Source, SourceFile, parse_json
 from modelyard.system.tasks import together
@@ -54,12 +55,12 @@ async def read_config(source: Source) -> dict[str, Any]:
             "bad_config", "config.json has no model_type. Save the model with save_pretrained."
         )
     classes = config.get("architectures") or []
-    classes = [str(name) for name in (classes if isinstance(classes, list) else [classes])]
+    classes = unwrapped_classes(list(map(str, classes if isinstance(classes, list) else [classes])))
     causal = not classes or any(name.endswith(_CAUSAL_ENDINGS) for name in classes)
     if not causal or config.get("is_encoder_decoder"):
         raise not_causal(classes[0] if classes else config["model_type"])
     _refuse_other_quantizers(config.get("quantization_config") or config.get("quantization"))
-    return without_code(config)
+    return without_code(config) | {"architectures": classes}
 
 
 def without_code(settings: dict[str, Any]) -> dict[str, Any]:
@@ -96,6 +97,15 @@ async def read_tensors(source: Source) -> dict[str, Stored]:
 
 async def read_weight_file(file: SourceFile) -> dict[str, Stored]:
     return await (read_header if file.name.endswith(".safetensors") else read_pickle)(file)
+
+
+def saved_empty(name: str, shape: Shape) -> PermanentError:
+    return PermanentError(
+        "empty_tensor",
+        f"{name} was saved empty, with the shape {list(shape)}, as DeepSpeed ZeRO-3 and FSDP "
+        "leave a weight that was not gathered. Save the model again with its full state dict "
+        "(stage3_gather_16bit_weights_on_model_save, or FULL_STATE_DICT), or run zero_to_fp32.py.",
+    )
 
 
 def not_causal(kind: str) -> PermanentError:
@@ -146,6 +156,13 @@ def _no_weights(source: Source) -> PermanentError:
                 f"{source.name} has only {kind} weights ({name}). Submit the checkpoint in "
                 "transformers' format, with config.json and safetensors files.",
             )
+    if part := next((n for n in source.files if n.endswith((".distcp", "to_fp32.py"))), None):
+        tool = "accelerate merge-weights" if part.endswith(".distcp") else part
+        return PermanentError(
+            "no_weights",
+            f"{source.name} has only a trainer's state, split among its GPUs. Join it with "
+            f"`{tool}`, and put the result beside config.json.",
+        )
     stray = next((name for name in source.files if name.endswith(".safetensors")), None)
     cause = f"{stray}, but no model.safetensors or index" if stray else "no model weights"
     return PermanentError(

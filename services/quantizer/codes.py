@@ -1,11 +1,14 @@
 """Turns stored bits and codes back into float32, and measures what quantizing lost."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from modelyard.services.quantizer.headers import ITEM_BYTES, Stored
+from modelyard.services.quantizer.headers import FLOAT_NAMES, ITEM_BYTES, Stored
 from modelyard.services.quantizer.schemes import Encoding
 from modelyard.system.threads import off_loop
 
@@ -15,6 +18,10 @@ Floats = NDArray[np.float32]
 
 # The bits of infinity. Without the sign, anything from there up is infinite or NaN.
 _INFINITY = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80_0000, "F64": 0x7FF << 52, "F8_E4M3": 0x7F}
+_BLOCK_ELEMENTS = 1 << 22
+_REMEMBERED_PAIRS = 256
+
+_equal: dict[tuple[object, ...], bool] = {}
 
 
 def _fp8_values() -> Floats:
@@ -43,6 +50,45 @@ def as_bits(stored: Stored, data: bytes | memoryview) -> Bits:
 async def read_bits(stored: Stored) -> Bits:
     data = await stored.file.read_bulk(stored.offset, len(stored.span))
     return await off_loop(lambda: as_bits(stored, data))
+
+
+def row_blocks(stored: Stored) -> Iterator[tuple[slice, Stored]]:
+    """A tensor in parts that are small enough to hold. One not in row order comes whole."""
+    rows, *rest = stored.shape
+    width = stored.elements // rows
+    step = rows if stored.strides else max(1, _BLOCK_ELEMENTS // width)
+    for start in range(0, rows, step):
+        offset = stored.offset + start * width * ITEM_BYTES[stored.dtype]
+        shape = min(step, rows - start), *rest
+        yield slice(start, start + step), replace(stored, offset=offset, shape=shape)
+
+
+async def same_values(one: Stored, other: Stored) -> bool:
+    """Stops at the first difference. What had to be downloaded is not compared again."""
+    if one.shape != other.shape or bool(one.strides) != bool(other.strides):
+        return False
+    if one.file.path and other.file.path:
+        return await _compare(one, other)
+    key = tuple([(await t.file.content_id(), t.offset, t.shape) for t in (one, other)])
+    if (known := _equal.get(key)) is None:
+        known = _equal[key] = await _compare(one, other)
+        if len(_equal) > _REMEMBERED_PAIRS:
+            del _equal[next(iter(_equal))]
+    return known
+
+
+async def _compare(one: Stored, other: Stored) -> bool:
+    def equal(ours: Bits, theirs: Bits) -> bool:
+        if one.dtype == other.dtype:
+            return np.array_equal(ours, theirs)
+        widens = one.dtype in FLOAT_NAMES and other.dtype in FLOAT_NAMES
+        return widens and np.array_equal(as_floats(ours, one.dtype), as_floats(theirs, other.dtype))
+
+    blocks = list(zip(row_blocks(one), row_blocks(other), strict=True))
+    for (_, ours), (_, theirs) in reversed(blocks):  # new tokens' rows come last
+        if not await off_loop(partial(equal, await read_bits(ours), await read_bits(theirs))):
+            return False
+    return True
 
 
 def as_floats(bits: Bits, dtype: str) -> Floats:

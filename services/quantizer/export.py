@@ -27,7 +27,8 @@ async def export(
     """
     out = await off_loop(out.resolve)
     if await off_loop(lambda: _is_occupied(out)):
-        return await _reuse(plan, out, device, verify)
+        reused = await _reuse(plan, out, device, verify)
+        return reused.model_copy(update={"notes": plan.notes})  # other sources give the same bytes
     created = await off_loop(lambda: _absent_folders(out))
     staging = out / STAGING_NAME
     try:

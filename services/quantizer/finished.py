@@ -1,8 +1,10 @@
 """Finds an artifact that is already built."""
 
 from modelyard.schemas.artifact import Manifest
+from modelyard.schemas.rope import scaled_context, text_part
 from modelyard.services.quantizer.parallelism import tensor_parallel_sizes
 from modelyard.services.quantizer.sources import parse_json
+from modelyard.services.quantizer.towers import has_tower
 from modelyard.stores import ArtifactStore
 from modelyard.stores.manifests import read_manifest
 from modelyard.system.threads import off_loop
@@ -16,9 +18,11 @@ async def finished_artifact(store: ArtifactStore, key: str) -> Manifest | None:
     sizes = await store.files(key)
     if any(sizes.get(name) != file.bytes for name, file in manifest.files.items()):
         return None
-    if manifest.model.tensor_parallel_sizes is not None:
-        return manifest
     config = parse_json("config.json", await store.read(key, "config.json") or b"")
-    splits = await off_loop(lambda: tensor_parallel_sizes(config))
-    model = manifest.model.model_copy(update={"tensor_parallel_sizes": splits})
-    return manifest.model_copy(update={"model": model})
+    model, facts = manifest.model, dict[str, object](has_tower=has_tower(config))
+    if model.tensor_parallel_sizes is None:
+        facts["tensor_parallel_sizes"] = await off_loop(lambda: tensor_parallel_sizes(config))
+    positions = text_part(config).get("max_position_embeddings")
+    if positions and positions == model.context_length:
+        facts["context_length"] = scaled_context(config, positions)
+    return manifest.model_copy(update={"model": model.model_copy(update=facts)})

@@ -83,6 +83,25 @@ def write_header(tensors: Iterable[tuple[str, str, Shape]]) -> tuple[bytes, dict
     return header, offsets, len(header) + end
 
 
+def unstack(stack: Stored, count: int) -> list[Stored]:
+    """`count` equal matrices: each expert's rows, in one piece or several."""
+    experts, rows, width = stack.shape
+    strides, height = stack.strides or (rows * width, width, 1), experts * rows // count
+    starts = [
+        e * strides[0] + r * strides[1] for e in range(experts) for r in range(0, rows, height)
+    ]
+    return [
+        Stored(
+            stack.file,
+            stack.offset + start * ITEM_BYTES[stack.dtype],
+            stack.dtype,
+            (height, width),
+            stack.strides and stack.strides[1:],
+        )
+        for start in starts
+    ]
+
+
 def is_shape(value: Any) -> bool:
     return (
         isinstance(value, list | tuple)

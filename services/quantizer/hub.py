@@ -17,6 +17,7 @@ import aiohttp
 from huggingface_hub import constants, get_token, try_to_load_from_cache
 
 from modelyard.errors import PermanentError, TemporaryError
+from modelyard.schemas.checkpoint_files import TEMPLATE_FOLDER, is_named_template
 from modelyard.services.quantizer.sources import (
     Source,
     SourceFile,
@@ -249,12 +250,14 @@ async def _pin_and_list(repo: _Repo) -> list[tuple[str, int, str | None]]:
     entries = info.get("siblings") or []
     if not entries or any(entry.get("size") is None for entry in entries):  # as on some mirrors
         tree = await repo.api(f"/tree/{repo.revision}")
+        if any(f"{entry['path']}/" == TEMPLATE_FOLDER for entry in tree):
+            tree += await repo.api(f"/tree/{repo.revision}/{TEMPLATE_FOLDER.rstrip('/')}")
         entries = [entry for entry in tree if entry["type"] == "file"]
     listed = []
     for entry in entries:
         name, lfs = entry.get("rfilename") or entry["path"], entry.get("lfs") or {}
         object_id = lfs.get("sha256") or lfs.get("oid") or entry.get("blobId") or entry.get("oid")
-        if "/" not in name:
+        if "/" not in name or is_named_template(name):
             listed.append((name, entry["size"], object_id))
     return listed
 

@@ -1,34 +1,37 @@
 """Inspects a model without moving its weights, and plans its artifact."""
 
 import hashlib
-import importlib
 import json
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, cast
 
 from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import ARTIFACT_FORMAT_VERSION, ModelFacts, Scheme
 from modelyard.schemas.checkpoint_files import GENERATION_CONFIG
-from modelyard.schemas.source import is_folder, parse_model
-from modelyard.services.quantizer.adapters import Adapter, is_adapter, read_adapter
-from modelyard.services.quantizer.checkpoint import read_config, read_tensors
-from modelyard.services.quantizer.layout import Layout
-from modelyard.services.quantizer.parallelism import tensor_parallel_sizes
-from modelyard.services.quantizer.schemes import scheme_of
-from modelyard.services.quantizer.sources import Source, dump_json, open_folder, parse_json
-from modelyard.services.quantizer.tokenizing import (
-    PreparedTokenizer,
-    has_tokenizer,
-    prepare_tokenizer,
-    read_tokenizer_files,
+from modelyard.schemas.rope import scaled_context
+from modelyard.services.quantizer.checkpoint import read_tensors
+from modelyard.services.quantizer.configs import (
+    check_generation_config,
+    vllm_objection,
+    with_context_of,
 )
+from modelyard.services.quantizer.layout import Layout
+from modelyard.services.quantizer.opening import Opened, Opener
+from modelyard.services.quantizer.parallelism import tensor_parallel_sizes
+from modelyard.services.quantizer.placing import Changes
+from modelyard.services.quantizer.schemes import scheme_of
+from modelyard.services.quantizer.sources import Source, dump_json, parse_json
+from modelyard.services.quantizer.tokenizer_files import TEMPLATE, read_tokenizer_files
+from modelyard.services.quantizer.tokenizing import PreparedTokenizer, prepare_tokenizer
+from modelyard.services.quantizer.towers import has_tower
 from modelyard.services.quantizer.weights import (
     ArtifactDraft,
     Weight,
     assign_encodings,
     check_model,
     merge_adapter,
+    untie_trained_head,
 )
 from modelyard.system.threads import off_loop
 
@@ -52,63 +55,13 @@ class Plan:
     """The model's, and then its base's if it is a LoRA."""
     layout: Layout = field(repr=False)
     tokenizer: PreparedTokenizer = field(repr=False)
-    adapter: Adapter | None = field(repr=False)
+    adapter: Changes | None = field(repr=False)
     """The LoRA that is merged into `weights`."""
+    vllm_objection: str | None = None
 
     @property
     def merges(self) -> bool:
         return any(weight.delta for weight in self.weights)
-
-
-@dataclass
-class _Opener:
-    token: str | None = field(repr=False)
-    hub_url: str | None
-    allow_folders: bool
-    stack: AsyncExitStack
-    opened: list[Source] = field(default_factory=list)
-
-    async def open(self, model: str | Source, revision: str | None) -> Source:
-        source = model if isinstance(model, Source) else await self._find(model, revision)
-        await self.stack.enter_async_context(source.connected())
-        self.opened.append(source)
-        return source
-
-    async def _find(self, model: str, revision: str | None) -> Source:
-        try:
-            name, named_revision = parse_model(model)
-        except ValueError as error:
-            raise PermanentError("no_such_model", str(error)) from error
-        if revision and named_revision and revision != named_revision:
-            raise PermanentError(
-                "no_such_revision", f"{model} names another revision than {revision}. Give one."
-            )
-        if not is_folder(name):
-            # Imported late and off the loop: it is slow, and a folder needs no HTTP client.
-            await off_loop(lambda: importlib.import_module(f"{__package__}.hub"))
-            from modelyard.services.quantizer.hub import open_repo
-
-            return await open_repo(name, revision or named_revision, self.token, self.hub_url)
-        if not self.allow_folders:
-            raise PermanentError(
-                "folder_not_allowed",
-                f"{name} is a folder, which only this machine's operator may submit. Upload the "
-                "model to the Hub and give its id.",
-            )
-        if revision:
-            raise PermanentError(
-                "no_such_revision", f"{name} is a folder, which has no revisions. Leave it out."
-            )
-        return await off_loop(lambda: open_folder(name))
-
-    async def open_base(self, adapter: Adapter) -> Source:
-        # An adapter that is no folder is a stranger's, and must not reach this machine's folders.
-        self.allow_folders &= self.opened[0].revision is None
-        try:
-            return await self.open(adapter.base, adapter.config.get("revision"))
-        except PermanentError as error:
-            message = f"The adapter's base_model_name_or_path cannot be used: {error.message}"
-            raise PermanentError(error.code, message) from error
 
 
 async def make_plan(
@@ -120,6 +73,7 @@ async def make_plan(
     hub_url: str | None = None,
     max_bytes: int | None = None,
     allow_folders: bool = True,
+    base_model: str | None = None,
 ) -> Plan:
     """Plan the artifact of a Hub id, `id@revision`, Hub URL or folder, or of an open source.
 
@@ -127,35 +81,35 @@ async def make_plan(
     Raises PermanentError for a model that cannot be served, TemporaryError for the Hub's trouble.
     """
     async with AsyncExitStack() as stack:
-        opener = _Opener(token, hub_url, allow_folders, stack)
-        source = base = await opener.open(model, revision)
-        adapter = await read_adapter(source) if is_adapter(source) else None
-        if adapter:
-            base = await opener.open_base(adapter)
-        config, tensors = await read_config(base), await read_tensors(base)
-        checked = await off_loop(lambda: check_model(config, tensors))
-        if adapter:
-            merge_adapter(checked, adapter)
+        opener = Opener(token, hub_url, allow_folders, stack)
+        opened = await opener.open(model, revision, base_model)
+        source, base = opened.source, opened.base
+        checked, adapter = await _draft(opened)
         source_bytes = _check_size(checked, source.name, max_bytes)
 
-        tokenizer_files = await read_tokenizer_files(source if has_tokenizer(source) else base)
-        plain_config = dump_json(_tokenizer_hints(checked.config))
+        tokenizer_files = await read_tokenizer_files(source, base)
+        plain_config = dump_json(_tokenizer_hints(opened.config))
         tokenizer = await off_loop(lambda: prepare_tokenizer(tokenizer_files, plain_config))
+        checked.notes += tokenizer.notes
+        if adapter and TEMPLATE in base.files and not tokenizer.has_chat_template:
+            checked.notes.append("The adapter's tokenizer has no chat template, unlike its base's.")
         _check_vocabulary(checked, tokenizer.size)
         scheme_made = await off_loop(lambda: _apply_scheme(checked, scheme))
-        configs = {"config.json": dump_json(checked.config)}
-        if file := source.files.get(GENERATION_CONFIG) or base.files.get(GENERATION_CONFIG):
-            configs[file.name] = dump_json(parse_json(file.name, await file.read_whole()))
+        configs = await _generation_config(source, base)
+        await untie_trained_head(checked)  # last, since it may read weights
+        configs = {"config.json": dump_json(checked.config)} | configs
 
         weights = list(checked.weights.values())
-        digest = await _digest(scheme_made, weights, configs | dict(tokenizer_files))
+        digest = await _digest(scheme_made, weights, configs | tokenizer.recipe)
+    positions, objection = checked.layout.context_length, vllm_objection(checked.config)
     facts = ModelFacts(
         architecture=checked.layout.architecture,
         num_parameters=checked.num_parameters,
-        context_length=checked.layout.context_length,
+        context_length=positions and scaled_context(checked.config, positions),
         kv_bytes_per_token=checked.layout.kv_bytes_per_token,
         has_chat_template=tokenizer.has_chat_template,
         tensor_parallel_sizes=await off_loop(lambda: tensor_parallel_sizes(checked.config)),
+        has_tower=has_tower(checked.config),
     )
     return Plan(
         digest=digest,
@@ -163,13 +117,14 @@ async def make_plan(
         model=facts,
         scheme=scheme_made,
         source_bytes=source_bytes,
-        notes=checked.notes,
+        notes=checked.notes + ([objection] if objection else []),
         weights=weights,
         small_files=configs | tokenizer.files,
-        sources=opener.opened,
+        sources=[source, base] if adapter else [source],
         layout=checked.layout,
         tokenizer=tokenizer,
         adapter=adapter,
+        vllm_objection=objection,
     )
 
 
@@ -178,7 +133,28 @@ async def plan_base(merged: Plan) -> Plan:
     return await make_plan(merged.sources[1], revision=None, scheme=cast("Scheme", merged.scheme))
 
 
-def _tokenizer_hints(config: dict[str, object]) -> dict[str, object]:
+async def _draft(opened: Opened) -> tuple[ArtifactDraft, Changes | None]:
+    config, adapter, notes = opened.config, opened.adapter, list(opened.notes)
+    if adapter and (file := opened.source.files.get("config.json")):
+        own = parse_json(file.name, await file.read_whole())
+        if changed := await off_loop(lambda: with_context_of(own, opened.config)):
+            config = changed
+            notes.append("Took the context and rope scaling from the adapter's config.json.")
+    tensors = await read_tensors(opened.base)
+    model = await off_loop(lambda: check_model(config, tensors))
+    model.notes[:0] = notes
+    return model, await off_loop(lambda: merge_adapter(model, adapter)) if adapter else None
+
+
+async def _generation_config(source: Source, base: Source) -> dict[str, bytes]:
+    if not (file := source.files.get(GENERATION_CONFIG) or base.files.get(GENERATION_CONFIG)):
+        return {}
+    settings = parse_json(file.name, await file.read_whole())
+    await off_loop(lambda: check_generation_config(settings))
+    return {file.name: dump_json(settings)}
+
+
+def _tokenizer_hints(config: dict[str, Any]) -> dict[str, object]:
     """The part of config.json by which AutoTokenizer picks a class."""
     return {key: config[key] for key in ("model_type", "tokenizer_class") if config.get(key)}
 
@@ -219,19 +195,19 @@ async def _digest(scheme: str, weights: list[Weight], small_files: dict[str, byt
     files += [weight.delta.a.file for weight in weights if weight.delta]
     ids = {file: await file.content_id() for file in dict.fromkeys(files)}
 
+    def origin(weight: Weight) -> list[object]:
+        if (delta := weight.delta) is None:
+            return [ids[weight.stored.file], None]
+        change: list[object] = [ids[delta.a.file], delta.scale, delta.transposed]
+        # Which of a module's pairs is whose depends on the adapter's config.
+        return [ids[weight.stored.file], change + [delta.a.offset] * (delta.experts > 1)]
+
     def compute() -> str:
         recipe = [
             ARTIFACT_FORMAT_VERSION,
             scheme,
             {name: hashlib.sha256(data).hexdigest() for name, data in small_files.items()},
-            {
-                weight.name: [
-                    ids[weight.stored.file],
-                    weight.delta
-                    and [ids[weight.delta.a.file], weight.delta.scale, weight.delta.transposed],
-                ]
-                for weight in weights
-            },
+            {weight.name: origin(weight) for weight in weights},
         ]
         return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
 

@@ -1,12 +1,15 @@
 """The quantizer on the bus: it finds a submission's artifact, or makes it."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from pydantic import ValidationError
+
 from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import Fidelity, Manifest, ModelFacts
+from modelyard.schemas.checkpoint_files import GENERATION_CONFIG
 from modelyard.schemas.events import (
     AdapterUse,
     Artifact,
@@ -15,6 +18,7 @@ from modelyard.schemas.events import (
     StageFailed,
     SubmissionTorndown,
 )
+from modelyard.schemas.mistakes import explain
 from modelyard.schemas.prompting import Formatter, GenerationParams
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import ArtifactClaimed
@@ -25,7 +29,9 @@ from modelyard.services.quantizer.devices import describe_devices
 from modelyard.services.quantizer.finished import finished_artifact
 from modelyard.services.quantizer.plan import Plan, make_plan
 from modelyard.services.quantizer.schemes import default_scheme
+from modelyard.services.quantizer.sources import parse_json
 from modelyard.services.quantizer.uploaded import open_upload
+from modelyard.serving.engines import choose_engine
 from modelyard.settings import Settings
 from modelyard.state import State
 from modelyard.stores import ArtifactStore
@@ -74,7 +80,9 @@ class Quantizer:
             return kept
 
         plan = await self._plan(record)
-        self._params(record, plan.model)  # these refuse before any weight has moved
+        # These refuse before any weight has moved.
+        self._params(record, plan.model, plan.small_files.get(GENERATION_CONFIG))
+        await off_loop(lambda: self._check_engine(plan))
         use, base = await self._adapter_use(job, plan)
         pinned = f" at {plan.revision[:12]}" if plan.revision else ""
         await job.say(
@@ -86,7 +94,7 @@ class Quantizer:
         if use and base:
             return await self._attach(job, plan, use, base)
         made = await self._weights(job, plan, await self._claim(job, plan.digest))
-        return self._quantized(record, made, plan.revision, use)
+        return await self._quantized(record, made, plan.revision, use)
 
     async def _kept(self, job: Job) -> ModelQuantized | None:
         """A redeploy needs no source while its artifacts are whole."""
@@ -94,12 +102,13 @@ class Quantizer:
         if record.artifact is None or not (own := await self._find(job, record.artifact)):
             return None
         if not (use and use.base):
-            return self._quantized(record, own, record.model_revision, use)
+            return await self._quantized(record, own, record.model_revision, use)
         architecture, scheme = own.manifest.model.architecture, own.manifest.scheme
         if obstacle := await self._chooser.serving_obstacle(architecture, scheme):
             raise obstacle.refusal(record)
-        base = await self._find(job, use.base)
-        return self._quantized(record, own, record.model_revision, use, base) if base else None
+        if not (base := await self._find(job, use.base)):
+            return None
+        return await self._quantized(record, own, record.model_revision, use, base)
 
     async def _find(self, job: Job, artifact: Artifact) -> _Made | None:
         key = await self._claim(job, artifact.digest)
@@ -133,7 +142,7 @@ class Quantizer:
         verb = "Reusing" if shared.reused else "Made"
         await job.say(f"{verb} the base's artifact of {shared.manifest.bytes / 1e6:,.1f} MB.")
         use = use.model_copy(update={"rank": plan.rank})
-        return self._quantized(job.record, own, merged.revision, use, shared)
+        return await self._quantized(job.record, own, merged.revision, use, shared)
 
     async def _plan(self, record: Record) -> Plan:
         model, revision = record.submission.source
@@ -150,6 +159,7 @@ class Quantizer:
             max_bytes=self.settings.max_model_bytes,
             token=given.token if given else fallback,
             allow_folders=self.settings.allow_folders and record.is_internal_developer,
+            base_model=record.submission.base_model,
         )
 
     async def _claim(self, job: Job, digest: str) -> str:
@@ -192,15 +202,40 @@ class Quantizer:
         manifest = await self.state.leases.holding(f"artifact.{key}", measure, busy=_BUSY)
         return replace(made, manifest=manifest)
 
-    def _params(self, record: Record, model: ModelFacts) -> GenerationParams:
-        try:
-            return record.submission.generation_params.resolved(
-                light=self.settings.light, context_length=model.context_length
+    def _check_engine(self, plan: Plan) -> None:
+        settings = self.settings
+        if plan.vllm_objection and (settings.on_cluster or choose_engine(settings)[0] == "vllm"):
+            cure = "Correct config.json if it is mistaken, or serve it with the engine predictor."
+            raise PermanentError("unsupported_by_engine", f"{plan.vllm_objection} {cure}")
+
+    def _params(self, record: Record, model: ModelFacts, config: bytes | None) -> GenerationParams:
+        """`config` is the model's generation_config.json."""
+        asked, preset = record.submission.generation_params, record.submission.preset
+        recommended = _recommended(config) if preset == "assistant" else None
+        light, context, most = self.settings.light, model.context_length, self.settings.max_context
+
+        def within(tokens: int | None, params: GenerationParams = asked) -> GenerationParams:
+            return params.resolved(
+                light=light, context_length=tokens, preset=preset, recommended=recommended
             )
+
+        try:
+            params = within(context)
         except ValueError as error:
             raise PermanentError("context_too_short", str(error)) from error
+        if preset != "assistant":
+            return params
+        most = min(most, context or most)
+        with suppress(ValueError):
+            return within(most)
+        # A length that was chosen beyond max_context is no reason for the other to grow.
+        usual = within(most, GenerationParams())
+        left = {"max_input_tokens", "max_output_tokens"} - asked.model_fields_set
+        return params.model_copy(
+            update={name: min(getattr(params, name), getattr(usual, name)) for name in left}
+        )
 
-    def _quantized(
+    async def _quantized(
         self,
         record: Record,
         own: _Made,
@@ -213,13 +248,14 @@ class Quantizer:
         if use and base:
             use = use.model_copy(update={"base": self._artifact(base, weights.fidelity)})
         fallback = None if model.has_chat_template else Formatter()
+        generation_config = await self.store.read(own.key, GENERATION_CONFIG)
         return ModelQuantized(
             artifact=self._artifact(own, weights.fidelity),
             adapter=use,
             model=model,
             model_revision=revision,
             formatter=record.submission.formatter or fallback,
-            generation_params=self._params(record, model),
+            generation_params=self._params(record, model, generation_config),
         )
 
     def _artifact(self, made: _Made, fidelity: Fidelity) -> Artifact:
@@ -249,3 +285,16 @@ class Quantizer:
             f"As {manifest.scheme} the model changes too much: {finding}. "
             "Resubmit with a scheme that keeps more bits.",
         )
+
+
+def _recommended(generation_config: bytes | None) -> GenerationParams:
+    try:
+        return GenerationParams.recommended_by(
+            parse_json(GENERATION_CONFIG, generation_config or b"{}")
+        )
+    except ValidationError as error:
+        raise PermanentError(
+            "bad_generation_config",
+            f"The preset assistant takes its sampling from {GENERATION_CONFIG}, where "
+            f"{explain(error, GenerationParams)} Correct the file, or use the preset chaiverse.",
+        ) from error

@@ -15,13 +15,13 @@ import numpy as np
 from modelyard.errors import PermanentError, TemporaryError
 from modelyard.services.quantizer.codes import (
     Bits,
-    Floats,
     as_bits,
     bits_type,
     is_finite,
     squared_error,
 )
 from modelyard.services.quantizer.devices import Kernel, make_kernel
+from modelyard.services.quantizer.factors import Factors
 from modelyard.services.quantizer.headers import ITEM_BYTES, write_header
 from modelyard.services.quantizer.sources import SourceFile, reading, worker_threads, write_at
 from modelyard.services.quantizer.weights import Weight
@@ -31,9 +31,6 @@ INDEX_NAME = "model.safetensors.index.json"
 
 _JOB_ELEMENTS = 1 << 23
 _SAMPLE_ROWS = 8  # of each job, for the error
-
-Factors = dict[str, tuple[Floats, Floats]]
-"""By weight: the two matrices whose product an adapter adds to it."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +97,7 @@ class ShardWriter:
     def __init__(
         self,
         shard: Shard,
-        factors: Factors,
+        factors: dict[str, Factors],
         device: str,
         stop: threading.Event,
         advance: Callable[[int], None],
@@ -149,8 +146,7 @@ class ShardWriter:
             if weight.name in self._factors:
                 from modelyard.services.quantizer.torch_kernel import add_product
 
-                left, right = self._factors[weight.name]
-                add_product(bits, dtype, left[start : start + len(bits)], right, self._device)
+                add_product(bits, dtype, self._factors[weight.name], start, self._device)
             if weight.encoding is None:
                 _check_finite(weight, bits)
                 self._write_rows(bits, targets[0], start)
@@ -215,7 +211,7 @@ class ShardWriter:
 def _as_matrix(weight: Weight) -> tuple[int, int]:
     """Rows and width. What is only copied can be cut anywhere, so it counts as one column."""
     if weight.encoding or weight.delta:
-        return weight.stored.shape[0], weight.stored.shape[1]
+        return math.prod(weight.stored.shape[:-1]), weight.stored.shape[-1]
     return weight.stored.elements, 1
 
 

@@ -15,13 +15,21 @@ from transformers.core_model_loading import (
     WeightRenaming,
     rename_source_key,
 )
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from modelyard.errors import PermanentError
+from modelyard.schemas.rope import rope_type, ropes, text_part
 from modelyard.services.quantizer.checkpoint import not_causal
 
 _COUNT = re.compile(r"(layers?|experts|blocks)$")
 _LARGEST_COUNT = 10_000
+_CURES = {
+    "Padding_idx": "Set pad_token_id to a token below vocab_size, or to null",
+    "layer_types": "Give layer_types one known kind for each of num_hidden_layers",
+    "Missing required keys in `rope": "Add them to rope_scaling or rope_parameters",
+    "expected": "Give that field a value of that type",
+}
 
 # To build or initialize a model, transformers swaps torch's functions for the whole process.
 _building = threading.Lock()
@@ -92,7 +100,7 @@ class Skeleton:
 
 
 def load_config(config: dict[str, Any]) -> Any:
-    """transformers' reading of config.json, with no quantization and no remote code."""
+    """transformers' reading of the config.json of a causal language model."""
     kind = config["model_type"]
     if kind not in transformers.CONFIG_MAPPING:
         if "auto_map" in config:
@@ -108,13 +116,18 @@ def load_config(config: dict[str, Any]) -> Any:
         )
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise not_causal(f"{kind} model")
+    return read_config_class(config)
+
+
+def read_config_class(config: dict[str, Any]) -> Any:
+    """With no quantization and no remote code."""
     _check_counts(config)
     plain = {key: value for key, value in config.items() if key != "quantization_config"}
     try:
-        reader = transformers.CONFIG_MAPPING[kind]
+        reader = transformers.CONFIG_MAPPING[config["model_type"]]
         return reader.from_dict(reader._decode_special_floats(copy.deepcopy(plain)))
     except Exception as error:
-        raise _bad_config(error) from error
+        raise _bad_config(config, error) from error
 
 
 def _check_counts(config: dict[str, Any]) -> None:
@@ -136,11 +149,20 @@ def _meta_model(config: dict[str, Any]) -> Any:
                 loaded, dtype=torch.float32, trust_remote_code=False
             )
     except Exception as error:
-        raise _bad_config(error) from error
+        raise _bad_config(config, error) from error
 
 
-def _bad_config(error: Exception) -> PermanentError:
+def _bad_config(config: dict[str, Any], error: Exception) -> PermanentError:
     cause = " ".join(str(error).split()).rstrip(".")
+    cure = next((cure for sign, cure in _CURES.items() if sign in cause), "Correct it")
+    text = text_part(config)
+    if isinstance(error, KeyError) and error.args:  # which gives only the value that is unknown
+        holders = [key for key, value in text.items() if value == error.args[0]]
+        if any(rope_type(rope) == error.args[0] for rope in ropes(text)):
+            cause = f"it knows no rope scaling of the type {cause}"
+            cure = f"Set rope_type to one of {', '.join(ROPE_INIT_FUNCTIONS)}"
+        elif holders:
+            cause, cure = f"it knows no {holders[0]} {cause}", "Spell it as the base model does"
     return PermanentError(
-        "bad_config", f"transformers cannot build a model from config.json: {cause}. Correct it."
+        "bad_config", f"transformers cannot build a model from config.json: {cause}. {cure}."
     )

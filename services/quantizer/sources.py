@@ -16,6 +16,7 @@ import xxhash
 
 from modelyard.documents import decode_text
 from modelyard.errors import PermanentError, TemporaryError
+from modelyard.schemas.checkpoint_files import TEMPLATE_FOLDER
 from modelyard.schemas.extent import check_extent
 from modelyard.system.threads import off_loop
 
@@ -77,12 +78,15 @@ class SourceFile(ABC):
 
 @dataclass
 class Source:
-    """The top-level files of a repo or folder. They can be read inside `connected()`."""
+    """A repo's or folder's top-level files and named templates, to read inside `connected()`."""
 
     name: str
     revision: str | None
     files: dict[str, SourceFile]
     connected: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
+
+    def is_same(self, other: "Source") -> bool:
+        return (self.name, self.revision) == (other.name, other.revision)
 
 
 @dataclass(eq=False)
@@ -129,10 +133,11 @@ def open_folder(name: str) -> Source:
         cause = "is a file" if folder.exists() else "does not exist"
         raise PermanentError("no_such_model", f"{folder} {cause}. Give the model's folder.")
     with reading(folder):
-        found = {path: path.stat() for path in sorted(folder.iterdir()) if path.is_file()}
+        paths = sorted([*folder.iterdir(), *folder.glob(f"{TEMPLATE_FOLDER}*.jinja")])
+        found = {str(path.relative_to(folder)): path.stat() for path in paths if path.is_file()}
     files: dict[str, SourceFile] = {
-        path.name: LocalFile(path.name, status.st_size, path, stamp=_stamp(status))
-        for path, status in found.items()
+        name: LocalFile(name, status.st_size, folder / name, stamp=_stamp(status))
+        for name, status in found.items()
     }
     return Source(str(folder), None, files)
 

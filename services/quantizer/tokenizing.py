@@ -9,16 +9,22 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from modelyard.documents import decode_text
 from modelyard.errors import ModelyardError, PermanentError
-from modelyard.schemas.checkpoint_files import TOKENIZER_SETTINGS, VOCABULARIES, tokenizer_names
-from modelyard.services.quantizer.sources import Source, dump_json, parse_json
+from modelyard.services.quantizer.sources import dump_json
 from modelyard.services.quantizer.tokenizer_classes import imitate_auto_tokenizer
-from modelyard.system.tasks import together
+from modelyard.services.quantizer.tokenizer_files import (
+    CONFIG,
+    TEMPLATE,
+    WHOLE,
+    Files,
+    added_tokens,
+    chat_templates,
+    clean_text,
+    merged_config,
+    template_notes,
+    token_text,
+)
 
-Files = tuple[tuple[str, bytes], ...]
-
-_WHOLE, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 # Gemma 3's text-only models share the tokenizer of the ones that see, but not this last row.
 _BEYOND_THE_EMBEDDING = {"<image_soft_token>"}
 _SAMPLE = "Hello,  World! It's 12345.6 (x_y)\n\n\tcafe\u0301 \ufb01 \u4f60\u597d \U0001f642 "
@@ -31,40 +37,25 @@ class PreparedTokenizer:
     end_id: int | None
     traits: dict[str, object]
     """What a server depends on, by its name in a message. To compare within one process."""
-
-    @property
-    def has_chat_template(self) -> bool:
-        return _TEMPLATE in self.files
-
-
-def has_tokenizer(source: Source) -> bool:
-    return any(name in source.files for name in (_WHOLE, *VOCABULARIES))
-
-
-async def read_tokenizer_files(source: Source) -> Files:
-    if not has_tokenizer(source):
-        raise PermanentError(
-            "no_tokenizer",
-            f"{source.name} has no tokenizer: no tokenizer.json, tokenizer.model, or vocab.json "
-            "with merges.txt. Call the tokenizer's save_pretrained on the same folder.",
-        )
-    names = tokenizer_names(source.files)
-    contents = await together(source.files[name].read_whole() for name in names)
-    return tuple(zip(names, contents, strict=True))
+    has_chat_template: bool
+    notes: list[str]
+    recipe: dict[str, bytes]
+    """What the digest has to cover."""
 
 
 @functools.lru_cache(maxsize=4)  # a fine-tuner's checkpoints share one, and large ones parse slowly
 def prepare_tokenizer(sources: Files, model_config: bytes) -> PreparedTokenizer:
-    files = {name: _as_clean_text(name, data) for name, data in sources}
-    settings = {
-        name: parse_json(name, files[name]) for name in TOKENIZER_SETTINGS if _is_json(name, files)
+    files = {
+        name: data if name.endswith(".model") else clean_text(name, data).encode()
+        for name, data in sources
     }
-    config = _merged_config(settings)
+    config, templates = merged_config(files), chat_templates(files)
+    is_by_name = isinstance(config.pop("chat_template", None), dict)
     try:
         ready = None
-        if _WHOLE in files:
-            tokenizer = Tokenizer.from_buffer(files[_WHOLE])
-            added = settings.get("added_tokens.json", {})
+        if WHOLE in files:
+            tokenizer = Tokenizer.from_buffer(files[WHOLE])
+            added = added_tokens(files)
             ready = imitate_auto_tokenizer(tokenizer, config, added, json.loads(model_config))
         tokenizer, config = ready or _ask_transformers(files, config, model_config)
     except ModelyardError:
@@ -81,14 +72,19 @@ def prepare_tokenizer(sources: Files, model_config: bytes) -> PreparedTokenizer:
     tokenizer.no_padding()
 
     config = {
-        key: _text(value) if key.endswith("_token") else value for key, value in config.items()
+        key: token_text(value) if key.endswith("_token") else value for key, value in config.items()
     }
     config.pop("chat_template", None)
     if config.get("tokenizer_class") == "TokenizersBackend":
         config["tokenizer_class"] = "PreTrainedTokenizerFast"  # the name that transformers 4 knows
-    prepared = {_WHOLE: tokenizer.to_str().encode(), _CONFIG: dump_json(config)}
-    if template := _chat_template(files, settings):
-        prepared[_TEMPLATE] = template.encode()
+    prepared, recipe = {WHOLE: tokenizer.to_str().encode()}, dict(sources)
+    if templates.keys() == {"default"}:
+        prepared[TEMPLATE] = templates["default"].encode()
+    elif templates:  # with no file beside them, which would hide them all from transformers
+        config["chat_template"] = [{"name": n, "template": t} for n, t in templates.items()]
+    prepared[CONFIG] = dump_json(config)
+    if is_by_name or "chat_template" in config:  # an artifact that lacks them has another digest
+        recipe["named templates"] = dump_json(templates)
     vocabulary = tokenizer.get_vocab()
     ids = (number for token, number in vocabulary.items() if token not in _BEYOND_THE_EMBEDDING)
     end_id = vocabulary.get(str(config.get("eos_token")))
@@ -98,7 +94,8 @@ def prepare_tokenizer(sources: Files, model_config: bytes) -> PreparedTokenizer:
         "its end token": end_id,
         "how it splits and joins text": _sample(tokenizer),
     }
-    return PreparedTokenizer(prepared, max(ids, default=-1) + 1, end_id, traits)
+    size, notes = max(ids, default=-1) + 1, template_notes(files)
+    return PreparedTokenizer(prepared, size, end_id, traits, "default" in templates, notes, recipe)
 
 
 def _added_tokens(tokenizer: Tokenizer) -> dict[int, tuple[bool, ...]]:
@@ -115,69 +112,19 @@ def _sample(tokenizer: Tokenizer) -> tuple[list[int], str] | None:
     return ids, tokenizer.decode(ids, skip_special_tokens=False)
 
 
-def _is_json(name: str, files: dict[str, bytes]) -> bool:
-    return name in files and name.endswith(".json")
-
-
-def _as_clean_text(name: str, data: bytes) -> bytes:
-    try:
-        return data if name.endswith(".model") else decode_text(data).encode()
-    except ValueError as error:
-        raise PermanentError("damaged_file", f"Cannot read {name}: {error}.") from error
-
-
-def _merged_config(settings: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """tokenizer_config.json with its older companion folded in, and no mention of code or paths."""
-    config = settings.get(_CONFIG, {})
-    if "added_tokens_decoder" not in config:
-        special = settings.get("special_tokens_map.json", {})
-        config = config | {key: _typed(value) for key, value in special.items()}
-    return {
-        key: value
-        for key, value in config.items()
-        if key not in ("auto_map", "name_or_path") and not key.endswith(("_file", "_files"))
-    }
-
-
-def _typed(token: Any) -> Any:
-    """A token of special_tokens_map.json, as tokenizer_config.json would spell it."""
-    if isinstance(token, list):
-        return [_typed(item) for item in token]
-    return token | {"__type": "AddedToken"} if _text(token) is not token else token
-
-
-def _text(token: Any) -> Any:
-    return token.get("content", token) if isinstance(token, dict) else token
-
-
-def _chat_template(files: dict[str, bytes], settings: dict[str, dict[str, Any]]) -> str | None:
-    if _TEMPLATE in files:
-        return files[_TEMPLATE].decode()
-    for name in (_CONFIG, "chat_template.json"):
-        match settings.get(name, {}).get("chat_template"):
-            case str(template):
-                return template
-            case list(named):
-                for entry in named:
-                    match entry:
-                        case {"name": "default", "template": str(template)}:
-                            return template
-    return None
-
-
 def _ask_transformers(
     files: dict[str, bytes], config: dict[str, Any], model_config: bytes
 ) -> tuple[Tokenizer, dict[str, Any]]:
     from transformers import AutoTokenizer
 
     with tempfile.TemporaryDirectory(prefix="modelyard-tokenizer-") as folder:
-        for name, data in (
-            files | {_CONFIG: dump_json(config), "config.json": model_config}
-        ).items():
+        top_level = {name: data for name, data in files.items() if "/" not in name}
+        given = top_level | {CONFIG: dump_json(config), "config.json": model_config}
+        for name, data in given.items():
             Path(folder, name).write_bytes(data)
         loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         if not hasattr(loaded, "backend_tokenizer"):
             raise ValueError(f"{type(loaded).__name__} has no tokenizer.json form")
         loaded.save_pretrained(Path(folder, "saved"))
-        saved = json.loads(Path(folder, "saved", _CONFIG).read_bytes())
-    return loaded.backend_tokenizer, _merged_config({_CONFIG: saved})
+        saved = Path(folder, "saved", CONFIG).read_bytes()
+    return loaded.backend_tokenizer, merged_config({CONFIG: saved})

@@ -5,6 +5,7 @@ import warnings
 import torch
 
 from modelyard.services.quantizer.codes import Bits, Floats, bits_type
+from modelyard.services.quantizer.factors import Factors
 from modelyard.services.quantizer.headers import FLOAT_NAMES
 from modelyard.services.quantizer.schemes import Encoding
 
@@ -44,16 +45,31 @@ def dequantize(codes: torch.Tensor, scales: torch.Tensor, encoding: Encoding) ->
     return values.view(*scales.shape, -1).mul_(scales.float()[..., None]).view(len(codes), -1)
 
 
-def merged(weights: torch.Tensor, left: Floats, right: Floats) -> torch.Tensor:
-    """These rows plus `left @ right`, summed in float32 on their device and rounded once."""
-    first, second = (torch.from_numpy(factor).to(weights.device) for factor in (left, right))
-    return torch.addmm(weights.float(), first, second).to(weights.dtype)
+def merged(weights: torch.Tensor, factors: Factors, start: int) -> torch.Tensor:
+    """The rows from `start` on plus their change, in float32 on their device and rounded once."""
+
+    def moved(numbers: Floats) -> torch.Tensor:
+        return torch.from_numpy(numbers).to(weights.device)
+
+    height, stop, parts = factors.left.shape[1], start + len(weights), []
+    for expert in range(start // height, (stop - 1) // height + 1):
+        top = expert * height
+        first, last = max(start, top), min(stop, top + height)
+        left, right = factors.left[expert, first - top : last - top], factors.right[expert]
+        rows = weights[first - start : last - start].float()
+        parts.append(torch.addmm(rows, moved(left), moved(right)))
+    total = parts[0] if len(parts) == 1 else torch.cat(parts)
+    if factors.row_norms is not None:
+        total *= (moved(factors.row_norms[start:stop]) / total.norm(dim=1))[:, None]
+    if factors.column_gains is not None:
+        total *= moved(factors.column_gains)
+    return total.to(weights.dtype)
 
 
-def add_product(bits: Bits, dtype: str, left: Floats, right: Floats, device: str) -> None:
-    """Merge `left @ right` into these rows in place."""
+def add_product(bits: Bits, dtype: str, factors: Factors, start: int, device: str) -> None:
+    """Merge the change into the rows from `start` on, in place."""
     weights = as_tensor(bits, dtype)
-    weights.copy_(merged(weights.to(device), left, right))
+    weights.copy_(merged(weights.to(device), factors, start))
 
 
 def block_elements(device: str) -> int:

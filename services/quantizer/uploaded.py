@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from modelyard.errors import PermanentError
+from modelyard.schemas.checkpoint_files import TEMPLATE_FOLDER, UPLOADED_TEMPLATES
 from modelyard.schemas.record import Record
 from modelyard.schemas.upload import PIECE_BYTES, piece_count
 from modelyard.services.quantizer.sources import Source, SourceFile, write_at
@@ -77,7 +78,8 @@ async def open_upload(record: Record, uploads: Uploads, store: ArtifactStore) ->
         raise gone(record.model_repo)
     files: dict[str, SourceFile] = {}
     reader = _Reader()
-    for name, file in upload.files.items():
+    for sent, file in upload.files.items():
+        name = sent.replace(UPLOADED_TEMPLATES, TEMPLATE_FOLDER, 1)
         pieces = Pieces(store, file.key, file.size)
         hashes = await pieces.hashes()
         # Or knowing its hashes would be enough to be given another's artifact.

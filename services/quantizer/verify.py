@@ -23,6 +23,7 @@ from transformers.utils.logging import disable_progress_bar
 from modelyard.errors import ModelyardError, PermanentError
 from modelyard.services.quantizer.checkpoint import read_tensors
 from modelyard.services.quantizer.devices import working_on
+from modelyard.services.quantizer.factors import Stacks
 from modelyard.services.quantizer.gpu_memory import require_room
 from modelyard.services.quantizer.plan import Plan
 from modelyard.services.quantizer.schemes import Encoding
@@ -74,7 +75,8 @@ async def compare(plan: Plan, artifact: Path, device: str) -> tuple[float, float
 
     def measure() -> tuple[float, float]:
         ids = passages(plan.small_files["tokenizer.json"], plan.model.context_length)
-        streamed = _Streamed(plan, partial(read_original, device=device), device, bridge)
+        read: Reader = partial(read_original, device=device, stacks=Stacks())
+        streamed = _Streamed(plan, read, device, bridge)
         if device != "cpu":
             require_room("verifying this model", streamed.peak_bytes(ids.numel()))
         original = streamed.log_probabilities(ids)

@@ -7,19 +7,28 @@ from typing import Any
 
 from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import Scheme
+from modelyard.schemas.rope import text_part
 from modelyard.services.quantizer.adapters import Adapter, LoraUpdate, check_fit, wrong_base
+from modelyard.services.quantizer.codes import same_values
+from modelyard.services.quantizer.configs import mend_config
 from modelyard.services.quantizer.families import known_layout
-from modelyard.services.quantizer.headers import FLOAT_NAMES, ITEM_BYTES, Shape, Stored
+from modelyard.services.quantizer.headers import FLOAT_NAMES, Shape, Stored, unstack
 from modelyard.services.quantizer.layout import Layout, Shapes
+from modelyard.services.quantizer.names import unwrapped_tensors
+from modelyard.services.quantizer.placing import Changes, Placer
 from modelyard.services.quantizer.schemes import (
     Encoding,
     choose_encodings,
     packed_bits,
     quantization_config,
 )
+from modelyard.services.quantizer.towers import SEEING, text_model
 
 # What compressed-tensors keeps beside a weight.
 _COMPANION = re.compile(r"\.(weight|input|output|[qkv])_(\w*scale|zero_point|shape|g_idx)$")
+_OF_PEFT = re.compile(r"\.(base_layer|lora_A\.default)\.")
+_ALIKE = {"llamaforcausallm", "mistralforcausallm"}
+_WITH_A_TOWER = ("ForConditionalGeneration", "ForMultimodalLM")
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,12 @@ class ArtifactDraft:
 
 def check_model(config: dict[str, Any], tensors: dict[str, Stored]) -> ArtifactDraft:
     """The checkpoint as it is, once its tensors are known to fit its architecture."""
+    tensors = unwrapped_tensors(tensors)
+    _refuse_unmerged_pairs(tensors)
+    config, notes = mend_config(config)
+    if config["model_type"] in SEEING:
+        config, tensors = text_model(config, tensors)
+        notes.append("Kept the text decoder, and left out the vision tower: only text is served.")
     compressed = bool(config.get("quantization_config"))
     shapes: Shapes = (
         _uncompressed_shapes(tensors) if compressed else {n: t.shape for n, t in tensors.items()}
@@ -84,7 +99,7 @@ def check_model(config: dict[str, Any], tensors: dict[str, Stored]) -> ArtifactD
 
         layout = derive_layout(config, shapes)
     for name, pieces in layout.stacks.items():
-        tensors = tensors | dict(zip(pieces, _unstack(tensors[name], len(pieces)), strict=True))
+        tensors = tensors | dict(zip(pieces, unstack(tensors[name], len(pieces)), strict=True))
     names = {name: name for name in tensors} if compressed else layout.names
     weights = {new: Weight(new, tensors[old]) for old, new in names.items()}
     if not compressed:
@@ -97,19 +112,31 @@ def check_model(config: dict[str, Any], tensors: dict[str, Stored]) -> ArtifactD
             del weights[layout.head]
 
     config = {key: value for key, value in config.items() if key != "auto_map"}
-    config["architectures"] = config.get("architectures") or [layout.architecture]
+    notes += _name_the_class(config, layout.architecture)
     if not (config.get("dtype") or config.get("torch_dtype")) and layout.embedding in weights:
         # Else a loader guesses from the first tensor, which may now be a code.
         config["dtype"] = FLOAT_NAMES.get(weights[layout.embedding].stored.dtype, "float32")
-    return ArtifactDraft(config, layout, weights, list(layout.notes))
+    return ArtifactDraft(config, layout, weights, notes + layout.notes)
 
 
-def merge_adapter(model: ArtifactDraft, adapter: Adapter) -> None:
+def merge_adapter(model: ArtifactDraft, adapter: Adapter) -> Changes:
     if model.config.get("quantization_config"):
-        raise wrong_base(f"{adapter.base} is already quantized, so nothing can be merged into it")
+        raise wrong_base("The base is already quantized, so nothing can be merged into it")
     layout, weights = model.layout, model.weights
-    replacements = {layout.names.get(n, n): tensor for n, tensor in adapter.replacements.items()}
-    deltas = {layout.names.get(name, name): delta for name, delta in adapter.deltas.items()}
+    shapes = {name: weight.stored.shape for name, weight in weights.items()}
+    changes = Placer(adapter, model.config, layout, shapes).changes()
+    replacements, deltas = changes.replacements, changes.deltas
+    if changes.left_out:
+        if not (replacements or deltas):
+            raise PermanentError(
+                "bad_adapter",
+                "The adapter changes only the vision tower, and only text is served. Train one "
+                "on the text decoder.",
+            )
+        model.notes.append(
+            f"Left out the adapter's {len(changes.left_out)} changes to the vision tower, such as "
+            f"{changes.left_out[0]}."
+        )
     ends = {layout.embedding, layout.head}
     if layout.tied and layout.head and ends & {*replacements, *deltas}:
         _untie(model, layout.head, replacements, deltas, adapter)
@@ -130,10 +157,23 @@ def merge_adapter(model: ArtifactDraft, adapter: Adapter) -> None:
             "both in modules_to_save.",
         )
     if model.vocabulary != vocabulary:
-        model.config.get("text_config", model.config)["vocab_size"] = model.vocabulary
+        text_part(model.config)["vocab_size"] = model.vocabulary
     for name, delta in deltas.items():
         check_fit(name, delta, weights[name].stored if name in weights else None)
         weights[name] = dataclasses.replace(weights[name], delta=delta)
+    return changes
+
+
+async def untie_trained_head(model: ArtifactDraft) -> None:
+    """transformers compares the two and uses the head. vLLM believes the config, and would not."""
+    layout, weights = model.layout, model.weights
+    if not (layout.tied and layout.head in weights):
+        return
+    if not await same_values(weights[layout.head].stored, weights[layout.embedding].stored):
+        _mark_untied(model)
+        model.notes.append(
+            f"Set tie_word_embeddings to false, since {layout.head} differs from the embedding."
+        )
 
 
 def assign_encodings(model: ArtifactDraft, scheme: Scheme) -> None:
@@ -189,28 +229,34 @@ def _untie(
             changes.pop(head, None)
         return
     model.weights.setdefault(head, Weight(head, model.weights[embedding].stored))
+    _mark_untied(model)
+
+
+def _mark_untied(model: ArtifactDraft) -> None:
     model.layout = dataclasses.replace(model.layout, tied=False)
-    for config in (model.config, model.config.get("text_config", {})):
+    for config in (model.config, text_part(model.config)):
         config["tie_word_embeddings"] = False
 
 
-def _unstack(stack: Stored, count: int) -> list[Stored]:
-    """`count` equal matrices: each expert's rows, in one piece or several."""
-    experts, rows, width = stack.shape
-    strides, height = stack.strides or (rows * width, width, 1), experts * rows // count
-    starts = [
-        e * strides[0] + r * strides[1] for e in range(experts) for r in range(0, rows, height)
-    ]
-    return [
-        Stored(
-            stack.file,
-            stack.offset + start * ITEM_BYTES[stack.dtype],
-            stack.dtype,
-            (height, width),
-            stack.strides and stack.strides[1:],
+def _name_the_class(config: dict[str, Any], architecture: str) -> list[str]:
+    """transformers picks the model by model_type, and vLLM by this name."""
+    named = config["architectures"] = config.get("architectures") or [architecture]
+    both = {named[0].lower(), architecture.lower()}
+    if len(both) == 1 or both == _ALIKE:
+        return []
+    if "text_config" in config and named[0].endswith(_WITH_A_TOWER):
+        return []
+    config["architectures"] = [architecture]
+    return [f"Set architectures to {architecture}, which these weights are, from {named[0]}."]
+
+
+def _refuse_unmerged_pairs(tensors: dict[str, Stored]) -> None:
+    if name := next((name for name in tensors if _OF_PEFT.search(name)), None):
+        raise PermanentError(
+            "unsupported_adapter",
+            f"The weights are those of a model that is still inside PEFT's layers, as {name} "
+            "shows. Call save_pretrained on the PEFT model, or on what merge_and_unload() returns.",
         )
-        for start in starts
-    ]
 
 
 def _uncompressed_shapes(tensors: dict[str, Stored]) -> Shapes:

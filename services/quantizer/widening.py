@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from modelyard.services.quantizer.adapters import read_factors
 from modelyard.services.quantizer.codes import Bits, read_bits
+from modelyard.services.quantizer.factors import Stacks, read_factors
 from modelyard.services.quantizer.headers import FLOAT_NAMES, Shape, Stored
 from modelyard.services.quantizer.torch_kernel import block_elements, dequantize, merged
 from modelyard.services.quantizer.weights import Weight
@@ -14,17 +14,17 @@ from modelyard.system.threads import off_loop
 _FLOATS = {name: getattr(torch, full) for name, full in (FLOAT_NAMES | {"F64": "float64"}).items()}
 
 
-async def read_original(weight: Weight, device: str) -> torch.Tensor:
+async def read_original(weight: Weight, device: str, stacks: Stacks | None = None) -> torch.Tensor:
     """As it was before rounding, with any adapter merged."""
     dtype, bits = weight.stored.dtype, await read_bits(weight.stored)
     if dtype not in _FLOATS:
         return await off_loop(lambda: _moved(bits, device))
-    factors = await read_factors(weight.delta) if weight.delta else None
-    matrix = bits if factors else bits.reshape(-1, 1)
+    factors = await read_factors(weight, stacks) if weight.delta else None
+    matrix = bits.reshape(-1, bits.shape[-1] if factors else 1)
 
     def block(rows: slice) -> torch.Tensor:
         values = _moved(matrix[rows], device).view(_FLOATS[dtype])
-        return merged(values, factors[0][rows], factors[1]) if factors else values
+        return merged(values, factors, rows.start) if factors else values
 
     return await off_loop(lambda: _in_blocks(matrix.shape, block, device).view(bits.shape))
 

@@ -87,7 +87,14 @@ NAMES = {
     "services.predictor.models.Model": "services.predictor.models.LanguageModel",
     "services.predictor.protocol.Delta": "services.predictor.protocol.TokenChunk",
     "services.quantizer.adapters.Delta": "services.quantizer.adapters.LoraUpdate",
+    "services.quantizer.adapters.read_factors": "services.quantizer.factors.read_factors",
     "services.quantizer.journal.Journal": "services.quantizer.journal.StoredShards",
+    "services.quantizer.tokenizing.has_tokenizer": (
+        "services.quantizer.tokenizer_files.has_tokenizer"
+    ),
+    "services.quantizer.tokenizing.read_tokenizer_files": (
+        "services.quantizer.tokenizer_files.read_tokenizer_files"
+    ),
     "services.quantizer.weights.Model": "services.quantizer.weights.ArtifactDraft",
     "services.scorer.judges.Verdict": "services.scorer.judges.Judgement",
     "serving.Found": "serving.ListedService",

@@ -79,7 +79,17 @@ def load(folder):
     return model
 
 
-def train(base, folder, *, vocabulary=None, **options):
+def load_seeing(folder):
+    return transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+
+
+def rename_tensors(folder, rename, name="model.safetensors"):
+    with edited_tensors(folder, name) as tensors:
+        renamed = {rename(key): tensors.pop(key) for key in list(tensors)}
+        tensors.update(renamed)
+
+
+def train(base, folder, *, vocabulary=None, load=load, **options):
     """A PEFT model whose trainable weights have all moved, saved in `folder`."""
     import peft  # slow, and few tests need it
 
@@ -99,7 +109,7 @@ def train(base, folder, *, vocabulary=None, **options):
 
 @torch.no_grad()
 def logits_of(model):
-    return model(PROMPT).logits[0]
+    return model(input_ids=PROMPT).logits[0]
 
 
 def distance(model, reference):

@@ -109,6 +109,12 @@ async def test_a_pickle_on_the_hub_becomes_safetensors_with_the_same_bits(
     assert_same_tensors(out, lora)
 
 
+async def test_an_adapter_in_its_bases_folder_is_attached_to_the_bare_base(routed, model):
+    bare = await submit(routed, model)
+    record = await submit(routed, build_adapter(model, model))
+    assert record.adapter.base.key == bare.artifact.key
+
+
 async def test_a_diverged_adapter_is_refused_before_its_base_is_made(routed, lora):
     with edited_tensors(lora, WEIGHTS) as tensors:
         tensors[name := max(tensors)][0, 0] = torch.nan
@@ -211,6 +217,14 @@ def with_the_only_tokenizer(lora, model):
     (model / "tokenizer.json").unlink()
 
 
+def as_a_dora(lora, model):
+    train(model, lora, use_dora=True)
+
+
+def with_a_longer_context(lora, model):
+    edit_json(shutil.copy(model / "config.json", lora / "config.json"), max_position_embeddings=999)
+
+
 def on_a(architecture, **options):
     return lambda lora, model: build_adapter(lora, build_model(model, architecture), **options)
 
@@ -225,6 +239,8 @@ OBSTACLES = {
     "in its end token": with_another_end,
     "other end tokens": with_more_ends,
     "no usable tokenizer": with_the_only_tokenizer,
+    "DoRA": as_a_dora,
+    "another context": with_a_longer_context,
     "mixture of experts": on_a("mixtral", targets=["q_proj"]),
     "StableLmForCausalLM are not known to work": on_a("stablelm"),
 }

@@ -8,9 +8,11 @@ import pytest
 from typer.testing import CliRunner
 
 from modelyard.cli import app
+from modelyard.client.submissions import make_submission, make_sweep
 from modelyard.errors import PermanentError, TemporaryError
 from modelyard.schemas.artifact import MANIFEST_NAME
 from tests.quantizer.checkpoints import Q_PROJ, edited_tensors
+from tests.tiny_models import build_adapter
 
 
 def run(*arguments):
@@ -81,3 +83,15 @@ def test_an_interrupted_download_goes_on_from_its_finished_shards(hub, sharded, 
     assert json.loads(run("org/model", out, "--json").stdout)["revision"] == commit
     assert names[0].name not in hub.sent
     assert not list(out.glob(".*"))
+
+
+def test_base_model_may_be_a_relative_folder(model, tmp_path, out, monkeypatch):
+    lora = build_adapter(tmp_path / "lora", model)
+    moved = model.rename(tmp_path / "moved")
+    monkeypatch.chdir(tmp_path)
+    assert "Merged" in run(lora, out, "--base-model", "moved").stdout
+    (lora / "it.yaml").write_text("model_repo: org/lora\nbase_model: ../moved")
+    assert make_submission(lora / "it.yaml", {}).base_model == str(moved)
+    assert make_submission("org/lora", {"base_model": "moved"}).base_model == str(moved)
+    sweep = make_sweep("org/lora", {"sweep": {"base_model": ["moved", "org/base"]}})
+    assert [member.base_model for member in sweep.members()] == [str(moved), "org/base"]

@@ -7,12 +7,13 @@ import pytest
 
 from modelyard.schemas.artifact import MANIFEST_NAME
 from modelyard.schemas.events import SubmissionCreated
+from modelyard.services.quantizer import service
 from modelyard.settings import Settings
 from modelyard.stores.folder import FolderStore
 from tests.hub_standin import HubStandin
 from tests.quantizer.checkpoints import edit_json, json_of
 from tests.records import failure
-from tests.tiny_models import build_model
+from tests.tiny_models import build_adapter, build_model
 from tests.waiting import eventually
 
 
@@ -210,3 +211,61 @@ async def test_a_developer_gets_neither_the_operators_token_nor_folders(
         assert (await quantize(yard, model)).artifact is not None
         event = SubmissionCreated(model_repo=model, is_internal_developer=False)
         assert (await quantized(yard, await yard.state.requests.submit(event))).status == "failed"
+
+
+async def test_the_preset_assistant_samples_as_the_adapter_or_else_its_base_recommends(
+    yard, model, tmp_path
+):
+    await yard.start("quantizer")
+    edit_json(model / "generation_config.json", temperature=0.6, top_p=0.9)
+    lora = build_adapter(tmp_path / "lora", model)
+
+    async def sampling(**fields):
+        params = (await quantize(yard, lora, **fields)).generation_params
+        return params.temperature, params.top_p
+
+    assert await sampling() == (1, 1)
+    assert await sampling(preset="assistant") == (0.6, 0.9)
+    (lora / "generation_config.json").write_text('{"temperature": 0.3}')
+    assert await sampling(preset="assistant") == (0.3, 1)
+    (lora / "generation_config.json").write_text('{"top_p": 95}')
+    refused = await quantize(yard, lora, preset="assistant")
+    assert (refused.error.code, refused.ledger.claims) == ("bad_generation_config", ())
+    assert "top_p" in refused.error.message
+
+
+async def test_max_context_bounds_an_assistants_defaults_and_not_what_was_chosen(yard, tiny_llama):
+    await yard.start("quantizer", max_context=200)
+
+    async def lengths(**chosen):
+        record = await quantize(yard, tiny_llama, preset="assistant", generation_params=chosen)
+        return record.generation_params.max_input_tokens, record.generation_params.max_output_tokens
+
+    assert await lengths() == (150, 50)
+    assert await lengths(max_output_tokens=120) == (80, 120)
+    assert await lengths(max_input_tokens=400) == (400, 50)
+
+
+async def test_what_vllm_would_refuse_is_refused_only_where_vllm_serves(yard, model, monkeypatch):
+    edit_json(model / "config.json", hidden_act="gelu")
+    await yard.start("quantizer")
+    assert (await quantize(yard, model)).error is None
+    monkeypatch.setattr(service, "choose_engine", lambda _: ("vllm", []))
+    refused = await quantize(yard, model)
+    assert (refused.error.code, refused.ledger.claims) == ("unsupported_by_engine", ())
+
+
+async def test_base_model_gives_an_outside_developer_no_folder_and_no_token(
+    yard, hub, tiny_llama, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HF_TOKEN", "hf_operator")
+    hub.publish("org/private", tiny_llama, token="hf_operator")
+    hub.publish("org/lora", build_adapter(tmp_path / "lora", tiny_llama))
+    await yard.start("quantizer")
+    for base, code in ((str(tiny_llama), "folder_not_allowed"), ("org/private", "no_such_model")):
+        assert (await quantize(yard, "org/lora", base_model=base)).error is None
+        asked = SubmissionCreated(
+            model_repo="org/lora", base_model=base, is_internal_developer=False
+        )
+        refused = await quantized(yard, await yard.state.requests.submit(asked))
+        assert refused.error.code == code

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from modelyard.services.quantizer import tokenizing
 from modelyard.services.quantizer.families import FAMILIES
 from modelyard.services.quantizer.sources import open_folder
+from modelyard.services.quantizer.tokenizer_files import read_tokenizer_files
 from tests.quantizer.checkpoints import edit_json, json_of, quantize
 from tests.tiny_models import CHATML
 
@@ -71,7 +72,7 @@ def odd_tokenizer(*, byte_level):
 async def prepare(source, model_type, tmp_path):
     config = json.dumps({"model_type": model_type})
     (source / "config.json").write_text(config)
-    files = await tokenizing.read_tokenizer_files(open_folder(str(source)))
+    files = await read_tokenizer_files(open_folder(str(source)))
     artifact = tmp_path / "artifact"
     artifact.mkdir(exist_ok=True)
     (artifact / "config.json").write_text(config)
@@ -159,8 +160,7 @@ async def test_truncation_and_padding_left_from_training_are_removed(model, out)
 
 
 @pytest.mark.parametrize(
-    "saved",
-    [CHATML, [{"name": "tools", "template": "no"}, {"name": "default", "template": CHATML}]],
+    "saved", [CHATML, [{"name": "default", "template": CHATML}], {"default": CHATML}]
 )
 async def test_a_chat_template_in_the_config_gets_its_own_file(model, out, saved):
     (model / "chat_template.jinja").unlink()

@@ -25,9 +25,9 @@ VENV = COMMAND.parents[3] / ".venv" / "vllm"
 _ON_A_CPU = ("--enforce-eager", "--kv-cache-memory-bytes", "200000000")
 
 
-def pod_command(folder, port):
+def pod_command(folder, port, facts=FACTS):
     """The container's command and variables, with the folder, the host and the port replaced."""
-    spec = ServiceSpec(ServiceId(NAME, 1), ARTIFACT, FACTS, CONTEXT)
+    spec = ServiceSpec(ServiceId(NAME, 1), ARTIFACT, facts, CONTEXT)
     service = render(spec, Settings(vllm_arguments=_ON_A_CPU), "tests")
     [container] = service["spec"]["predictor"]["containers"]
     here = {"/mnt/models": str(folder), str(container["ports"][0]["containerPort"]): str(port)}
@@ -53,10 +53,10 @@ class Vllm(Predictor):
 
 
 @contextlib.contextmanager
-def start_vllm(folder):
+def start_vllm(folder, facts=FACTS):
     """A vLLM that is ready to answer as NAME."""
     port = free_port()
-    command, variables = pod_command(folder, port)
+    command, variables = pod_command(folder, port, facts)
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(

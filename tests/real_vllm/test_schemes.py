@@ -4,9 +4,10 @@ from statistics import fmean
 
 import pytest
 
+from modelyard.schemas.artifact import MANIFEST_NAME, Manifest
 from tests.predictor.harness import Stepper, quantize, some_tokens
 from tests.real_vllm.servers import start_vllm
-from tests.tiny_models import build_model
+from tests.tiny_models import build_model, build_seeing_model
 
 
 # vLLM computes in bfloat16, and for w8a8 and fp8 it rounds the activations to 8 bits as well.
@@ -21,10 +22,26 @@ from tests.tiny_models import build_model
 )
 async def test_vllm_answers_like_the_predictor(scheme, architecture, tolerance, tmp_path):
     source = build_model(tmp_path / "source", architecture)
-    artifact = await quantize(source, scheme, tmp_path / "store")
+    compare(await quantize(source, scheme, tmp_path / "store"), tolerance)
+
+
+async def test_vllm_serves_the_text_of_a_model_that_keeps_its_tower(tmp_path):
+    source = build_seeing_model(tmp_path / "source", "gemma3", "gemma3_text")
+    compare(await quantize(source, "w4a16", tmp_path / "store"), 0.04)
+
+
+async def test_vllm_serves_a_decoder_that_has_left_its_tower_with_the_context_of_yarn(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 8.0, "rope_theta": 1e4}
+    text = {"max_position_embeddings": 64, "rope_parameters": yarn}
+    source = build_seeing_model(tmp_path / "source", "mistral3", "mistral", **text)
+    compare(await quantize(source, "w4a16", tmp_path / "store"), 0.04)
+
+
+def compare(artifact, tolerance):
+    facts = Manifest.model_validate_json((artifact / MANIFEST_NAME).read_bytes()).model
     prompts = [some_tokens(length, seed=length) for length in (3, 40, 150)]
     greedy = {"temperature": 0, "logprobs": 1, "ignore_eos": True, "return_token_ids": True}
-    with start_vllm(artifact) as vllm:
+    with start_vllm(artifact, facts=facts) as vllm:
         choices = vllm.complete(prompt=prompts, max_tokens=12, **greedy)["choices"]
 
     # One near-tie would part two greedy texts, so the predictor is led along vLLM's.

@@ -14,7 +14,7 @@ from modelyard.schemas import events
 from modelyard.schemas.record import Ledger, Record, Status
 from modelyard.schemas.source import is_folder
 from modelyard.schemas.stages import Evaluation
-from modelyard.schemas.submission import Submission
+from modelyard.schemas.submission import MODEL_FIELDS, Submission
 from modelyard.schemas.sweep import MOST_IN_A_SWEEP, Sweep, swept
 from modelyard.services.gateway.api.uploads import require_whole
 from modelyard.services.gateway.calls import Call
@@ -228,7 +228,7 @@ async def _as_the_callers(call: Call, body: SubmitBody) -> Submission:
 
 
 def _check_folders(call: Call, submission: Submission) -> None:
-    for field in ("model_repo", "reward_repo"):
+    for field in MODEL_FIELDS:
         if call.key.role != "admin" and is_folder(getattr(submission, field) or ""):
             raise PermanentError(
                 "forbidden",

@@ -46,7 +46,14 @@ class CopiedCache:
 
 
 class CopiedModel:
-    def __init__(self, model: Any, fit: Fit, targets: Mapping[str, Target] | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        fit: Fit,
+        targets: Mapping[str, Target] | None = None,
+        *,
+        chunks: bool = True,
+    ) -> None:
         config = model.config.get_text_config(decoder=True)
         self.fit, self.device, self.context = fit, fit.way.device, fit.context
         self.vocab_size: int = config.vocab_size
@@ -56,7 +63,7 @@ class CopiedModel:
         self._takes = inspect.signature(model.forward).parameters
         self._cache_name = cache_name(model)
         self._prefixes: Prefixes[Any] = Prefixes(0, divisible=False)
-        for self._caching in Caching:
+        for self._caching in list(Caching)[0 if chunks else 1 :]:
             if self._caching is Caching.NONE or self._matches_a_plain_pass():
                 break
         short, long = (_bytes(self._read(list(range(2, 2 + n))).state) for n in (2, _PROBE_TOKENS))

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from modelyard.schemas.rope import rope_type, ropes, scaled_context, text_part
 from modelyard.services.predictor import devices, stored
 from modelyard.services.predictor.checkpoint import Checkpoint
 from modelyard.services.predictor.fit import DEFAULT_CONTEXT, Fit, Needs, choose_fit
@@ -22,7 +23,8 @@ def load_model(checkpoint: Checkpoint, options: Options) -> LanguageModel[Any]:
     """Load the model, and see that it gives numbers."""
     model: LanguageModel[Any]
     if layout := Layout.of(checkpoint.config):
-        context = min(layout.context, options.max_model_len or layout.context)
+        longest = scaled_context(checkpoint.config, layout.context)
+        context = min(longest, options.max_model_len or longest)
         fit = fit_model(checkpoint, layout.needs(checkpoint, context), options)
         model = SharedModel(NativeNetwork(checkpoint, layout, fit.way), fit)
     else:
@@ -62,14 +64,22 @@ def _through_transformers(checkpoint: Checkpoint, options: Options) -> LanguageM
 
     pretrained = Pretrained(checkpoint)
     config = pretrained.config.get_text_config(decoder=True)
-    limits = [*(getattr(config, key, None) for key in _CONTEXT_KEYS), options.max_model_len]
-    context = min((n for n in limits if n and n > 0), default=DEFAULT_CONTEXT)
-    hooked = can_hook(pretrained.config, context)
+    named = [n for key in _CONTEXT_KEYS if (n := getattr(config, key, None)) and n > 0]
+    limits = [*(scaled_context(checkpoint.config, n) for n in named), options.max_model_len]
+    context = min(filter(None, limits), default=DEFAULT_CONTEXT)
+    # Its rotations then follow the longest sequence of a pass, so a pass reads one whole prompt.
+    is_dynamic = context > min(named, default=context) and any(
+        rope_type(rope) == "dynamic" for rope in ropes(text_part(checkpoint.config))
+    )
+    hooked = can_hook(pretrained.config, context) and not is_dynamic
     needs = pretrained.needs(context, hooked=hooked)
     # The probe of a copied cache could not tell 8-bit rounding from a cache that is wrong.
     fit = fit_model(checkpoint, needs, options, rounds=hooked)
     model = pretrained.load(fit.way, needs)
+    for module in model.modules() if is_dynamic else ():
+        if hasattr(module, "max_seq_len_cached"):  # or it keeps an earlier request's rotations
+            module.register_forward_pre_hook(lambda own, _: setattr(own, "max_seq_len_cached", 0))
     targets = pretrained.targets(model)
     if hooked:
         return SharedModel(HookedNetwork(model, targets), fit)
-    return CopiedModel(model, fit, targets)
+    return CopiedModel(model, fit, targets, chunks=not is_dynamic)

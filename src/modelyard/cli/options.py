@@ -42,6 +42,10 @@ Adapter = Annotated[
     str | None,
     typer.Option(help="auto, merge or attach: whether a LoRA is served on its shared base."),
 ]
+BaseModel = Annotated[
+    str | None,
+    typer.Option(help="For a LoRA: a Hub id or folder to use in place of the base that it names."),
+]
 Alone = Annotated[
     bool | None, typer.Option("--alone/--no-alone", help="Give it an inference service of its own.")
 ]

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from modelyard.cli import options
+
 if TYPE_CHECKING:
     from modelyard.schemas.artifact import Manifest
 
@@ -40,6 +42,7 @@ def quantize(
     ] = None,
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    base_model: options.BaseModel = None,
 ) -> None:
     """Quantize a model into a folder that transformers and vLLM load."""
     import asyncio
@@ -52,14 +55,14 @@ def quantize(
 
     started, settings = time.monotonic(), Settings()
     out = out.expanduser().absolute()
-    source = str(Path(model).absolute()) if model and Path(model).exists() else model
 
     async def work() -> "tuple[Manifest, str | None]":
         plan = await make_plan(
-            source,
+            _absolute(model),
             revision=revision,
             scheme=scheme or default_scheme(settings.serving_capability),
             max_bytes=settings.max_model_bytes,
+            base_model=base_model and _absolute(base_model),
         )
         with _progress_on_stderr() as progress:
             manifest = await export(
@@ -78,6 +81,10 @@ def quantize(
         typer.echo(json.dumps(facts | manifest.model_dump(mode="json"), indent=2))
     else:
         typer.echo("\n".join(_summary(manifest, out, seconds)))
+
+
+def _absolute(model: str) -> str:
+    return str(Path(model).absolute()) if model and Path(model).exists() else model
 
 
 def _summary(manifest: "Manifest", out: Path, seconds: float) -> Iterator[str]:

@@ -37,6 +37,7 @@ async def run(
     sweeps: options.Sweeps = None,
     adapter: options.Adapter = None,
     alone: options.Alone = None,
+    base_model: options.BaseModel = None,
 ) -> None:
     """Take a model through every stage, on a local stack of its own if none is running."""
     from modelyard.cli.overrides import overrides
@@ -52,6 +53,7 @@ async def run(
         model_name=name,
         adapter=adapter,
         alone=alone,
+        base_model=base_model,
     )
     sweep = is_sweep(model, fields)
     submission = make_sweep(model, fields).common if sweep else make_submission(model, fields)

@@ -24,6 +24,7 @@ async def submit(
     sweeps: options.Sweeps = None,
     adapter: options.Adapter = None,
     alone: options.Alone = None,
+    base_model: options.BaseModel = None,
 ) -> None:
     """Submit a model to the running stack, and print its record."""
     from modelyard.cli.overrides import overrides
@@ -39,6 +40,7 @@ async def submit(
         model_name=name,
         adapter=adapter,
         alone=alone,
+        base_model=base_model,
     )
     if is_sweep(model, fields):
         make_sweep(model, fields)  # so that no mistyped field is taken for an argument below
@@ -63,6 +65,7 @@ async def resubmit(
     sweeps: options.Sweeps = None,
     adapter: options.Adapter = None,
     alone: options.Alone = None,
+    base_model: options.BaseModel = None,
 ) -> None:
     """Submit the same model again, with changes. Unchanged weights are not quantized again."""
     from modelyard.cli.overrides import overrides
@@ -77,6 +80,7 @@ async def resubmit(
         model_name=name,
         adapter=adapter,
         alone=alone,
+        base_model=base_model,
     )
     async with Client() as client:
         if fields.get("sweep") is not None:

@@ -158,7 +158,8 @@ class OverHttp:
             return await send(json=body)
 
         async def upload_and_send() -> Any:
-            uploaded = await upload(self._gateway, Path(body["model_repo"]))
+            has_base = bool(body.get("base_model") or "base_model" in body.get("sweep", ()))
+            uploaded = await upload(self._gateway, Path(body["model_repo"]), has_base=has_base)
             return await send(json=body | {"model_repo": uploaded})
 
         try:
@@ -215,11 +216,11 @@ async def open_over_http(login: Login) -> AsyncIterator[OverHttp]:
 
 
 def _check_uploadable(submission: Submission, local: Collection[str]) -> None:
-    if "reward_repo" in local:
+    if field := min({*local} - {"model_repo"}, default=None):
         raise PermanentError(
             "bad_submission",
-            f"reward_repo is the folder {submission.reward_repo}, and only the model is uploaded. "
-            "Put the reward model on the Hub, and give its id.",
+            f"{field} is the folder {getattr(submission, field)}, and only the model is uploaded. "
+            "Put it on the Hub, and give its id.",
         )
     if "model_repo" in local and submission.revision:
         message = f"{submission.model_repo} is a folder, which has no revisions. Leave it out."

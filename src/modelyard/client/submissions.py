@@ -14,7 +14,7 @@ from modelyard.documents import SYNTAXES, read_document, snake_keys
 from modelyard.errors import PermanentError
 from modelyard.schemas.mistakes import explain
 from modelyard.schemas.source import is_folder
-from modelyard.schemas.submission import Submission
+from modelyard.schemas.submission import MODEL_FIELDS, Submission
 from modelyard.schemas.sweep import Sweep, name_outside_its_sweep, swept, without
 from modelyard.settings import Settings
 
@@ -22,7 +22,6 @@ Model = str | os.PathLike[str] | Submission | Mapping[str, Any]
 """A Hub id or URL, `id@revision`, a folder, a submission file, or a submission's fields."""
 
 _NESTED = ("formatter", "generation_params", "reward_formatter")
-_PATHS = ("model_repo", "reward_repo")
 
 
 def make_submission(model: Model, overrides: Mapping[str, Any]) -> Submission:
@@ -64,15 +63,15 @@ def make_sweep(model: Model, overrides: Mapping[str, Any]) -> Sweep:
 
 def local_folders(submission: Submission) -> set[str]:
     """The fields that name a folder."""
-    return {field for field in _PATHS if is_folder(getattr(submission, field) or "")}
+    return {field for field in MODEL_FIELDS if is_folder(getattr(submission, field) or "")}
 
 
 def check_folder(submission: Submission, settings: Settings) -> None:
     """A local stack sees this machine's folders, so a mistyped one need not use up an id."""
-    folder = submission.model_repo
-    if settings.nats_url is None and is_folder(folder) and not os.path.isdir(folder):
-        message = f"There is no folder {folder}. Give the folder that holds the model."
-        raise PermanentError("bad_submission", message)
+    for folder in (submission.model_repo, submission.base_model or ""):
+        if settings.nats_url is None and is_folder(folder) and not os.path.isdir(folder):
+            message = f"There is no folder {folder}. Give the folder that holds the model."
+            raise PermanentError("bad_submission", message)
 
 
 def merged(fields: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,7 +111,8 @@ def _validated(fields: Mapping[str, Any]) -> Submission:
 def _fields_of(model: Model) -> dict[str, Any]:
     if isinstance(model, Submission):
         fields = model.model_dump(exclude_none=True)
-        return _with_absolute_folders(fields, Path.cwd()) if is_folder(model.model_repo) else fields
+        folders = fields.keys() if is_folder(model.model_repo) else local_folders(model)
+        return fields | _with_absolute_folders({key: fields[key] for key in folders}, Path.cwd())
     if isinstance(model, Mapping):
         return _with_absolute_folders(model, Path.cwd())
     text = os.fspath(model)
@@ -135,10 +135,14 @@ def _is_missing_file(text: str, path: Path) -> bool:
 
 def _with_absolute_folders(fields: Mapping[str, Any], origin: Path) -> dict[str, Any]:
     """The services have another working folder, so they get no relative path."""
-    result = {k: _absolute(value, origin) if k in _PATHS else value for k, value in fields.items()}
-    sweep = result.get("sweep")
-    if isinstance(sweep, Mapping) and isinstance(repos := sweep.get("reward_repo"), list | tuple):
-        result["sweep"] = {**sweep, "reward_repo": [_absolute(each, origin) for each in repos]}
+    result = {k: _absolute(v, origin) if k in MODEL_FIELDS else v for k, v in fields.items()}
+    if isinstance(sweep := result.get("sweep"), Mapping):
+        result["sweep"] = {
+            key: [_absolute(each, origin) for each in values]
+            if key in MODEL_FIELDS and isinstance(values, list | tuple)
+            else values
+            for key, values in sweep.items()
+        }
     return result
 
 

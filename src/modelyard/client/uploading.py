@@ -40,10 +40,10 @@ _MOST_NAMED = 8
 _LARGEST_JSON = 128 * 2**20
 
 
-async def upload(gateway: Connection, folder: Path) -> str:
-    """Returns what `model_repo` is to say."""
+async def upload(gateway: Connection, folder: Path, *, has_base: bool = False) -> str:
+    """Returns what `model_repo` is to say. `has_base` is whether `base_model` is given."""
     with _reading(folder):
-        sizes = await off_loop(partial(_needed, folder))
+        sizes = await off_loop(partial(_needed, folder, has_base))
         await gateway.call("GET", "/me")  # a wrong URL or key need not wait for the hashing
         offer = await _offer(folder, sizes)
         call = partial(gateway.call, seconds=_PIECE_SECONDS, patience=LONG_PATIENCE_SECONDS)
@@ -56,7 +56,7 @@ async def upload(gateway: Connection, folder: Path) -> str:
 
         async def send(piece: tuple[str, int]) -> None:
             name, number = piece
-            data = await off_loop(partial(_read, folder / name, sizes[name], number))
+            data = await off_loop(partial(_read, _path(folder, name), sizes[name], number))
             route = path("uploads", begun.upload_id, name, number)
             await call("PUT", route, data=memoryview(data))
             meter.advance(len(data))
@@ -66,36 +66,50 @@ async def upload(gateway: Connection, folder: Path) -> str:
     return upload_name(name or "model", begun.upload_id)
 
 
-def _needed(folder: Path) -> dict[str, int]:
-    """The size of each file that the quantizer would read."""
-    entries = {entry.name: entry for entry in sorted(folder.iterdir())}
+def _needed(folder: Path, has_base: bool) -> dict[str, int]:
+    """The size of each file that the quantizer would read, by its name in the upload."""
+    paths = sorted([*folder.iterdir(), *folder.glob(f"{known.TEMPLATE_FOLDER}*.jinja")])
+    entries = {entry.relative_to(folder).as_posix(): entry for entry in paths}
+    entries.pop(known.TEMPLATE_FOLDER.rstrip("/"), None)
     present = {name for name, entry in entries.items() if entry.is_file()}
-    names = {*_model_files(folder, present), known.GENERATION_CONFIG}
+    names = {*_model_files(folder, present, has_base), "config.json", known.GENERATION_CONFIG}
     names.update(known.tokenizer_names(present))
     if others := [name for name in entries if name not in names and not name.startswith(".")]:
         more = f" and {len(others) - _MOST_NAMED:,} more" if len(others) > _MOST_NAMED else ""
         log.info("upload: left out, as not needed: %s%s", ", ".join(others[:_MOST_NAMED]), more)
-    return {name: entries[name].stat().st_size for name in sorted(names & present)}
+    return {
+        name.replace(known.TEMPLATE_FOLDER, known.UPLOADED_TEMPLATES): entries[name].stat().st_size
+        for name in sorted(names & present)
+    }
 
 
-def _model_files(folder: Path, present: Collection[str]) -> list[str]:
-    if weights := next((name for name in known.WEIGHT_FILES if name in present), None):
+def _path(folder: Path, name: str) -> Path:
+    return folder / name.replace(known.UPLOADED_TEMPLATES, known.TEMPLATE_FOLDER, 1)
+
+
+def _model_files(folder: Path, present: Collection[str], has_base: bool) -> list[str]:
+    adapter = next((name for name in known.ADAPTER_WEIGHT_FILES if name in present), None)
+    lora = [known.ADAPTER_CONFIG, adapter] if adapter and known.ADAPTER_CONFIG in present else []
+    weights = next((name for name in known.WEIGHT_FILES if name in present), None)
+    if weights and not has_base:
         shards = _shards(folder / weights, present) if weights.endswith(".json") else []
-        return ["config.json", weights, *shards]
-    weights = next((name for name in known.ADAPTER_WEIGHT_FILES if name in present), None)
-    if weights is None or known.ADAPTER_CONFIG not in present:
+        return [weights, *shards, *lora]
+    if weights and not lora:
+        raise _bad(f"base_model is for a LoRA, and {folder} holds whole weights. Leave it out.")
+    if not lora:
         raise _bad(
             f"{folder} has no model.safetensors, pytorch_model.bin, index of shards or LoRA "
             "adapter. Give the folder that save_pretrained wrote."
         )
     base = str(_json(folder / known.ADAPTER_CONFIG).get("base_model_name_or_path") or "")
-    if is_folder(base) or os.path.isdir(base):  # noqa: PTH112 (Path's raises on a long name)
+    # Path's is_dir raises on a long name.
+    if not has_base and (is_folder(base) or os.path.isdir(base)):  # noqa: PTH112
         raise _bad(
             f"The adapter's base_model_name_or_path is the folder {base}, which is not uploaded. "
-            f"Set it to the base's id on the Hub in {known.ADAPTER_CONFIG}, or merge the adapter "
+            "Set base_model (--base-model) to the base's id on the Hub, or merge the adapter "
             "with PEFT's merge_and_unload() and submit the result."
         )
-    return [known.ADAPTER_CONFIG, weights]
+    return lora
 
 
 def _shards(index: Path, present: Collection[str]) -> set[str]:
@@ -125,7 +139,7 @@ async def _offer(folder: Path, sizes: dict[str, int]) -> Offer:
 
     async def fill(piece: tuple[str, int]) -> None:
         name, number = piece
-        read = partial(_read, folder / name, sizes[name], number)
+        read = partial(_read, _path(folder, name), sizes[name], number)
         hashes[name][number] = await off_loop(lambda: hash_piece(read()))
         meter.advance(piece_size(sizes[name], number))
 

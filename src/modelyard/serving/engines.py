@@ -68,7 +68,7 @@ def _predictor_flags(
 def _vllm_flags(spec: ServiceSpec, placement: Placement, settings: Settings, _: Path) -> list[str]:
     flags = ["--generation-config", "vllm", "--kv-cache-memory-bytes", str(placement.cache_bytes)]
     flags += ["--max-num-seqs", str(_SAMPLES_AT_ONCE)]
-    flags += vllm_adapter_flags(spec, placement.adapter_slots)
+    flags += [*vllm_tower_flags(spec), *vllm_adapter_flags(spec, placement.adapter_slots)]
     if gpu := placement.gpu:
         # Even with a cache of a given size, vLLM starts only if this share of the GPU is free.
         # It looks once its CUDA context exists, so the runtime's bytes are left out.
@@ -76,6 +76,11 @@ def _vllm_flags(spec: ServiceSpec, placement: Placement, settings: Settings, _: 
         share = math.ceil(asked / gpu.memory * 1000) / 1000
         flags += ["--gpu-memory-utilization", str(share)]
     return [*flags, *settings.vllm_arguments]
+
+
+def vllm_tower_flags(spec: ServiceSpec) -> list[str]:
+    """Without it, vLLM loads the vision tower too, and fails for want of its image processor."""
+    return ["--language-model-only"] if spec.model.has_tower else []
 
 
 def vllm_adapter_flags(spec: ServiceSpec, slots: int) -> list[str]:

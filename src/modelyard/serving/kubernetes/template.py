@@ -13,6 +13,7 @@ from modelyard.serving.engines import (
     model_arguments,
     vllm_adapter_flags,
     vllm_adapter_variables,
+    vllm_tower_flags,
 )
 from modelyard.serving.kubernetes.naming import metadata_of
 from modelyard.serving.placement import (
@@ -169,6 +170,7 @@ def _container(spec: ServiceSpec, settings: Settings) -> dict[str, Any]:
             *listening,
             *("--generation-config", "vllm"),
             *("--tensor-parallel-size", str(max(gpus, 1))),
+            *vllm_tower_flags(spec),
             *vllm_adapter_flags(spec, slots),
             *settings.vllm_arguments,
         ],
