@@ -31,7 +31,9 @@ def test_vllm_beside_a_gpu_is_started_with_only_the_memory_it_needs(vllm, gpus):
     gpus.have(80)
     assert command(engine="auto") == (
         "/opt/vllm serve /m --served-model-name a_v1 --max-model-len 288 --host 127.0.0.1 "
-        "--port 8123 --generation-config vllm --kv-cache-memory-bytes 5368709120 "
+        "--port 8123 --generation-config vllm "
+        '--structured-outputs-config {"backend":"guidance","disable_any_whitespace":true} '
+        "--kv-cache-memory-bytes 5368709120 "
         "--max-num-seqs 256 --gpu-memory-utilization 0.238"
     )
 

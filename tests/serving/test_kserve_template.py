@@ -63,7 +63,9 @@ def test_vllm_serves_the_artifact_under_the_submissions_id():
     container = container_of(replace(SPEC, artifact=artifact))
     assert " ".join(container["command"] + container["args"]) == (
         "vllm serve /mnt/models --served-model-name org-m_v1 --max-model-len 1088 --port 8080 "
-        "--generation-config vllm --tensor-parallel-size 1"
+        "--generation-config vllm "
+        '--structured-outputs-config {"backend":"guidance","disable_any_whitespace":true} '
+        "--tensor-parallel-size 1"
     )
     assert {"name": "STORAGE_URI", "value": "s3://b/m-v1/"} in container["env"]
     startup = container["startupProbe"]

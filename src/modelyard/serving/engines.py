@@ -20,6 +20,11 @@ from modelyard.system.gpus import Gpu, find_gpus
 OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
 ANY_NAME_VARIABLE = "VLLM_SKIP_MODEL_NAME_VALIDATION"
 """With it, vLLM's bare base would answer for an adapter that is not loaded."""
+VLLM_FLAGS = (
+    *("--generation-config", "vllm"),
+    # The predictor's grammar library. Given white space, a small model may write nothing else.
+    *("--structured-outputs-config", '{"backend":"guidance","disable_any_whitespace":true}'),
+)
 
 _PREFIX_CACHE_MB = 512  # the predictor's default
 _SAMPLES_AT_ONCE = 256  # vLLM's default of up to 1,024 needs more than the runtime's share
@@ -66,7 +71,7 @@ def _predictor_flags(
 
 
 def _vllm_flags(spec: ServiceSpec, placement: Placement, settings: Settings, _: Path) -> list[str]:
-    flags = ["--generation-config", "vllm", "--kv-cache-memory-bytes", str(placement.cache_bytes)]
+    flags = [*VLLM_FLAGS, "--kv-cache-memory-bytes", str(placement.cache_bytes)]
     flags += ["--max-num-seqs", str(_SAMPLES_AT_ONCE)]
     flags += [*vllm_tower_flags(spec), *vllm_adapter_flags(spec, placement.adapter_slots)]
     if gpu := placement.gpu:

@@ -10,6 +10,7 @@ from modelyard.serving import ServiceSpec
 from modelyard.serving.engines import (
     ANY_NAME_VARIABLE,
     OFFLINE,
+    VLLM_FLAGS,
     model_arguments,
     vllm_adapter_flags,
     vllm_adapter_variables,
@@ -168,7 +169,7 @@ def _container(spec: ServiceSpec, settings: Settings) -> dict[str, Any]:
             _MODEL_PATH,
             *model_arguments(spec, context_within(spec, cache if gpus else _CPU_CACHE_BYTES)),
             *listening,
-            *("--generation-config", "vllm"),
+            *VLLM_FLAGS,
             *("--tensor-parallel-size", str(max(gpus, 1))),
             *vllm_tower_flags(spec),
             *vllm_adapter_flags(spec, slots),
