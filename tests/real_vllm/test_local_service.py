@@ -1,5 +1,8 @@
 """vLLM as a local service: its flags, its failures and its end."""
 
+import json
+import shutil
+
 import psutil
 import pytest
 import requests
@@ -47,8 +50,12 @@ async def test_a_failed_start_leaves_its_cause_and_its_log(
     assert list(yard.settings.home.glob("services/*/*/")) == []
 
 
-async def test_a_cache_too_small_for_the_longer_context_fails_no_model(yard, tiny_llama):
-    [name] = await start(yard, tiny_llama, "--kv-cache-memory-bytes", "1000000")
+async def test_a_cache_too_small_for_the_longer_context_fails_no_model(yard, tiny_llama, tmp_path):
+    config = shutil.copytree(tiny_llama, tmp_path / "long") / "config.json"
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 8192})
+    )
+    [name] = await start(yard, config.parent, "--kv-cache-memory-bytes", "1000000")
     record = await yard.until(name, lambda r: r.endpoint or r.error, START_SECONDS)
     assert (record.error, record.service.context) == (None, record.needs.context)
 

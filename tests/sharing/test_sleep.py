@@ -139,10 +139,11 @@ async def test_battles_take_the_awake_and_each_sleeper_gets_its_turn(farm, yard)
     await eventually(has_had_its_turn)
 
 
-async def test_battles_do_not_keep_a_newcomer_out(farm, yard):
+async def test_battles_do_not_keep_a_newcomer_out(farm, yard, slow):
     await farm.start(max_services=3, fair_battles=10**6)
-    for name in "abc":
-        await farm.deploy(name, name * 3)
+    _, *others = [await farm.deploy(name, name * 3) for name in "abc"]
+    # Or one of these could be idle by the luck of the draw.
+    streams = [await farm.post(record, slow, stream=True) for record in others]
 
     async def keep_battling():
         while True:
@@ -150,3 +151,5 @@ async def test_battles_do_not_keep_a_newcomer_out(farm, yard):
 
     await guarded(farm.deploy("d", "ddd"), keep_battling())
     assert "The inference service went to sleep to make room." in await yard.log("a")
+    slow.unlink()
+    await asyncio.gather(*(stream.read() for stream in streams))
