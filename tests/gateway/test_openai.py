@@ -242,14 +242,36 @@ async def test_a_budget_that_ends_inside_the_thinking_says_so(site, client, depl
     assert (await site.bob.post("/models/m/chat", HELLO))["notes"] == answer.notes
 
 
+async def test_a_battle_shows_answers_only_and_needs_them(site, deploy):
+    await site.deploy("other", reply="Plain.")
+    server = await deploy("<think>Hm.</think>Thought out.", template=THINKS)
+    battle = await site.vera.post("/battles", HELLO)
+    assert {battle["reply_a"], battle["reply_b"]} == {"Plain.", "Thought out."}
+    server.reply = "<think>" + " hm so" * 100
+    assert (await site.vera.send("POST", "/battles", HELLO)).refusal == (502, "no_battle")
+
+
 async def test_a_schema_holds_the_answer_and_not_the_reasoning(client, deploy):
     server = await deploy("<think>\nHm.\n</think>\n\nWell, I", '{"count": 2}', template=THINKS)
     form = {"type": "json_schema", "json_schema": {"name": "sum", "schema": ADD}}
     said = (await both(client, response_format=form)).choices[0].message
     assert (said.reasoning, said.content) == ("Hm.", '{"count": 2}')
     free, held = server.requests[:2]
-    assert ("structured_outputs" in free, held["structured_outputs"]) == (False, {"json": ADD})
+    assert "structured_outputs" not in free
+    assert held["structured_outputs"]["json"].items() >= ADD.items()
     assert prompt_of(held) == prompt_of(free) + "<think>\nHm.\n</think>\n\n"
+
+
+async def test_a_schema_that_would_crash_vllm_never_reaches_it(client, deploy):
+    server = await deploy("1")
+    chain = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(20_000)} | {"d20000": {}}
+    form = {
+        "type": "json_schema",
+        "json_schema": {"schema": {"$ref": "#/$defs/d0", "$defs": chain}},
+    }
+    with pytest.raises(openai.BadRequestError, match="nested too deeply"):
+        await both(client, response_format=form)
+    assert not server.requests
 
 
 async def test_the_model_decides_whether_to_call_and_how_often(client, deploy):
@@ -261,11 +283,9 @@ async def test_the_model_decides_whether_to_call_and_how_often(client, deploy):
         "tool_calls",
     )
     assert calls_of(answer) == [("add", {"count": 2}), ("add_all", {})]
-    assert [sent.get("structured_outputs") for sent in server.requests[:3]] == [
-        None,
-        {"choice": ['add"', 'add_all"']},
-        {"json": ADD | {"additionalProperties": False}},
-    ]
+    free, name, arguments = (sent.get("structured_outputs") for sent in server.requests[:3])
+    assert (free, name) == (None, {"choice": ['add"', 'add_all"']})
+    assert arguments["json"].items() >= (ADD | {"additionalProperties": False}).items()
     assert prompt_of(server.requests[5]).endswith(
         'Sure.\n<tool_call>\n{"name": "add", "arguments": {"count": 2}}\n</tool_call>\n'
         '<tool_call>\n{"name": "add_all", "arguments": '

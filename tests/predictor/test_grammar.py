@@ -5,7 +5,8 @@ import jsonschema
 import pytest
 from tokenizers import Tokenizer, models
 
-from modelyard.services.predictor.grammar import GrammarCompiler, trial
+from modelyard.inference import grammar_trial as trial
+from modelyard.services.predictor.grammar import GrammarCompiler
 from modelyard.services.predictor.protocol import RequestError, StructuredOutputs
 from modelyard.services.predictor.text import Vocabulary
 from tests.completions_behaviour import EOS_ID, SCHEMA, TURN_END_ID

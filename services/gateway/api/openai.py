@@ -194,6 +194,7 @@ def _requests(
             top_logprobs=body.logprobs,
             echo=body.echo,
             open_ended=most > LONG_REPLY_TOKENS,
+            schema=body.response_format.wanted,
             more=body.for_the_engine(),
         )
 

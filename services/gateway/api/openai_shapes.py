@@ -147,7 +147,5 @@ class CompletionBody(Sampling):
         return self
 
     def for_the_engine(self) -> dict[str, Any]:
-        fields = super().for_the_engine()
-        if schema := self.response_format.wanted:
-            fields["structured_outputs"] = {"json": schema}
-        return fields | self.model_dump(include={"add_special_tokens"}, exclude_defaults=True)
+        own = self.model_dump(include={"add_special_tokens"}, exclude_defaults=True)
+        return super().for_the_engine() | own

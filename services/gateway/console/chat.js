@@ -32,10 +32,11 @@ function footer(id, said, reply) {
       for (const each of thumbs) each.ariaPressed = each === pressed;
     });
 
-  const prompt = h("details", h("summary", "Prompt"), h("pre", { tabindex: 0 }, reply.model_input));
+  const folded = (title, text) =>
+    text && h("details", h("summary", title), h("pre", { tabindex: 0 }, text));
   return [
-    h("div.under", thumbs, prompt),
-    reply.ranking_note && h("small", reply.ranking_note),
+    h("div.under", thumbs, folded("Prompt", reply.model_input), folded("Reasoning", reply.reasoning)),
+    [...(reply.notes ?? []), reply.ranking_note].map((note) => note && h("small", `${note} `)),
     outlet,
   ];
 }

@@ -13,10 +13,12 @@ from aiohttp.http_exceptions import HttpProcessingError
 from pydantic import BaseModel, ValidationError
 
 from modelyard.errors import ModelyardError, PermanentError, TemporaryError
+from modelyard.inference.grammar_trial import danger_in_schema
 from modelyard.inference.request import CompletionRequest
 from modelyard.inference.samples import Candidate as Candidate
 from modelyard.inference.samples import Choice, SampleReader
 from modelyard.inference.samples import Delta as Delta
+from modelyard.system.threads import off_loop
 
 UNREACHABLE = "service_unreachable"
 """The code of the TemporaryError for a connection that was refused or dropped."""
@@ -147,7 +149,7 @@ class CompletionsClient:
         brief = request.params.model_copy(
             update={"max_output_tokens": 1, "best_of": 1, "stopping_words": []}
         )
-        return (await self.complete(replace(request, params=brief, more={}))).usage
+        return (await self.complete(replace(request, params=brief, schema=None, more={}))).usage
 
     async def is_healthy(self) -> bool:
         timeout = aiohttp.ClientTimeout(total=_HEALTH_SECONDS)
@@ -172,6 +174,8 @@ class CompletionsClient:
     async def _post(
         self, request: CompletionRequest, **more: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        if request.schema and (danger := await off_loop(lambda: danger_in_schema(request.schema))):
+            raise PermanentError("bad_request", f"The JSON Schema cannot be enforced. {danger}.")
         body = {field: it for field, it in (request.body() | more).items() if it is not None}
         total, silence = None if request.open_ended else self._timeout, self._timeout
         try:
@@ -211,6 +215,9 @@ class CompletionsClient:
             return _Answer.model_validate_json(body)
         except ValidationError as error:
             # vLLM reports a failure in mid-stream as an event, after its status of 200.
+            with contextlib.suppress(ValueError, LookupError, TypeError):
+                if json.loads(body)["error"]["code"] == HTTPStatus.BAD_REQUEST:
+                    raise self._refusal(HTTPStatus.BAD_REQUEST, body) from error
             raise self._garbled(_server_message(body)) from error
 
     def _garbled(self, cause: str) -> TemporaryError:

@@ -15,6 +15,8 @@ SERVER_STOP_STRINGS = 4  # vLLM refuses a request with more
 _GREEDY_BELOW = 1e-5  # sent as 0, since vLLM would raise it to 0.01 and sample
 _MOST_TOP_K = 2**31 - 1  # beyond every vocabulary. From 2**64 on, vLLM fails with a bare 500.
 _MOST_PENALTY = 1e9  # leaves no doubt of the token, and keeps vLLM's float32 scores finite
+# Models expect a space after a comma or a colon. Given more room, a small one never stops.
+_SPACES = {"item_separator": ", ?", "key_separator": ": ?"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class CompletionRequest:
     thinking: Thinking | None = None
     open_ended: bool = False
     """The reply may be long, so the time-out is on the server's silence, and not on the whole."""
+    schema: Mapping[str, Any] | None = None
+    """A JSON Schema that the engine holds the text to."""
     more: Mapping[str, Any] = field(default_factory=dict)
     """Further fields of the body, as vLLM names them."""
 
@@ -70,6 +74,7 @@ class CompletionRequest:
             "repetition_penalty": penalty,
             "echo": self.echo or None,
             "skip_special_tokens": False if self.thinking else None,  # they may be its markup
+            "structured_outputs": self.schema and {"json": {**self.schema, "x-guidance": _SPACES}},
             **self.more,
         }
 

@@ -90,8 +90,7 @@ class SteeredSample:
             yield Delta(0, opener)
         elif talks and not calls:
             return
-        grammar = None if form.schema is None else {"json": form.schema}
-        rest = self._calls() if calls else self._ask(words, grammar)
+        rest = self._calls() if calls else self._ask(words, schema=form.schema)
         async with contextlib.aclosing(rest):
             async for delta in rest:
                 yield delta
@@ -117,7 +116,7 @@ class SteeredSample:
         # With its closing quote, or the model could not choose a name that begins another.
         quote = between[:1] if between[:1] in ('"', ">", "\n") else ""
         names, before = [name + quote for name in self._form.tools], self._written
-        name = names[0] if len(names) == 1 else await self._text(grammar={"choice": names})
+        name = names[0] if len(names) == 1 else await self._text(choices=names)
         self._written = before + (name := name.removesuffix(quote)) + between
         return name
 
@@ -127,7 +126,7 @@ class SteeredSample:
             if (arguments := await self._parameters(schema, *parameter)) is not None:
                 return json.dumps(arguments, ensure_ascii=False)
             self._written = before
-        return await self._text(grammar={"json": schema})
+        return await self._text(schema=schema)
 
     async def _parameters(
         self, schema: Schema, opening: str, between: str, closing: str
@@ -156,34 +155,40 @@ class SteeredSample:
         wrote, self._written = self._written[len(before) :], before
         return self._last.stop_word == mark and not wrote.strip()
 
-    async def _text(self, *, until: str = "", grammar: Schema | None = None) -> str:
-        async with contextlib.aclosing(self._ask([until] if until else [], grammar)) as deltas:
+    async def _text(self, *, until: str = "", **held_to: Any) -> str:
+        async with contextlib.aclosing(self._ask([until] if until else [], **held_to)) as deltas:
             return "".join([delta.text async for delta in deltas])
 
     async def _ask(
-        self, stops: Sequence[str], grammar: Schema | None = None, *, thinks: bool = False
+        self,
+        stops: Sequence[str],
+        *,
+        schema: Schema | None = None,
+        choices: Sequence[str] = (),
+        thinks: bool = False,
     ) -> AsyncGenerator[Delta]:
         """Have the model go on from what is written."""
-        first = self._request
+        first, guard = self._request, self._tokenizer.control.guard
         ids = await off_loop(lambda: self._tokenizer.encode_markup(self._written))
         self._tokens = min(len(ids), first.params.max_output_tokens)
         if not (left := first.params.max_output_tokens - self._tokens):
             raise _OutOfTokensError
         changes = {"max_output_tokens": left, "stopping_words": list(stops), "best_of": 1}
-        more = {"structured_outputs": grammar} if grammar else {"skip_special_tokens": False}
+        choice = {"structured_outputs": {"choice": choices}} if choices else {}
         request = replace(
             first,
             prompt=[*map(int, first.prompt), *ids],
             params=first.params.model_copy(update=changes),
             thinking=first.thinking if thinks else None,
-            more={**first.more, **more},
+            schema=schema,
+            more={**first.more, **choice, "skip_special_tokens": bool(schema or choices)},
         )
         async with contextlib.aclosing(self._client.stream(request, scored=True)) as events:
             async for event in events:
                 if isinstance(event, Usage):
                     self._tokens += event.completion_tokens
                 else:
-                    self._written += event.lead + event.text
+                    self._written += event.lead + (guard(event.text) if schema else event.text)
                     self._last = event
                     yield event
         if self._last.finish_reason == "length":

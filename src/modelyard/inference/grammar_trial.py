@@ -4,6 +4,7 @@ That process runs this file by its path, and so imports nothing of modelyard.
 """
 
 import functools
+import json
 import resource
 import signal
 import subprocess
@@ -11,13 +12,11 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from llguidance import LLMatcher
-
 _CPU_SECONDS = 3
 _STACK_BYTES = 2**20  # less than a server's thread has, so what fits here fits there
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=64)
 def danger_in(grammar: str) -> str | None:
     """Why this grammar must not be compiled in a server, if it must not. Blocks."""
     command = [sys.executable, "-P", __file__, str(_CPU_SECONDS)]
@@ -30,7 +29,14 @@ def danger_in(grammar: str) -> str | None:
     return None
 
 
+def danger_in_schema(schema: object) -> str | None:
+    """The same for a JSON Schema. vLLM compiles one in the process that serves everybody."""
+    return danger_in(json.dumps({"grammars": [{"json_schema": schema}]}))
+
+
 def _compile(seconds: int) -> None:
+    from llguidance import LLMatcher  # only this process needs it
+
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds + 1))
     threading.stack_size(_STACK_BYTES)

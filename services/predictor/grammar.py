@@ -10,7 +10,7 @@ import torch
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from torch import Tensor
 
-from modelyard.services.predictor.grammar.trial import danger_in
+from modelyard.inference.grammar_trial import danger_in
 from modelyard.services.predictor.protocol import RequestError, StructuredOutputs
 from modelyard.services.predictor.text import Vocabulary
 
