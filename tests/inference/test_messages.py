@@ -372,7 +372,7 @@ def test_cutting_a_long_history_tokenizes_little_more_than_what_stays(monkeypatc
     text = "Tell me a story about the dragon who keeps a lighthouse."
     chat = Chat([said(("user", "assistant")[n % 2], f"{n}. {text}") for n in range(201)])
     prompt = build_prompt(chat, None, GenerationParams(), tokenizer)
-    assert 1016 <= len(prompt.token_ids) <= 1024
+    assert 1008 <= len(prompt.token_ids) <= 1024
     assert sum(read) < 2 * len(prompt.text)
 
 

@@ -71,7 +71,7 @@ def recent_history(
         return Kept(older, max(0, characters - starts[older - 1] - _HEADER_CHARACTERS))
 
     # Filling the last few tokens with part of the oldest message would double the tries.
-    slack = 0 if by_message else budget // 128
+    slack = 0 if by_message else budget // 64
     characters = most_that_fits(
         lambda each: tokens(keeping(each)), starts[0], starts[-1], budget, slack
     )
