@@ -74,6 +74,9 @@ def derive_layout(config: dict[str, Any], shapes: Shapes) -> Layout:
     by_parameter |= {slot.parameter: name for name, slot in kept.items()}
     ignore = _left_alone(skeleton, kept, linear | experts)
     ignore |= {_module(name) for name in extras if len(shapes[name] or ()) == 2}
+    # vLLM builds even a tower that it does not load, under the longer names of transformers 4.
+    if any(re.match(r"(model\.)?vision_tower\.encoder\.layers\.", name) for name in kept):
+        ignore.add(r"re:.*vision_tower\..*")
     if fused := [name for name in known if "expert" in name and len(shapes[name] or ()) == 3]:
         notes.append(
             f"Left the experts unquantized, such as {fused[0]}: transformers reads this "

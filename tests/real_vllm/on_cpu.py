@@ -16,6 +16,8 @@ def main():
     # vLLM imports one of these for its operators, by the kind of CPU.
     for name in ("vllm._C", "vllm._C_AVX2", "vllm._C_AVX512"):
         sys.modules[name] = ModuleType(name)
+    # It describes operators that PyPI's torchvision has only for CUDA's torch. Text needs none.
+    sys.modules["torchvision._meta_registrations"] = ModuleType("torchvision._meta_registrations")
     # With AMX it would call other operators, which take weights in a layout of their own.
     torch.cpu._is_amx_tile_supported = lambda: False
 
