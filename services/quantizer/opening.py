@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from modelyard.errors import ModelyardError, PermanentError
+from modelyard.errors import ModelyardError, PermanentError, TemporaryError
 from modelyard.schemas.checkpoint_files import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES
 from modelyard.schemas.source import is_folder, parse_model
 from modelyard.schemas.upload import UPLOAD_PREFIX
@@ -20,7 +20,7 @@ from modelyard.services.quantizer.adapters import (
 )
 from modelyard.services.quantizer.checkpoint import has_weights, read_config, read_tensors
 from modelyard.services.quantizer.codes import same_values
-from modelyard.services.quantizer.sources import Source, open_folder
+from modelyard.services.quantizer.sources import Source, open_folder, parse_json
 from modelyard.services.quantizer.weights import check_model, merge_adapter
 from modelyard.system.threads import off_loop
 
@@ -97,6 +97,10 @@ class Opener:
                 return Opened(source, _without_adapter(source), config, adapter, (note,))
             why = "They differ from its base's, so they are taken to have it merged already."
         except ModelyardError as error:
+            # Only a folder has to work with no Hub, and a base must not pass for what it became.
+            may_pass = isinstance(error, TemporaryError) and source.revision is not None
+            if may_pass or await _names_itself(source):
+                raise
             why = error.message
         note = (
             f"Used the whole weights, and left out the adapter beside them. {why} To apply an "
@@ -112,10 +116,7 @@ class Opener:
         try:
             base = await self._open_base(source, adapter, None)
         except PermanentError:
-            # It was saved into its base's folder, which has since been moved or uploaded.
-            folder = posixpath.basename(adapter.base.rstrip("/"))
-            is_path = is_folder(adapter.base) or "/" not in adapter.base
-            if is_path and folder == posixpath.basename(source.name.removeprefix(UPLOAD_PREFIX)):
+            if await _names_itself(source):
                 return True
             raise
         if base.is_same(source):
@@ -175,6 +176,18 @@ class Opener:
                 "no_such_revision", f"{name} is a folder, which has no revisions. Leave it out."
             )
         return await off_loop(lambda: open_folder(name))
+
+
+async def _names_itself(source: Source) -> bool:
+    """Whether its adapter's base is this repo or folder, which may since have been moved."""
+    try:
+        config = parse_json(ADAPTER_CONFIG, await source.files[ADAPTER_CONFIG].read_whole())
+    except (KeyError, PermanentError):
+        return False
+    base = str(config.get("base_model_name_or_path")).rstrip("/")
+    if "/" in base and not is_folder(base):
+        return source.name == base or source.name.endswith(f"/{base}")
+    return posixpath.basename(base) == posixpath.basename(source.name.removeprefix(UPLOAD_PREFIX))
 
 
 def _without_adapter(source: Source) -> Source:

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import ARTIFACT_FORMAT_VERSION, ModelFacts, Scheme
-from modelyard.schemas.checkpoint_files import GENERATION_CONFIG
+from modelyard.schemas.checkpoint_files import GENERATION_CONFIG, WEIGHT_FILES
 from modelyard.schemas.rope import scaled_context
 from modelyard.services.quantizer.checkpoint import read_tensors
 from modelyard.services.quantizer.configs import (
@@ -140,6 +140,8 @@ async def _draft(opened: Opened) -> tuple[ArtifactDraft, Changes | None]:
         if changed := await off_loop(lambda: with_context_of(own, opened.config)):
             config = changed
             notes.append("Took the context and rope scaling from the adapter's config.json.")
+    if {*WEIGHT_FILES[:2]} <= opened.base.files.keys():  # one of which an earlier save has left
+        notes.append(f"Used {WEIGHT_FILES[0]}, as transformers does, and not {WEIGHT_FILES[1]}.")
     tensors = await read_tensors(opened.base)
     model = await off_loop(lambda: check_model(config, tensors))
     model.notes[:0] = notes

@@ -23,7 +23,7 @@ from tests.predictor.harness import (
     some_tokens,
 )
 from tests.predictor.test_models import CASES, assert_matches_a_plain_pass
-from tests.tiny_models import build_adapter, build_model
+from tests.tiny_models import build_adapter, build_model, build_seeing_model
 
 EACH_PASS = ["llama", "gemma2", "cohere2-window"]
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -80,14 +80,16 @@ def test_logits_equal_peft_s_on_the_same_base(case, settings, tmp_path):
 
 @pytest.mark.parametrize("architecture", sorted(ARCHITECTURES["predictor"]))
 async def test_each_listed_architecture_s_two_artifacts_give_peft_s_logits(architecture, tmp_path):
-    case = next(
-        case
-        for case, (kind, _, _) in CASES.items()
-        if MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind] == architecture
-    )
-    source, lora = build_case(case, tmp_path), tmp_path / "lora"
+    lora, settings = tmp_path / "lora", {}
+    if architecture == "Gemma3ForConditionalGeneration":
+        source = build_seeing_model(tmp_path / "base", "gemma3", "gemma3_text")
+        settings = {"target_modules": r".*language_model.*_proj"}
+    else:
+        names = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        case = next(case for case, (kind, _, _) in CASES.items() if names[kind] == architecture)
+        source = build_case(case, tmp_path)
     base = await quantize(source, "w8a8", tmp_path)
-    reference = made_by_peft(base, lora)
+    reference = made_by_peft(base, lora, **settings)
     edit_json(lora / CONFIG, base_model_name_or_path=str(source))
     plan = await AdapterPlan.of(await make_plan(str(lora), revision=None, scheme="w8a8"), "base")
     await build_adapter_artifact(plan, FolderStore(tmp_path), "attached")

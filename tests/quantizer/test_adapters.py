@@ -193,6 +193,12 @@ async def test_an_adapter_beside_its_bases_weights_is_merged(adapter, model, tmp
     assert "the adapter is applied" in manifest.notes[0]
 
 
+async def test_a_base_is_not_served_for_the_unusable_adapter_in_its_folder(adapter, model):
+    shutil.copytree(adapter, model, dirs_exist_ok=True)
+    edit_json(model / "adapter_config.json", peft_type="IA3")
+    assert "IA3" in await refusal(model)
+
+
 async def test_an_adapter_beside_its_own_merge_is_not_merged_twice(adapter, model, tmp_path):
     merged = tmp_path / "merged"
     await quantize(adapter, merged, "none")

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import shutil
 
 import pytest
 import torch
@@ -166,6 +167,11 @@ async def test_a_generation_config_that_transformers_refuses(model, changes):
     message = await refusal(model)
     assert message.startswith("generation_config.json cannot be loaded")
     assert min(changes) in message
+
+
+async def test_shards_that_lie_beside_one_whole_file_are_named(model, sharded):
+    shutil.copy(model / "model.safetensors", sharded)
+    assert "not model.safetensors.index.json" in (await plan_for(sharded)).notes[0]
 
 
 async def test_what_only_vllm_refuses_is_said(model):

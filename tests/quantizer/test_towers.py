@@ -6,7 +6,10 @@ import pytest
 
 from modelyard.services.quantizer.towers import SEEING
 from tests.quantizer.checkpoints import (
+    copy_of,
     distance,
+    edit_json,
+    json_of,
     load,
     load_seeing,
     quantize,
@@ -51,6 +54,18 @@ async def test_the_decoder_alone_gives_the_whole_models_logits(seeing, out, arch
         "Kept the text decoder, and left out the vision tower: only text is served."
     ]
     assert not manifest.model.has_tower
+
+
+async def test_a_config_of_transformers_4_keeps_the_decoders_settings_at_the_top(
+    seeing, tmp_path, out
+):
+    model = copy_of(seeing("qwen2_5_vl"), tmp_path / "model")
+    text = json_of(model / "config.json")["text_config"] | {"model_type": "qwen2_5_vl"}
+    rope = {"type": "mrope", "mrope_section": text["rope_parameters"]["mrope_section"]}
+    older = {"rope_theta": 5e4, "rope_scaling": rope, "rope_parameters": ..., "text_config": ...}
+    edit_json(model / "config.json", **text | older)
+    await quantize(model, out, "none")
+    assert distance(load(out), load_seeing(model)) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,10 @@ _IN_BOTH = (
     *("Granite", "Cohere", "Cohere2"),
 )
 _IN_THE_PREDICTOR = ("Bloom", "GPTNeoX", "Lfm2", "Olmo2", "Phi", "SmolLM3", "Starcoder2")
+_WITH_A_TOWER = {"Gemma3ForConditionalGeneration"}
 ARCHITECTURES = {
-    "predictor": {f"{name}ForCausalLM" for name in (*_IN_BOTH, *_IN_THE_PREDICTOR)},
-    "vllm": {f"{name}ForCausalLM" for name in _IN_BOTH},
+    "predictor": {f"{name}ForCausalLM" for name in (*_IN_BOTH, *_IN_THE_PREDICTOR)} | _WITH_A_TOWER,
+    "vllm": {f"{name}ForCausalLM" for name in _IN_BOTH} | _WITH_A_TOWER,
 }
 
 
