@@ -8,6 +8,7 @@ from functools import partial
 from pydantic import ValidationError
 
 from modelyard.errors import PermanentError
+from modelyard.inference.tokenizer import check_template
 from modelyard.schemas.artifact import Fidelity, Manifest, ModelFacts
 from modelyard.schemas.checkpoint_files import GENERATION_CONFIG
 from modelyard.schemas.events import (
@@ -83,6 +84,8 @@ class Quantizer:
         # These refuse before any weight has moved.
         self._params(record, plan.model, plan.small_files.get(GENERATION_CONFIG))
         await off_loop(lambda: self._check_engine(plan))
+        if record.submission.formatter is None:
+            await off_loop(lambda: check_template(plan.small_files))
         use, base = await self._adapter_use(job, plan)
         pinned = f" at {plan.revision[:12]}" if plan.revision else ""
         await job.say(

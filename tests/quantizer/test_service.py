@@ -234,6 +234,17 @@ async def test_the_preset_assistant_samples_as_the_adapter_or_else_its_base_reco
     assert "top_p" in refused.error.message
 
 
+async def test_a_broken_template_is_refused_before_any_weight_moves_unless_it_is_unused(
+    yard, tmp_path
+):
+    await yard.start("quantizer")
+    model = build_model(tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{% for message in messages %}")
+    refused = await quantize(yard, model)
+    assert (refused.error.code, refused.ledger.claims) == ("bad_chat_template", ())
+    assert (await quantize(yard, model, formatter={})).artifact
+
+
 async def test_max_context_bounds_an_assistants_defaults_and_not_what_was_chosen(yard, tiny_llama):
     await yard.start("quantizer", max_context=200)
 

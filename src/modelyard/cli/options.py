@@ -46,6 +46,10 @@ BaseModel = Annotated[
     str | None,
     typer.Option(help="For a LoRA: a Hub id or folder to use in place of the base that it names."),
 ]
+Preset = Annotated[
+    str | None,
+    typer.Option(help="assistant, for whole replies; or chaiverse, for one line of role-play."),
+]
 Alone = Annotated[
     bool | None, typer.Option("--alone/--no-alone", help="Give it an inference service of its own.")
 ]

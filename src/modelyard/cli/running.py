@@ -38,6 +38,7 @@ async def run(
     adapter: options.Adapter = None,
     alone: options.Alone = None,
     base_model: options.BaseModel = None,
+    preset: options.Preset = None,
 ) -> None:
     """Take a model through every stage, on a local stack of its own if none is running."""
     from modelyard.cli.overrides import overrides
@@ -54,6 +55,7 @@ async def run(
         adapter=adapter,
         alone=alone,
         base_model=base_model,
+        preset=preset,
     )
     sweep = is_sweep(model, fields)
     submission = make_sweep(model, fields).common if sweep else make_submission(model, fields)

@@ -25,6 +25,7 @@ async def submit(
     adapter: options.Adapter = None,
     alone: options.Alone = None,
     base_model: options.BaseModel = None,
+    preset: options.Preset = None,
 ) -> None:
     """Submit a model to the running stack, and print its record."""
     from modelyard.cli.overrides import overrides
@@ -41,6 +42,7 @@ async def submit(
         adapter=adapter,
         alone=alone,
         base_model=base_model,
+        preset=preset,
     )
     if is_sweep(model, fields):
         make_sweep(model, fields)  # so that no mistyped field is taken for an argument below
@@ -66,6 +68,7 @@ async def resubmit(
     adapter: options.Adapter = None,
     alone: options.Alone = None,
     base_model: options.BaseModel = None,
+    preset: options.Preset = None,
 ) -> None:
     """Submit the same model again, with changes. Unchanged weights are not quantized again."""
     from modelyard.cli.overrides import overrides
@@ -81,6 +84,7 @@ async def resubmit(
         adapter=adapter,
         alone=alone,
         base_model=base_model,
+        preset=preset,
     )
     async with Client() as client:
         if fields.get("sweep") is not None:

@@ -10,7 +10,7 @@ from typing import Any, Self
 from tokenizers import AddedToken, Tokenizer
 
 from modelyard.errors import PermanentError
-from modelyard.inference.chat_template import ChatTemplate
+from modelyard.inference.chat_template import QUESTION, ChatTemplate
 from modelyard.inference.control_tokens import ControlTokens, clean
 from modelyard.inference.markup import Markup, thinking_among
 from modelyard.inference.messages import Chat, bad_request
@@ -170,6 +170,13 @@ class ChatTokenizer:
             if len(text) > 1 and (id_ := self._id(text)) is not None:
                 control[id_] = added.get(id_) or AddedToken(text)
         return control
+
+
+def check_template(files: Mapping[str, bytes]) -> None:
+    """Raises a PermanentError if the model's usual template could write no prompt. Blocks."""
+    settings = _read_json(files, "tokenizer_config.json")
+    if source := _template_sources(files, settings).get("default"):
+        ChatTemplate(source, _named_tokens(settings)).write(Chat([QUESTION]))
 
 
 def _unreadable(name: str, cause: object) -> PermanentError:
