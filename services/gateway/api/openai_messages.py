@@ -69,8 +69,10 @@ class ChatMessage(BaseModel):
         return "\n".join(part.text for part in self.content)
 
     def for_a_template(self) -> dict[str, Any]:
-        more = self.model_dump(exclude={"role", "content"}, exclude_none=True)
-        return {"role": self.role, "content": self.text} | {k: v for k, v in more.items() if v}
+        said = {"role": self.role, "content": self.text}
+        if more := {name for name in self.model_fields_set - said.keys() if getattr(self, name)}:
+            return said | self.model_dump(include=more, exclude_none=True)
+        return said
 
 
 class Function(BaseModel):
