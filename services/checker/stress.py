@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from modelyard.errors import ModelyardError, PermanentError
-from modelyard.inference.chat import RAN_OUT_THINKING, ChatModel
+from modelyard.inference.chat import ChatModel
 from modelyard.inference.completions import UNREACHABLE, Candidate
 from modelyard.schemas.stress import StressBurst, StressCheck
 from modelyard.services.checker.stress_conversations import ROUND_LENGTH, conversation
@@ -142,14 +142,15 @@ def _sample(results: list[_Result]) -> dict[str, object]:
     return {
         "sample_message": message,
         "sample_reply": reply.text[:_LONGEST_SAMPLE],
-        "notes": [RAN_OUT_THINKING] * all(each.ran_out_thinking for _, each in answered),
+        "notes": [reply.lapse] if all(each.lapse for _, each in answered) else [],
     }
 
 
 def _is_degenerate(reply: Candidate) -> bool:
     """Whether it is empty, or one token over and over."""
-    if reply.ran_out_thinking:  # the budget's fault, and other routes give it a larger one
-        return _is_degenerate(replace(reply, text=reply.reasoning, tokens=[]))
+    if reply.lapse and reply.finish_reason == "length":  # other routes give it a larger budget
+        thoughts = replace(reply, text=reply.reasoning, tokens=[], ended_in=None)
+        return bool(reply.reasoning) and _is_degenerate(thoughts)
     if not reply.text:
         cut_short = reply.finish_reason == "length" and len(reply.tokens) < _FEWEST_TELLING_TOKENS
         return not (cut_short and "".join(reply.tokens).isspace())
@@ -180,8 +181,11 @@ def _failed(check: StressCheck, results: list[_Result]) -> StressCheck:
 
 
 def _bad_replies(check: StressCheck, results: list[_Result]) -> StressCheck:
-    texts = [result.reply.text for result in results if result.reply and result.reply.text]
-    if texts:
+    replies = [result.reply for result in results if result.reply]
+    unclosed = [each.lapse for each in replies if each.lapse and each.finish_reason == "stop"]
+    if unclosed:
+        cause = f"without an answer. {unclosed[0]}"
+    elif texts := [text for each in replies if (text := each.text or each.reasoning)]:
         cause = (
             f"empty or one token over and over, such as {texts[0][:40]!r}. Check that the weights "
             "did not diverge in training and that the tokenizer is the model's own, or try the "

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from modelyard.errors import PermanentError
-from modelyard.inference.chat import RAN_OUT_THINKING
 from modelyard.inference.samples import Candidate
 from modelyard.schemas.lifecycle.edits import with_fields
 from modelyard.schemas.prompting import GenerationParams
@@ -59,8 +58,8 @@ class Limits:
         """How replies were cut, other than as the caller `asked`, or at the caller's `own_stop`."""
         notes, most = [], used.max_output_tokens
         for reply in replies:
-            if reply.ran_out_thinking:
-                notes.append(RAN_OUT_THINKING)
+            if reply.lapse:
+                notes.append(reply.lapse)
             if reply.finish_reason == "length" and most != asked:
                 own = self.binds("max_output_tokens") and most == self.stored.max_output_tokens
                 by_own = f"The reply was cut at the submission's max_output_tokens, {most}."

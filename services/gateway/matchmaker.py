@@ -10,7 +10,6 @@ import structlog
 
 from modelyard.arena.pairing import choose_pair
 from modelyard.errors import ModelyardError, PermanentError, TemporaryError
-from modelyard.inference.chat import RAN_OUT_THINKING
 from modelyard.inference.models import ChatModels
 from modelyard.schemas.events import ServiceWanted
 from modelyard.schemas.prompting import Conversation
@@ -118,8 +117,8 @@ class Matchmaker:
         asked = time.monotonic()
         try:
             reply = await (await self._models.acquire(record)).reply(conversation)
-            if reply.candidates[0].ran_out_thinking:
-                raise PermanentError("ran_out_thinking", RAN_OUT_THINKING)
+            if lapse := reply.candidates[0].lapse:
+                raise PermanentError("no_answer", lapse)
         except ModelyardError as error:
             self._rest(record, error.message)
             raise

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from modelyard.errors import BusyError, ModelyardError, TemporaryError
-from modelyard.inference.chat import RAN_OUT_THINKING, ChatModel
+from modelyard.inference.chat import ChatModel
 from modelyard.services.scorer.conversations import Deck
 from modelyard.services.scorer.judges import Judge
 from modelyard.services.scorer.tally import Outcome
@@ -52,6 +52,6 @@ async def _reply(model: ChatModel, deck: Deck, number: int) -> Outcome:
                 "score_concurrency, or give the service more memory.",
             ) from error
         return Outcome(kind, message, failure=error.message)
-    if reply.candidates[0].ran_out_thinking:
-        return Outcome(kind, message, failure=RAN_OUT_THINKING)
+    if lapse := reply.candidates[0].lapse:
+        return Outcome(kind, message, failure=lapse)
     return Outcome(kind, message, reply.text, ranking_note=reply.ranking_note)

@@ -166,3 +166,5 @@ async def test_a_model_that_thinks_past_its_budget_passes_with_a_note_unless_it_
     assert "while the model was thinking" in sound.notes[0]
     babbling = await check(VllmStandin(reply=" hm" * 100), template=thinks)
     assert babbling.code == "stress_bad_replies"
+    unclosed = await check(VllmStandin(reply="Good day."), template=thinks)
+    assert (unclosed.passed, "without closing its thinking" in unclosed.reason) == (False, True)

@@ -298,8 +298,54 @@ async def test_the_model_decides_whether_to_call_and_how_often(client, deploy):
 
 async def test_a_call_that_runs_out_of_tokens_is_not_half_given(client, deploy):
     await deploy('{"to": "' + "far " * 200)
-    [choice] = (await both(client, tools=TOOLS[:1], tool_choice="required", max_tokens=80)).choices
+    answer = await both(client, tools=TOOLS[:1], tool_choice="required", max_tokens=80)
+    [choice] = answer.choices
     assert (choice.message.tool_calls, choice.finish_reason) == (None, "length")
+    assert "within a tool call" in answer.notes[-1]
+
+
+async def test_json_is_never_cut_at_a_stop_word_or_given_half(client, deploy):
+    server = await deploy('{"a": 1, "b": 2}', chosen={"stopping_words": [","]})
+    form = {"type": "json_object", "schema": ADD}
+    answer = await both(client, response_format=form)
+    assert answer.choices[0].message.content == '{"a": 1, "b": 2}'
+    assert "Stop words were not applied" in answer.notes[0]
+    assert server.requests[0]["structured_outputs"]["json"]["required"] == ["count"]
+    server.reply = '{"a": "<|im_end|>"}'
+    with pytest.raises(openai.BadRequestError, match="inside its JSON"):
+        await both(client, response_format=form)
+
+
+async def test_a_keyword_that_no_grammar_holds_is_refused_only_in_a_strict_tool(client, deploy):
+    await deploy("No need.")
+    schema = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    function = {"name": "tag", "parameters": schema}
+    await both(client, tools=[{"type": "function", "function": function}])
+    strict = {"type": "function", "function": function | {"strict": True}}
+    with pytest.raises(openai.BadRequestError, match=r"the tool tag cannot.*uniqueItems"):
+        await both(client, tools=[*TOOLS, strict])
+
+
+async def test_a_developers_message_is_the_systems_for_a_template_without_the_role(client, deploy):
+    server = await deploy("Hi")
+    await both(client, messages=[{"role": "developer", "content": "Be brief."}, *HI])
+    assert "<|im_start|>system\nBe brief." in prompt_of(server.requests[0])
+
+
+async def test_thinking_in_plain_text_is_parted_though_no_template_names_it(client, deploy):
+    await deploy("<think>\nEasy</think>\n\nGood day.")
+    said = (await both(client)).choices[0].message
+    assert (said.reasoning, said.content) == ("Easy", "Good day.")
+
+
+async def test_special_tokens_stay_out_of_a_thinking_models_answer(client, deploy):
+    await deploy("<think>Hm</think>Good<|user|> day.", template=THINKS)
+    assert (await both(client)).choices[0].message.content == "Good day."
+
+
+async def test_a_turn_that_ends_inside_the_thinking_says_so(client, deploy):
+    await deploy("Good day.", template=THINKS + "<think>")
+    assert "without closing its thinking" in (await both(client)).notes[0]
 
 
 @pytest.mark.parametrize(
@@ -345,6 +391,21 @@ async def test_tools_reach_the_template_as_they_were_given(client, deploy):
         ("chat/", {"chat_template": "{{ 1 }}"}, "template"),
         ("chat/", {"response_format": {"type": "json_schema"}}, "json_schema"),
         ("chat/", {"messages": [{"role": "assistant", "prefix": True}]}, "prefix"),
+        ("chat/", {"tools": TOOLS, "stop_token_ids": [9]}, "stop_token_ids"),
+        *(
+            (
+                "chat/",
+                {"tools": [{"type": "function", "function": {"name": "f", "parameters": bad}}]},
+                "the tool f",
+            )
+            for bad in ({"properties": ["on"]}, {"required": True}, {"type": "str"})
+        ),
+        ("", {"response_format": {"type": "json_object"}, "min_tokens": 9}, "min_tokens"),
+        (
+            "",
+            {"prompt": [[7] * 1000] * 4, "echo": True, "logprobs": 20, "n": 16},
+            "1,344,000 scores",
+        ),
         ("", {"suffix": "end"}, "suffix"),
         ("", {"best_of": 4}, "best_of"),
         ("", {"tools": TOOLS}, "tools"),
@@ -372,7 +433,9 @@ async def test_a_field_that_asks_for_nothing_passes_and_an_unknown_one_is_told(c
 
 async def test_tokenizing_gives_what_the_model_is_sent(site, client, deploy):
     server = await deploy("Hi")
-    chat = await site.bob.post("/tokenize", {"model": "m", "messages": HI})
+    chat = await site.bob.post(
+        "/tokenize", {"model": "m", "messages": HI, "tools": None, "add_special_tokens": False}
+    )
     text = {"model": "m", "prompt": "Hello<|im_end|>", "return_token_strs": True}
     with_bos = await site.bob.post("/tokenize", text)
     bare = await site.bob.post("/tokenize", text | {"add_special_tokens": False})

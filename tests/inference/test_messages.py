@@ -161,8 +161,8 @@ def test_a_template_strips_old_thoughts_from_chaiverses_history_too():
     ("names", "system"),
     [
         ({}, "Kind."),
-        ({"bot_name": "Al"}, "Your name is Al.\n\nKind."),
-        ({"bot_name": "Al", "user_name": "Jo"}, "Your name is Al. The user's name is Jo.\n\nKind."),
+        ({"bot_name": "Al"}, "Kind.\n\nYour name is Al."),
+        ({"bot_name": "Al", "user_name": "Jo"}, "Kind.\n\nYour name is Al. The user's name is Jo."),
     ],
 )
 def test_names_that_were_set_reach_a_template_in_the_system_message(names, system):

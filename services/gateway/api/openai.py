@@ -46,6 +46,8 @@ from modelyard.system.tasks import together
 from modelyard.system.threads import off_loop
 
 _USUAL_MAX_TOKENS = 16  # OpenAI's default
+_MOST_ECHOED_SCORES = 600_000  # 32 prompts of 8,192 tokens, each with the likeliest beside it
+_UNSTOPPED = "Stop words were not applied, since they would break the JSON of response_format."
 
 
 async def models(call: Call) -> Models:
@@ -73,7 +75,8 @@ async def chat_completion(
     def notes(replies: Sequence[Candidate]) -> list[str]:
         used = params.model_copy(update={"max_output_tokens": ask.request.params.max_output_tokens})
         cuts = limits.notes(replies, used, asked, own_stop=body.stop is not None)
-        return [*body.notes, *ask.prompt.notes, *cuts]
+        unstopped = [_UNSTOPPED] * bool(body.response_format.wanted and params.stopping_words)
+        return [*body.notes, *ask.prompt.notes, *unstopped, *cuts]
 
     def logprobs(said: Candidate | Delta) -> ChatLogprobs | None:
         return ChatLogprobs.of(said.scores, body.top_logprobs) if body.logprobs else None
@@ -110,16 +113,20 @@ async def chat_completion(
 
 def _ask(model: ChatModel, body: ChatCompletionBody, limits: Limits, asked: int | None) -> Ask:
     """Blocks."""
-    chat, form = body.chat(), body.form()
+    chat, form = body.chat(model.tokenizer), body.form()
+    body.check_schemas(form.tools if form else {})
     if limits.binds("max_input_tokens"):
         prompt = build_prompt(chat, model.formatter, model.params, model.tokenizer)
     else:
         prompt = whole_prompt(chat, model.formatter, model.tokenizer)
     most = limits.reply_tokens(len(prompt.token_ids), asked)
-    ask = model.ask(
+    syntax = tool_syntax(chat, model.formatter, model.tokenizer) if form and form.tools else None
+    return model.ask(
         prompt,
         model.params.model_copy(update={"max_output_tokens": most}),
         Conversation(),
+        form=form,
+        syntax=syntax,
         continued=body.messages[-1].text if body.continue_final_message else None,
         stop_token_ids=body.stop_token_ids,
         ignore_eos=body.ignore_eos,
@@ -127,8 +134,6 @@ def _ask(model: ChatModel, body: ChatCompletionBody, limits: Limits, asked: int 
         top_logprobs=body.top_logprobs if body.logprobs else None,
         more=body.for_the_engine(),
     )
-    syntax = tool_syntax(chat, model.formatter, model.tokenizer) if form and form.tools else None
-    return replace(ask, form=form, syntax=syntax)
 
 
 async def completion(call: Call, body: CompletionBody) -> TextCompletion | web.StreamResponse:
@@ -180,11 +185,22 @@ def _requests(
             "tokens. Ask for fewer.",
         )
     params = body.over(model.params, best_of=body.n, stopping_words=[])
+    body.check_schemas({})
+    lengths = [
+        len(model.tokenizer.encode_raw(it, body.add_special_tokens) if isinstance(it, str) else it)
+        for it in body.prompt
+    ]
+    rooms = list(map(limits.room_after, lengths))
+    scores = sum(lengths) * body.n * (1 + (body.logprobs or 0)) * body.echo
+    if scores > _MOST_ECHOED_SCORES:
+        raise PermanentError(
+            "bad_request",
+            f"With echo this asks for {scores:,} scores, and the limit is {_MOST_ECHOED_SCORES:,}. "
+            "Send fewer prompts at once, or lower n or logprobs.",
+        )
 
-    def request(prompt: str | list[int]) -> CompletionRequest:
-        special = body.add_special_tokens
-        ids = model.tokenizer.encode_raw(prompt, special) if isinstance(prompt, str) else prompt
-        most = min(asked, limits.room_after(len(ids)))
+    def request(prompt: str | list[int], room: int) -> CompletionRequest:
+        most = min(asked, room)
         return CompletionRequest(
             prompt,
             params.model_copy(update={"max_output_tokens": most}),
@@ -198,7 +214,7 @@ def _requests(
             more=body.for_the_engine(),
         )
 
-    return list(map(request, body.prompt))
+    return list(map(request, body.prompt, rooms))
 
 
 async def _in_turn(

@@ -13,14 +13,18 @@ from pydantic import (
 )
 
 from modelyard.inference.messages import Chat
+from modelyard.inference.reshaping import developer_as_system
+from modelyard.inference.tokenizer import ChatTokenizer
 from modelyard.schemas.prompting import MOST_MESSAGES, Conversation, Message
 
 MOST_TOOLS = 128
 
+_UNSUPPORTED = {"function_call", "audio", "refusal", "prefix", "images"}
+
 
 def _parsed(arguments: object) -> object:
     try:
-        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments or {}
     except (ValueError, RecursionError):
         raise ValueError("must be a JSON object, as text") from None
 
@@ -32,12 +36,14 @@ class TextPart(BaseModel):
 
 class CalledFunction(BaseModel):
     name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(_parsed, json_schema_input_type=str)] = {}
+    arguments: Annotated[dict[str, Any], BeforeValidator(_parsed, json_schema_input_type=str)] = (
+        Field(default_factory=dict)
+    )
 
 
 class EarlierCall(BaseModel):
     id: str | None = None
-    type: Literal["function"] = "function"
+    type: Annotated[Literal["function"], BeforeValidator(lambda it: it or "function")] = "function"
     function: CalledFunction
 
 
@@ -54,8 +60,8 @@ class ChatMessage(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _has_nothing_that_would_be_lost(cls, given: Any) -> Any:
-        for name in ("function_call", "audio", "refusal", "prefix", "images"):
-            if isinstance(given, dict) and given.get(name):
+        for name in _UNSUPPORTED.intersection(given) if isinstance(given, dict) else ():
+            if given[name]:
                 raise ValueError(f"{name} is not supported in a message. Leave it out")
         return given
 
@@ -83,9 +89,11 @@ class Function(BaseModel):
 
     @property
     def arguments_schema(self) -> dict[str, Any]:
-        """A function takes no argument that it does not list, unless it says so."""
+        """It takes no argument that it does not list, unless it says so. Unless it is `strict`,
+        a keyword that no grammar can enforce is passed over."""
         schema = self.parameters or {"properties": {}}
-        return {"type": "object", "additionalProperties": "properties" not in schema} | schema
+        usual = {"type": "object", "additionalProperties": "properties" not in schema}
+        return usual | schema | {"x-guidance": {"lenient": not self.strict}}
 
 
 class Tool(BaseModel):
@@ -111,6 +119,9 @@ class JsonSchema(BaseModel):
 class ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
+    schema_: dict[str, Any] | None = Field(
+        None, alias="schema", description="As llama.cpp takes it."
+    )
 
     @model_validator(mode="after")
     def _has_its_schema(self) -> Self:
@@ -120,8 +131,8 @@ class ResponseFormat(BaseModel):
 
     @property
     def wanted(self) -> dict[str, Any] | None:
-        if self.json_schema and self.json_schema.schema_:
-            return self.json_schema.schema_
+        if schema := self.json_schema.schema_ if self.json_schema else self.schema_:
+            return schema | {"x-guidance": {}}
         return None if self.type == "text" else {"type": "object", "additionalProperties": True}
 
 
@@ -142,6 +153,8 @@ class Messages(BaseModel):
     @classmethod
     def _keeps_the_tools(cls, given: Any, validate: Any) -> Any:
         """A template prints them, so the order of their keys is part of the prompt."""
+        if isinstance(given, dict):
+            given = {name: value for name, value in given.items() if value is not None}
         body = validate(given)
         body._tools_as_given = given["tools"] if body.tools else []
         return body
@@ -154,10 +167,11 @@ class Messages(BaseModel):
             raise ValueError("Two of the tools have the same name")
         return self
 
-    def chat(self) -> Chat:
+    def chat(self, tokenizer: ChatTokenizer) -> Chat:
+        """`developer` is OpenAI's newer word for `system`, which most models have never seen."""
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         opens = self.add_generation_prompt
-        return Chat(
+        chat = Chat(
             messages=[message.for_a_template() for message in self.messages],
             tools=self._tools_as_given or None,
             documents=self.documents or None,
@@ -166,6 +180,8 @@ class Messages(BaseModel):
             add_generation_prompt=not self.continue_final_message if opens is None else opens,
             continue_final_message=self.continue_final_message,
         )
+        template = tokenizer.template_for(chat)
+        return chat if template and "developer" in template.source else developer_as_system(chat)
 
     def conversation(self) -> Conversation:
         """As a reward model reads it."""

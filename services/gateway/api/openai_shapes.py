@@ -1,12 +1,14 @@
 """The requests of OpenAI's API, as far as a deployed model can honour them."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, StrictInt, ValidationError, field_validator, model_validator
 
 from modelyard.errors import PermanentError
+from modelyard.inference.grammar_trial import first_fault
 from modelyard.inference.request import SERVER_STOP_STRINGS
-from modelyard.inference.steering import Form
+from modelyard.inference.steering import Form, Schema
 from modelyard.schemas.mistakes import explain
 from modelyard.schemas.prompting import GenerationParams
 from modelyard.services.gateway.api.chat import MOST_PROMPTS
@@ -76,6 +78,19 @@ class Sampling(BaseModel, extra="allow"):
         """The fields that it takes as they are."""
         return self.model_dump(include={"logit_bias", "min_tokens"}, exclude_defaults=True)
 
+    def check_schemas(self, tools: Mapping[str, Schema]) -> None:
+        """vLLM compiles a schema in the process that serves all, and some crash it. Blocks."""
+        schemas = {f"The schema of the tool {name}": schema for name, schema in tools.items()}
+        if schema := self.response_format.wanted:
+            schemas["The schema of response_format"] = schema
+        if fault := first_fault(schemas):
+            raise PermanentError("bad_request", "{} cannot be enforced. {}.".format(*fault))
+
+    def _refuse_beside_a_grammar(self, *more: str) -> None:
+        for name in ("ignore_eos", "min_tokens", "stop_token_ids", *more):
+            if getattr(self, name):
+                raise ValueError(f"{name} cannot go with tools or response_format. Leave it out")
+
 
 _SAMPLING = Sampling.model_fields.keys() & GenerationParams.model_fields.keys()
 
@@ -96,11 +111,8 @@ class ChatCompletionBody(Sampling, Messages):
         form = self.form()
         if form and form.must_call and not form.tools:
             raise ValueError("tool_choice asks for a call of a tool that is not among the tools")
-        if form and (self.ignore_eos or self.min_tokens or self.continue_final_message):
-            raise ValueError(
-                "ignore_eos, min_tokens and continue_final_message cannot go with tool calls or "
-                "response_format. Leave them out"
-            )
+        if form:
+            self._refuse_beside_a_grammar("continue_final_message")
         return self
 
     def form(self) -> Form | None:
@@ -140,6 +152,8 @@ class CompletionBody(Sampling):
 
     @model_validator(mode="after")
     def _can_be_answered(self) -> Self:
+        if self.response_format.wanted:
+            self._refuse_beside_a_grammar("stop")
         if self.max_tokens == 0 and not self.echo:
             raise ValueError("max_tokens may be 0 only with echo")
         if self.echo and isinstance(self.stop, list) and len(self.stop) > SERVER_STOP_STRINGS:

@@ -25,10 +25,7 @@ from modelyard.system.threads import off_loop
 Ranker = Callable[[Conversation, Sequence[str]], Awaitable[Ranking]]
 """Has a reward model weigh the replies to a conversation, or raises a ModelyardError."""
 
-RAN_OUT_THINKING = (
-    "The reply's tokens ran out while the model was thinking, so it gave no answer. Raise a "
-    "request's max_tokens, or submit with more max_output_tokens or with the preset assistant."
-)
+_USUAL_THINKING = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,7 @@ class Reply:
     @property
     def notes(self) -> list[str]:
         """What was left out of the prompt, and why there is no answer."""
-        return [*self.prompt.notes, *[RAN_OUT_THINKING] * self.candidates[0].ran_out_thinking]
+        return [*self.prompt.notes, *filter(None, [self.candidates[0].lapse])]
 
 
 @dataclass(frozen=True)
@@ -115,6 +112,8 @@ class ChatModel:
         params: GenerationParams,
         conversation: Conversation,
         *,
+        form: Form | None = None,
+        syntax: ToolSyntax | None = None,
         continued: str | None = None,
         stop_token_ids: Sequence[int] = (),
         ignore_eos: bool = False,
@@ -129,17 +128,21 @@ class ChatModel:
         # stay among the words in case the model spells one out, but last: a server takes only four.
         ids = [*ends, *(control[word] for word in words if word in control), *stop_token_ids]
         changes = {"stopping_words": sorted(words, key=control.__contains__)}
-        marks = tokenizer.thinking()
+        known = tokenizer.thinking()
+        # A model may have been taught to think in plain text. To look costs nothing, unless the
+        # server could otherwise be given stop words or a grammar.
+        marks = known or (None if words or form else _USUAL_THINKING)
         request = CompletionRequest(
             prompt.token_ids,
             params.model_copy(update=changes),
             list(dict.fromkeys(ids)),
             ignore_eos=ignore_eos,
             thinking=Thinking.after(prompt.text, *marks, continued or "") if marks else None,
+            special_tokens=tokenizer.special_tokens if known or syntax else None,
             open_ended=params.max_output_tokens > LONG_REPLY_TOKENS,
             **options,
         )
-        return Ask(prompt, request, continues=continued is not None)
+        return Ask(prompt, request, form, syntax, continues=continued is not None)
 
     async def best(self, ask: Ask, conversation: Conversation) -> Reply:
         """A reward model reads the `conversation`."""

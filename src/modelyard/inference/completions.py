@@ -13,12 +13,10 @@ from aiohttp.http_exceptions import HttpProcessingError
 from pydantic import BaseModel, ValidationError
 
 from modelyard.errors import ModelyardError, PermanentError, TemporaryError
-from modelyard.inference.grammar_trial import danger_in_schema
 from modelyard.inference.request import CompletionRequest
 from modelyard.inference.samples import Candidate as Candidate
 from modelyard.inference.samples import Choice, SampleReader
 from modelyard.inference.samples import Delta as Delta
-from modelyard.system.threads import off_loop
 
 UNREACHABLE = "service_unreachable"
 """The code of the TemporaryError for a connection that was refused or dropped."""
@@ -174,8 +172,6 @@ class CompletionsClient:
     async def _post(
         self, request: CompletionRequest, **more: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        if request.schema and (danger := await off_loop(lambda: danger_in_schema(request.schema))):
-            raise PermanentError("bad_request", f"The JSON Schema cannot be enforced. {danger}.")
         body = {field: it for field, it in (request.body() | more).items() if it is not None}
         total, silence = None if request.open_ended else self._timeout, self._timeout
         try:

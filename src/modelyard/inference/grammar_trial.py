@@ -10,28 +10,41 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 _CPU_SECONDS = 3
+_LONGEST_FAULT = 500
 _STACK_BYTES = 2**20  # less than a server's thread has, so what fits here fits there
 
 
-@functools.lru_cache(maxsize=64)
 def danger_in(grammar: str) -> str | None:
     """Why this grammar must not be compiled in a server, if it must not. Blocks."""
+    return _tried((grammar,))[1]
+
+
+def first_fault(schemas: Mapping[str, Mapping[str, Any]]) -> tuple[str, str] | None:
+    """The name of the first JSON Schema that no engine should be given, and why. Blocks."""
+    grammars = tuple(json.dumps({"grammars": [{"json_schema": it}]}) for it in schemas.values())
+    faults, danger = _tried(grammars) if grammars else ([], None)
+    found = zip(schemas, [*faults, danger], strict=False)
+    return next(((name, fault[:_LONGEST_FAULT]) for name, fault in found if fault), None)
+
+
+@functools.lru_cache(maxsize=64)
+def _tried(grammars: tuple[str, ...]) -> tuple[list[str], str | None]:
+    """What llguidance says of each, as far as it came, and what then became of it."""
     command = [sys.executable, "-P", __file__, str(_CPU_SECONDS)]
-    trial = subprocess.run(command, input=grammar.encode(), capture_output=True, check=False)
+    given = json.dumps(grammars).encode()
+    trial = subprocess.run(command, input=given, capture_output=True, check=False)
+    faults = list(map(json.loads, trial.stdout.splitlines()))
     if trial.returncode == -signal.SIGXCPU:
-        return "It takes too long to compile. Lower its counts, such as minItems, or shorten it"
+        return faults, "It takes too long to compile. Shorten it, or lower counts such as minItems"
     if trial.returncode in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
-        return "It is nested too deeply to compile. Use fewer levels of $ref"
+        return faults, "It is nested too deeply to compile. Use fewer levels of $ref"
     trial.check_returncode()
-    return None
-
-
-def danger_in_schema(schema: object) -> str | None:
-    """The same for a JSON Schema. vLLM compiles one in the process that serves everybody."""
-    return danger_in(json.dumps({"grammars": [{"json_schema": schema}]}))
+    return faults, None
 
 
 def _compile(seconds: int) -> None:
@@ -41,7 +54,10 @@ def _compile(seconds: int) -> None:
     resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds + 1))
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(LLMatcher.validate_grammar, sys.stdin.buffer.read().decode()).result()
+        for grammar in json.load(sys.stdin.buffer):
+            fault = thread.submit(LLMatcher.validate_grammar, grammar).result()
+            sys.stdout.write(f"{json.dumps(fault)}\n")
+            sys.stdout.flush()
 
 
 if __name__ == "__main__":

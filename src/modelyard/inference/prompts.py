@@ -88,7 +88,7 @@ class _Drafts:
     ) -> _Draft:
         tokenizer, messages = self.tokenizer, [*system, *history]
         if self._templated and isinstance(self._source, Conversation):
-            text = paragraphs(_introduction(self._source), *(said["content"] for said in system))
+            text = paragraphs(*(said["content"] for said in system), _introduction(self._source))
             messages = [{"role": "system", "content": text}] * bool(text) + list(history)
             messages = messages or [{"role": "user", "content": ""}]
         marked, notes = self._write(replace(self.chat, messages=messages))

@@ -1,5 +1,6 @@
 """A request for completions, in the terms that vLLM and the predictor both take the same way."""
 
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -34,6 +35,8 @@ class CompletionRequest:
     """Keep each token's score, with those of so many of the likeliest."""
     echo: bool = False
     thinking: Thinking | None = None
+    special_tokens: re.Pattern[str] | None = None
+    """Given where some are markup to look for. The client then leaves them out, not the server."""
     open_ended: bool = False
     """The reply may be long, so the time-out is on the server's silence, and not on the whole."""
     schema: Mapping[str, Any] | None = None
@@ -73,8 +76,8 @@ class CompletionRequest:
             "frequency_penalty": params.frequency_penalty,
             "repetition_penalty": penalty,
             "echo": self.echo or None,
-            "skip_special_tokens": False if self.thinking else None,  # they may be its markup
-            "structured_outputs": self.schema and {"json": {**self.schema, "x-guidance": _SPACES}},
+            "skip_special_tokens": False if self.special_tokens else None,
+            "structured_outputs": self.schema and {"json": _spaced(self.schema)},
             **self.more,
         }
 
@@ -86,3 +89,7 @@ class CompletionRequest:
     @property
     def _is_greedy(self) -> bool:
         return self.params.temperature < _GREEDY_BELOW
+
+
+def _spaced(schema: Mapping[str, Any]) -> dict[str, Any]:
+    return {**schema, "x-guidance": {**schema.get("x-guidance", {}), **_SPACES}}

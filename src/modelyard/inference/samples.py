@@ -5,12 +5,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, zip_longest
 from statistics import fmean
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel
 
 from modelyard.inference.request import CompletionRequest
 from modelyard.inference.stop_words import StopFilter
+
+Part = Literal["thinking", "call"]
+
+_RAN_OUT = (
+    "The reply's tokens ran out {}. Raise a request's max_tokens, or submit with more "
+    "max_output_tokens or the preset assistant."
+)
+_LAPSES = {
+    ("thinking", "length"): _RAN_OUT.format("while the model was thinking, so it gave no answer"),
+    ("call", "length"): _RAN_OUT.format("within a tool call, which was left out"),
+    ("thinking", "stop"): "The model ended its turn without closing its thinking, so it gave no "
+    "answer. If it was tuned on replies that do not think, give it a template that opens none.",
+}
 
 
 class Score(NamedTuple):
@@ -41,6 +54,8 @@ class Delta:
     """Of the answer's tokens, if the server gives them."""
     call: ToolCall | None = None
     stop_word: str | None = None
+    ended_in: Part | None = None
+    """With the finish reason, if the sample did not get through that part."""
 
     @property
     def is_news(self) -> bool:
@@ -61,6 +76,7 @@ class Candidate:
     calls: tuple[ToolCall, ...] = ()
     scores: tuple[Score, ...] = ()
     """Only if the request asked for them."""
+    ended_in: Part | None = None
 
     @classmethod
     def of(cls, deltas: Sequence[Delta], request: CompletionRequest) -> Self:
@@ -75,11 +91,13 @@ class Candidate:
             stop_word=deltas[-1].stop_word,
             calls=tuple(delta.call for delta in deltas if delta.call),
             scores=() if request.top_logprobs is None else scores,
+            ended_in=deltas[-1].ended_in,
         )
 
     @property
-    def ran_out_thinking(self) -> bool:
-        return self.finish_reason == "length" and bool(self.reasoning) and not self.text
+    def lapse(self) -> str | None:
+        """Why it lacks its answer or a tool call, if it does."""
+        return _LAPSES.get((self.ended_in or "", self.finish_reason or ""))
 
 
 class _Logprobs(BaseModel):
@@ -107,7 +125,7 @@ class SampleReader:
     """Gives a sample as a server would that knew every stop word, and where the answer starts."""
 
     def __init__(self, request: CompletionRequest) -> None:
-        self._thinking = request.thinking
+        self._thinking, self._special = request.thinking, request.special_tokens
         self._stops = StopFilter([] if request.echo else request.params.stopping_words)
         self._text, self._reasoning = "", ""
         self._answer_at: int | None = None if request.thinking else 0
@@ -127,13 +145,18 @@ class SampleReader:
         if self._thinking and self._answer_at is None:
             so_far, self._answer_at = self._thinking.split(self._text, last=last)
             reasoning, self._reasoning = so_far[len(self._reasoning) :], so_far
-            if self._answer_at is None:
-                lead = self._text if last else ""
-                return Delta(choice.index, "", choice.finish_reason, reasoning, lead)
+            if self._answer_at is None and not last:
+                return Delta(choice.index, "", None, reasoning)
+            is_cut = choice.finish_reason == "length" and self._answer_at == len(self._text)
+            if self._answer_at is None or (is_cut and self._text.strip()):
+                ending = choice.finish_reason
+                return Delta(choice.index, "", ending, reasoning, self._text, ended_in="thinking")
             lead, answer = self._text[: self._answer_at], self._text[self._answer_at :]
-            self._scores_given = bisect_right(self._token_ends(), self._answer_at)
+            if lead.strip():
+                self._scores_given = bisect_right(self._token_ends(), self._answer_at)
 
         text = self._stops.feed(answer, last=last)
+        text = self._special.sub("", text) if self._special else text
         if word := self._stops.word:
             self._forget_tokens_after(word)
         elif isinstance(choice.stop_reason, str):

@@ -12,6 +12,8 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from modelyard.errors import PermanentError
+from modelyard.inference.arguments import argument
 from modelyard.inference.completions import CompletionsClient, Usage
 from modelyard.inference.request import CompletionRequest
 from modelyard.inference.samples import Delta, ToolCall
@@ -56,6 +58,7 @@ class SteeredSample:
         self._written = ""
         self._tokens = 0
         self._last = Delta(0, "")
+        self._is_calling = False
 
     async def events(self) -> AsyncGenerator[Delta | Usage]:
         try:
@@ -63,8 +66,10 @@ class SteeredSample:
                 async for delta in deltas:
                     yield replace(delta, finish_reason=None)
         except _OutOfTokensError:
-            self._last = Delta(0, "", "length")
-        yield Delta(0, "", self._last.finish_reason, stop_word=self._last.stop_word)
+            part = "call" if self._is_calling else self._last.ended_in
+            self._last = Delta(0, "", "length", ended_in=part)
+        last = self._last
+        yield Delta(0, "", last.finish_reason, stop_word=last.stop_word, ended_in=last.ended_in)
         yield Usage(prompt_tokens=len(self._request.prompt), completion_tokens=self._tokens)
 
     async def _deltas(self) -> AsyncGenerator[Delta]:
@@ -90,7 +95,9 @@ class SteeredSample:
             yield Delta(0, opener)
         elif talks and not calls:
             return
-        rest = self._calls() if calls else self._ask(words, schema=form.schema)
+        rest = (
+            self._calls() if calls else self._ask([] if form.schema else words, schema=form.schema)
+        )
         async with contextlib.aclosing(rest):
             async for delta in rest:
                 yield delta
@@ -100,9 +107,10 @@ class SteeredSample:
         assert syntax is not None
         lead = syntax.before.lstrip() if self._written else syntax.before
         while True:
-            self._written += lead
+            self._written, self._is_calling = self._written + lead, True
             name = await self._name(syntax.between)
             arguments = await self._arguments(name, syntax.parameter)
+            self._is_calling = False
             yield Delta(0, "", call=ToolCall(name, arguments))
             if self._form.one_call or syntax.next_call is None:
                 break
@@ -138,11 +146,12 @@ class SteeredSample:
             if (key := await self._text(until=between)) not in kinds or key in arguments:
                 return None
             self._written += between
-            arguments[key] = await self._text(until=closing.rstrip())
+            text = await self._text(until=closing.rstrip())
             self._written += closing
-            if not isinstance(kinds[key], dict) or kinds[key].get("type") != "string":
-                with contextlib.suppress(ValueError):
-                    arguments[key] = json.loads(arguments[key])
+            try:
+                arguments[key] = argument(text, key, schema)
+            except ValueError:
+                return None
         return arguments if arguments.keys() >= set(schema.get("required") or ()) else None
 
     async def _goes_on_with(self, mark: str) -> bool:
@@ -181,18 +190,34 @@ class SteeredSample:
             params=first.params.model_copy(update=changes),
             thinking=first.thinking if thinks else None,
             schema=schema,
-            more={**first.more, **choice, "skip_special_tokens": bool(schema or choices)},
+            special_tokens=None if schema or choices else first.special_tokens,
+            more={**first.more, **choice},
         )
+        text = ""
         async with contextlib.aclosing(self._client.stream(request, scored=True)) as events:
             async for event in events:
                 if isinstance(event, Usage):
                     self._tokens += event.completion_tokens
                 else:
                     self._written += event.lead + (guard(event.text) if schema else event.text)
-                    self._last = event
+                    self._last, text = event, text + event.text
                     yield event
         if self._last.finish_reason == "length":
             raise _OutOfTokensError
+        if (choices and text not in choices) or (schema and not _is_json(text)):
+            raise PermanentError(
+                "request_refused",
+                "A stop token ended the reply inside its JSON or its tool call. Leave the model's "
+                "special tokens out of the schema.",
+            )
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _opener(lead: str) -> str:

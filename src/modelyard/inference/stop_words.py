@@ -15,6 +15,7 @@ class StopFilter:
     def __init__(self, words: Sequence[str]) -> None:
         self._words = words
         self._beginnings = {word[:end] for word in words for end in range(1, len(word))}
+        self._longest = max(map(len, words), default=0)
         self._held = ""
         self.word: str | None = None
         """The one that it has stopped at."""
@@ -29,7 +30,8 @@ class StopFilter:
         if stop := find_stop(text, self._words):
             self.word = text[stop[0] : stop[1]]
             return text[: stop[0]]
-        doubtful = (at for at in range(len(text)) if text[at:] in self._beginnings)
+        tail = range(max(0, len(text) - self._longest), len(text))
+        doubtful = (at for at in tail if text[at:] in self._beginnings)
         safe = len(text) if last else next(doubtful, len(text))
         self._held = text[safe:]
         return text[:safe]

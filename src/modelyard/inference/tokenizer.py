@@ -48,7 +48,9 @@ class ChatTokenizer:
         sources = _template_sources(files, settings)
         source = "\n".join(sources.values())
         self.vocabulary_size = self._tokenizer.get_vocab_size()
-        self._added = [each.content for each in self._tokenizer.get_added_tokens_decoder().values()]
+        added = self._tokenizer.get_added_tokens_decoder().values()
+        self._added = [each.content for each in added]
+        self._special = [each.content for each in added if each.special]
         self.bos_id = self._find_bos(named, settings, source)
         self.eos_ids = self._find_eos(named, files)
         control = self._find_control(named, settings, source)
@@ -106,6 +108,12 @@ class ChatTokenizer:
         if self.chat_template is None:
             return self._thinking_tokens
         return self.markup(self.chat_template).thinking
+
+    @cached_property
+    def special_tokens(self) -> re.Pattern[str]:
+        """Those that a server leaves out of a reply's text."""
+        longest_first = sorted(self._special, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def decode(self, token_ids: list[int]) -> str:
         text: str = self._tokenizer.decode(token_ids, skip_special_tokens=False)
