@@ -44,7 +44,12 @@ LIGHT_DEFAULTS = {"max_input_tokens": 256, "max_output_tokens": 32, "best_of": 2
 _ASSISTANT = {"stopping_words": [], "best_of": 1, "top_k": 50}  # transformers' own top_k
 _ASSISTANT_LENGTHS = {"max_input_tokens": 4096, "max_output_tokens": 4096}
 _LIGHT_ASSISTANT_LENGTHS = {"max_input_tokens": 1536, "max_output_tokens": 512}
-_IN_GENERATION_CONFIG = ("temperature", "top_p", "min_p", "top_k", "repetition_penalty")
+_IN_GENERATION_CONFIG = (
+    *("temperature", "top_p", "min_p", "top_k"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+RECOMMENDED_KEYS = (*_IN_GENERATION_CONFIG, "do_sample", "stop_strings")
+"""What the preset `assistant` takes from a generation_config.json."""
 
 
 class Formatter(BaseModel):
@@ -98,6 +103,8 @@ class GenerationParams(BaseModel):
         given = {name: generation_config.get(name) for name in _IN_GENERATION_CONFIG}
         if generation_config.get("do_sample") is False:
             given["temperature"] = 0
+        stops = generation_config.get("stop_strings") or None
+        given["stopping_words"] = [stops] if isinstance(stops, str) else stops
         return cls(**{name: value for name, value in given.items() if value is not None})
 
     def resolved(

@@ -33,9 +33,9 @@ _UNMERGED_STARTS = {
     "lora_ga": "LoRA-GA",
 }
 _FACTOR = re.compile(
-    r"(.+?)((?:\.base_layer)*)\.lora_(embedding_)?(A|B|magnitude_vector)(?:\.default)?(?:\.weight)?"
+    r"(.+?)((?:\.base_layer)*)\.lora_(embedding_)?(A|B|magnitude_vector)"
+    r"(?:\.(?!weight$|bias$)(?P<adapter>[^.]+))?(?:\.weight)?"
 )
-_WRAPPERS = re.compile(r"base_layer\.|modules_to_save\.(default\.)?")
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,10 @@ async def read_adapter(source: Source) -> Adapter:
 
     factors: dict[tuple[str, int], dict[str, Stored]] = {}
     replacements, embeddings = {}, set()
-    for saved_name, tensor in (await read_weight_file(file)).items():
+    tensors = await read_weight_file(file)
+    adapter_name = re.escape(_adapter_name(file.name, tensors))
+    wrappers = re.compile(rf"base_layer\.|modules_to_save\.({adapter_name}\.)?")
+    for saved_name, tensor in tensors.items():
         name = unwrapped(saved_name)
         if not tensor.elements:
             raise saved_empty(saved_name, tensor.shape)
@@ -103,7 +106,7 @@ async def read_adapter(source: Source) -> Adapter:
         elif "lora_" in name:
             raise unmerged(f"LoRA with {saved_name}")
         elif ".original_module." not in name:
-            replacements[_WRAPPERS.sub("", name)] = tensor
+            replacements[wrappers.sub("", name)] = tensor
     if not factors and not replacements:
         raise bad_adapter(
             f"{file.name} holds no tensors. Gather the weights and save the adapter again."
@@ -129,6 +132,18 @@ def wrong_base(cause: str) -> PermanentError:
         f"{cause}. {NAME_THE_BASE} the unquantized model that it was trained on, or correct "
         "base_model_name_or_path."
     )
+
+
+def _adapter_name(file: str, tensors: dict[str, Stored]) -> str:
+    """save_pretrained takes it out of the keys, but a state dict that is saved by hand keeps it."""
+    factors = filter(None, map(_FACTOR.fullmatch, map(unwrapped, tensors)))
+    names = sorted({factor["adapter"] or "default" for factor in factors})
+    if len(names) > 1:
+        raise bad_adapter(
+            f"{file} holds several adapters: {', '.join(names)}. Save the one to serve with "
+            "save_pretrained(selected_adapters=[NAME]), and submit its folder."
+        )
+    return names[0] if names else "default"
 
 
 def _pair(

@@ -8,6 +8,7 @@ from modelyard.schemas.checkpoint_files import GENERATION_CONFIG
 from modelyard.schemas.events import AdapterUse
 from modelyard.schemas.record import Record
 from modelyard.schemas.sharing import ADAPTER_RANKS
+from modelyard.services.quantizer.adapter_configs import without_ends
 from modelyard.services.quantizer.plan import Plan, plan_base
 from modelyard.services.quantizer.sources import parse_json
 from modelyard.serving.adapter_support import engine_obstacle
@@ -108,13 +109,16 @@ async def _servable_base(plan: Plan) -> Plan | Obstacle:
         if "tokenizer" not in error.code and error.code != "damaged_file":
             raise
         return Obstacle("Its base has no usable tokenizer or generation config of its own.")
-    if plan.small_files["config.json"] != base.small_files["config.json"]:
+    configs = [parse_json("config.json", each.small_files["config.json"]) for each in (plan, base)]
+    if without_ends(configs[0]) != without_ends(configs[1]):
         return Obstacle("Its config.json gives the model another context than its base has.")
     ours, theirs = plan.tokenizer.traits, base.tokenizer.traits
     if trait := next((name for name in ours if ours[name] != theirs[name]), None):
         return Obstacle(f"Its tokenizer differs from its base's in {trait}.")
     if _end_tokens(plan) != _end_tokens(base):
-        return Obstacle(f"Its {GENERATION_CONFIG} names other end tokens than its base has.")
+        return Obstacle(
+            f"Its {GENERATION_CONFIG} or config.json names other end tokens than its base has."
+        )
     return base
 
 

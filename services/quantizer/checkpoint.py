@@ -149,6 +149,8 @@ def _refuse_other_quantizers(quantization: Any) -> None:
 
 
 def _no_weights(source: Source) -> PermanentError:
+    if advice := source.unused_subfolders(source):
+        return PermanentError("no_weights", f"{source.name} has no weights of its own. {advice[0]}")
     for name in source.files:
         if kind := _OTHER_FORMATS.get(posixpath.splitext(name)[1].lower()):
             return PermanentError(

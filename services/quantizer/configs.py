@@ -2,17 +2,19 @@
 
 import copy
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from modelyard.errors import PermanentError
 from modelyard.schemas.checkpoint_files import GENERATION_CONFIG
+from modelyard.schemas.prompting import RECOMMENDED_KEYS
 from modelyard.schemas.rope import rope_type, ropes, text_part
 
 _DTYPES = (None, "bfloat16", "float16", "float32", "float64", "half", "float")
 _OLD_ROPE_TYPES = (("su", "longrope"), ("mrope", "default"))
 _POSITIONS = "max_position_embeddings"
-_CONTEXT_KEYS = (_POSITIONS, "rope_scaling", "rope_parameters", "rope_theta")
+CONTEXT_KEYS = (_POSITIONS, "rope_scaling", "rope_parameters", "rope_theta")
 # vLLM allows the least of these, though the model reads none of them.
 _STRAY_LIMITS = (
     *("max_seq_len", "seq_length", "model_max_length"),
@@ -23,6 +25,20 @@ _ALWAYS_VALID = {
     *("bos_token_id", "eos_token_id", "pad_token_id", "use_cache"),
     *("transformers_version", "_from_model_config", "output_attentions", "output_hidden_states"),
 }
+# These of generation_config.json leave a reply's words as they are, or every preset honours them.
+_HARMLESS = re.compile(
+    r"_.*|(bos|eos|pad|decoder_start)_token_id|.*_version|output_.*|return_dict.*|.*cache.*"
+    r"|.*assistant.*|.*_lookbehind|.*compile.*|prompt_lookup.*|low_memory|prefill_chunk_size"
+    r"|trust_remote_code"
+)
+# transformers' defaults, where they are not zero or empty.
+_GENERATION_DEFAULTS = {"max_length": 20} | dict.fromkeys(
+    (
+        *("num_beams", "num_beam_groups", "num_return_sequences", "typical_p"),
+        *("length_penalty", "encoder_repetition_penalty", "guidance_scale"),
+    ),
+    1,
+)
 _SILU_IN_VLLM = ("llama", "mistral", "phi3", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe")
 
 
@@ -47,7 +63,7 @@ def mend_config(config: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
 
 def with_context_of(own: dict[str, Any], base: dict[str, Any]) -> dict[str, Any] | None:
     """The base's config with an adapter's positions and rope scaling, if those differ."""
-    given = {key: text_part(own)[key] for key in _CONTEXT_KEYS if key in text_part(own)}
+    given = {key: text_part(own)[key] for key in CONTEXT_KEYS if key in text_part(own)}
     if own.get("model_type") != base["model_type"] or all(
         text_part(base).get(key) == value for key, value in given.items()
     ):
@@ -86,6 +102,21 @@ def check_generation_config(settings: dict[str, Any]) -> None:
             "bad_generation_config",
             f"{GENERATION_CONFIG} cannot be loaded: {cause}. Correct or remove that setting.",
         ) from error
+
+
+def unused_generation_settings(settings: dict[str, Any]) -> list[str]:
+    """Those that would change replies, and that the preset `assistant` does not take."""
+
+    def is_default(key: str, value: Any) -> bool:
+        if key.endswith("_token_id"):  # of which 0 is one
+            return value is None
+        return not value or value == _GENERATION_DEFAULTS.get(key)
+
+    return [
+        key
+        for key, value in sorted(settings.items())
+        if not (key in RECOMMENDED_KEYS or _HARMLESS.fullmatch(key) or is_default(key, value))
+    ]
 
 
 def vllm_objection(config: dict[str, Any]) -> str | None:

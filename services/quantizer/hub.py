@@ -8,7 +8,7 @@ import random
 import urllib.request
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -17,7 +17,7 @@ import aiohttp
 from huggingface_hub import constants, get_token, try_to_load_from_cache
 
 from modelyard.errors import PermanentError, TemporaryError
-from modelyard.schemas.checkpoint_files import TEMPLATE_FOLDER, is_named_template
+from modelyard.schemas.checkpoint_files import TEMPLATE_FOLDER, is_named_template, model_subfolders
 from modelyard.services.quantizer.sources import (
     Source,
     SourceFile,
@@ -232,7 +232,7 @@ async def open_repo(name: str, revision: str | None, token: str | None, url: str
     repo = _Repo(url.rstrip("/"), name, revision or "main", token)
     async with repo.connected():
         try:
-            listed = await _pin_and_list(repo)
+            listed, subfolders = await _pin_and_list(repo)
         except (AttributeError, KeyError, TypeError) as error:
             raise TemporaryError(
                 "hub_unavailable", f"The answer about {name} is not a Hub's. Check HF_ENDPOINT."
@@ -241,13 +241,16 @@ async def open_repo(name: str, revision: str | None, token: str | None, url: str
         # Anyone may list a gated repo and read its card, and the cache proves no right either.
         if probe := next((file for file in files if file.name.endswith("config.json")), None):
             await probe.fetch(0, 1)
-    return Source(name, repo.revision, {file.name: file for file in files}, repo.connected)
+    by_name: dict[str, SourceFile] = {file.name: file for file in files}
+    return Source(name, repo.revision, by_name, repo.connected, subfolders)
 
 
-async def _pin_and_list(repo: _Repo) -> list[tuple[str, int, str | None]]:
+async def _pin_and_list(repo: _Repo) -> tuple[list[tuple[str, int, str | None]], list[str]]:
+    """The name, size and id of each file that may be read, and the subfolders with a model."""
     info = await repo.api(f"/revision/{quote(repo.revision, safe='')}?blobs=true")
     repo.revision = info["sha"]
     entries = info.get("siblings") or []
+    paths = [entry["rfilename"] for entry in entries]  # a tree has only one level
     if not entries or any(entry.get("size") is None for entry in entries):  # as on some mirrors
         tree = await repo.api(f"/tree/{repo.revision}")
         if any(f"{entry['path']}/" == TEMPLATE_FOLDER for entry in tree):
@@ -259,7 +262,7 @@ async def _pin_and_list(repo: _Repo) -> list[tuple[str, int, str | None]]:
         object_id = lfs.get("sha256") or lfs.get("oid") or entry.get("blobId") or entry.get("oid")
         if "/" not in name or is_named_template(name):
             listed.append((name, entry["size"], object_id))
-    return listed
+    return listed, model_subfolders(paths)
 
 
 def _hub_file(repo: _Repo, name: str, size: int, object_id: str | None) -> HubFile:
@@ -274,7 +277,7 @@ def _open_snapshot(name: str, revision: str | None) -> Source:
     for config in ("config.json", "adapter_config.json"):
         if isinstance(cached := try_to_load_from_cache(name, config, revision=revision), str):
             snapshot = Path(cached).parent
-            return Source(name, snapshot.name, open_folder(str(snapshot)).files)
+            return replace(open_folder(str(snapshot)), name=name, revision=snapshot.name)
     raise PermanentError(
         "no_such_model",
         f"{name} is not in the Hugging Face cache, and HF_HUB_OFFLINE is set. Unset it.",

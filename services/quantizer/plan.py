@@ -10,12 +10,14 @@ from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import ARTIFACT_FORMAT_VERSION, ModelFacts, Scheme
 from modelyard.schemas.checkpoint_files import GENERATION_CONFIG, WEIGHT_FILES
 from modelyard.schemas.rope import scaled_context
-from modelyard.services.quantizer.checkpoint import read_tensors
-from modelyard.services.quantizer.configs import (
-    check_generation_config,
-    vllm_objection,
-    with_context_of,
+from modelyard.services.quantizer.adapter_configs import (
+    END,
+    adapted_config,
+    other_ends,
+    untaken_values,
 )
+from modelyard.services.quantizer.checkpoint import read_tensors
+from modelyard.services.quantizer.configs import check_generation_config, vllm_objection
 from modelyard.services.quantizer.layout import Layout
 from modelyard.services.quantizer.opening import Opened, Opener
 from modelyard.services.quantizer.parallelism import tensor_parallel_sizes
@@ -84,7 +86,8 @@ async def make_plan(
         opener = Opener(token, hub_url, allow_folders, stack)
         opened = await opener.open(model, revision, base_model)
         source, base = opened.source, opened.base
-        checked, adapter = await _draft(opened)
+        own = await _adapters_config(opened)
+        checked, adapter = await _draft(opened, own)
         source_bytes = _check_size(checked, source.name, max_bytes)
 
         tokenizer_files = await read_tokenizer_files(source, base)
@@ -95,8 +98,13 @@ async def make_plan(
             checked.notes.append("The adapter's tokenizer has no chat template, unlike its base's.")
         _check_vocabulary(checked, tokenizer.size)
         scheme_made = await off_loop(lambda: _apply_scheme(checked, scheme))
-        configs = await _generation_config(source, base)
+        configs = await _generation_config(source, base, other_ends(own, opened.config))
         await untie_trained_head(checked)  # last, since it may read weights
+        if own:
+            checked.notes += await off_loop(
+                lambda: untaken_values(own, opened.config, checked.config)
+            )
+        checked.notes += source.unused_subfolders(base)
         configs = {"config.json": dump_json(checked.config)} | configs
 
         weights = list(checked.weights.values())
@@ -133,13 +141,16 @@ async def plan_base(merged: Plan) -> Plan:
     return await make_plan(merged.sources[1], revision=None, scheme=cast("Scheme", merged.scheme))
 
 
-async def _draft(opened: Opened) -> tuple[ArtifactDraft, Changes | None]:
+async def _adapters_config(opened: Opened) -> dict[str, Any]:
+    file = opened.source.files.get("config.json")
+    return parse_json(file.name, await file.read_whole()) if opened.adapter and file else {}
+
+
+async def _draft(opened: Opened, own: dict[str, Any]) -> tuple[ArtifactDraft, Changes | None]:
     config, adapter, notes = opened.config, opened.adapter, list(opened.notes)
-    if adapter and (file := opened.source.files.get("config.json")):
-        own = parse_json(file.name, await file.read_whole())
-        if changed := await off_loop(lambda: with_context_of(own, opened.config)):
-            config = changed
-            notes.append("Took the context and rope scaling from the adapter's config.json.")
+    if own:
+        config, taken = await off_loop(lambda: adapted_config(own, opened.config))
+        notes += taken
     if {*WEIGHT_FILES[:2]} <= opened.base.files.keys():  # one of which an earlier save has left
         notes.append(f"Used {WEIGHT_FILES[0]}, as transformers does, and not {WEIGHT_FILES[1]}.")
     tensors = await read_tensors(opened.base)
@@ -148,10 +159,14 @@ async def _draft(opened: Opened) -> tuple[ArtifactDraft, Changes | None]:
     return model, await off_loop(lambda: merge_adapter(model, adapter)) if adapter else None
 
 
-async def _generation_config(source: Source, base: Source) -> dict[str, bytes]:
+async def _generation_config(
+    source: Source, base: Source, ends: int | list[int] | None
+) -> dict[str, bytes]:
     if not (file := source.files.get(GENERATION_CONFIG) or base.files.get(GENERATION_CONFIG)):
         return {}
     settings = parse_json(file.name, await file.read_whole())
+    if ends is not None and GENERATION_CONFIG not in source.files:
+        settings[END] = ends  # or the base's would win over the adapter's config.json
     await off_loop(lambda: check_generation_config(settings))
     return {file.name: dump_json(settings)}
 

@@ -26,6 +26,7 @@ from modelyard.schemas.stages import ArtifactClaimed
 from modelyard.services.quantizer.adapter_artifact import AdapterPlan, build_adapter_artifact
 from modelyard.services.quantizer.attaching import AdapterChooser
 from modelyard.services.quantizer.build import build_artifact, ensure_verified, lacks_kl, verifies
+from modelyard.services.quantizer.configs import unused_generation_settings
 from modelyard.services.quantizer.devices import describe_devices
 from modelyard.services.quantizer.finished import finished_artifact
 from modelyard.services.quantizer.plan import Plan, make_plan
@@ -92,7 +93,7 @@ class Quantizer:
             f"Found {plan.model.architecture}{pinned}, with {plan.model.num_parameters:,} "
             f"parameters in {plan.source_bytes / 1e6:,.1f} MB."
         )
-        for note in plan.notes:
+        for note in [*plan.notes, *_preset_notes(record, plan)]:
             await job.say(note)
         if use and base:
             return await self._attach(job, plan, use, base)
@@ -288,6 +289,17 @@ class Quantizer:
             f"As {manifest.scheme} the model changes too much: {finding}. "
             "Resubmit with a scheme that keeps more bits.",
         )
+
+
+def _preset_notes(record: Record, plan: Plan) -> list[str]:
+    settings = parse_json(GENERATION_CONFIG, plan.small_files.get(GENERATION_CONFIG, b"{}"))
+    unused = unused_generation_settings(settings)
+    if record.submission.preset != "assistant" or not unused:
+        return []
+    note = f"The preset assistant does not use {GENERATION_CONFIG}'s {', '.join(unused)}."
+    if {"max_length", "max_new_tokens"} & {*unused}:
+        note += " To limit a reply's length, set max_output_tokens."
+    return [note]
 
 
 def _recommended(generation_config: bytes | None) -> GenerationParams:

@@ -1,5 +1,6 @@
 """Where a checkpoint's files come from, and the source that is a folder of this machine."""
 
+import glob
 import json
 import os
 import threading
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,12 @@ import xxhash
 
 from modelyard.documents import decode_text
 from modelyard.errors import PermanentError, TemporaryError
-from modelyard.schemas.checkpoint_files import TEMPLATE_FOLDER
+from modelyard.schemas.checkpoint_files import (
+    NESTED_PATTERNS,
+    TEMPLATE_FOLDER,
+    model_subfolders,
+    subfolder_advice,
+)
 from modelyard.schemas.extent import check_extent
 from modelyard.system.threads import off_loop
 
@@ -84,9 +91,16 @@ class Source:
     revision: str | None
     files: dict[str, SourceFile]
     connected: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
+    subfolders: list[str] = field(default_factory=list)
+    """Those with an adapter or a checkpoint of their own, which are not read."""
 
     def is_same(self, other: "Source") -> bool:
         return (self.name, self.revision) == (other.name, other.revision)
+
+    def unused_subfolders(self, base: "Source") -> list[str]:
+        """A note on them, if there are any. An adapter's `base` may be one, and is used."""
+        unused = [name for name in self.subfolders if f"{self.name}/{name}" != base.name]
+        return [subfolder_advice(unused, self.name if self.revision else None)] if unused else []
 
 
 @dataclass(eq=False)
@@ -139,7 +153,9 @@ def open_folder(name: str) -> Source:
         name: LocalFile(name, status.st_size, folder / name, stamp=_stamp(status))
         for name, status in found.items()
     }
-    return Source(str(folder), None, files)
+    search = partial(glob.iglob, root_dir=folder)  # which, unlike Path's, skips hidden folders
+    nested = (found for pattern in NESTED_PATTERNS for found in search(pattern))
+    return Source(str(folder), None, files, subfolders=model_subfolders(nested))
 
 
 def read_stretch(path: Path, offset: int, size: int) -> bytes:

@@ -11,6 +11,7 @@ from tests.quantizer.checkpoints import (
     distance,
     edit_json,
     edited_tensors,
+    json_of,
     load,
     plan_for,
     quantize,
@@ -248,3 +249,45 @@ async def test_rope_scaling_that_comes_with_an_adapter_is_kept(adapter, model):
     plan = await plan_for(adapter)
     assert plan.model.context_length == 1024
     assert "the adapter's config.json" in plan.notes[0]
+
+
+async def test_the_end_tokens_of_an_adapters_config_are_taken(adapter, model, tmp_path, out):
+    edit_json(shutil.copy(model / "config.json", adapter / "config.json"), eos_token_id=[2, 198])
+    await quantize(adapter, out)
+    for name in ("config.json", "generation_config.json"):
+        assert json_of(out / name)["eos_token_id"] == [2, 198]
+    (adapter / "generation_config.json").write_text('{"eos_token_id": 7}')
+    await quantize(adapter, tmp_path / "own")
+    assert json_of(tmp_path / "own" / "generation_config.json")["eos_token_id"] == 7
+    edit_json(adapter / "config.json", eos_token_id="</s>")
+    assert "eos_token_id" in await refusal(adapter)
+
+
+async def test_the_other_values_of_an_adapters_config_are_named_if_they_differ(adapter, model):
+    config = shutil.copy(model / "config.json", adapter / "config.json")
+    edit_json(model / "config.json", mlp_bias=..., attention_bias=...)
+    digest, end = (await plan_for(adapter)).digest, json_of(config)["eos_token_id"]
+    edit_json(config, use_cache=False, transformers_version="4.0", eos_token_id=[end])
+    assert (await plan_for(adapter)).notes == []
+    edit_json(config, rms_norm_eps=0.01, mlp_bias=True)
+    plan = await plan_for(adapter)
+    assert plan.digest == digest
+    assert "mlp_bias True (the base has False), rms_norm_eps 0.01" in plan.notes[0]
+    edit_json(config, model_type="qwen2")
+    assert "model_type is not llama" in (await plan_for(adapter)).notes[0]
+
+
+async def test_keys_may_keep_the_name_of_one_adapter(model, tmp_path, out):
+    lora, file = tmp_path / "lora", "adapter_model.safetensors"
+    options = {"target_modules": ["embed_tokens", "q_proj"], "modules_to_save": ["lm_head"]}
+    state = train(model, lora, use_dora=True, **options).state_dict()
+    await quantize(lora, tmp_path / "plain")
+    with edited_tensors(lora, file) as tensors:
+        for name in [name for name in tensors if "base_layer" not in name]:
+            del tensors[name]
+        tensors |= {k.replace(".default", ".mine"): v for k, v in state.items() if ".default" in k}
+    await quantize(lora, out)
+    assert_same_tensors(out, tmp_path / "plain")
+    with edited_tensors(lora, file) as tensors:
+        tensors |= {k.replace(".mine", ".other"): v.clone() for k, v in tensors.items()}
+    assert "several adapters: mine, other" in await refusal(lora)

@@ -225,6 +225,10 @@ def with_a_longer_context(lora, model):
     edit_json(shutil.copy(model / "config.json", lora / "config.json"), max_position_embeddings=999)
 
 
+def with_more_ends_in_its_config(lora, model):
+    edit_json(shutil.copy(model / "config.json", lora / "config.json"), eos_token_id=[2, 198])
+
+
 def on_a(architecture, **options):
     return lambda lora, model: build_adapter(lora, build_model(model, architecture), **options)
 
@@ -238,6 +242,7 @@ OBSTACLES = {
     "in how it splits": with_tokenizer(lambda it: it.update(normalizer={"type": "Lowercase"})),
     "in its end token": with_another_end,
     "other end tokens": with_more_ends,
+    "config.json names other end tokens": with_more_ends_in_its_config,
     "no usable tokenizer": with_the_only_tokenizer,
     "DoRA": as_a_dora,
     "another context": with_a_longer_context,

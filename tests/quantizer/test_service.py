@@ -234,6 +234,20 @@ async def test_the_preset_assistant_samples_as_the_adapter_or_else_its_base_reco
     assert "top_p" in refused.error.message
 
 
+async def test_the_preset_assistant_takes_stops_and_penalties_and_names_what_it_leaves(yard, model):
+    await yard.start("quantizer")
+    taken = {"stop_strings": "###", "presence_penalty": 1.5, "frequency_penalty": 0.5}
+    defaults = {"num_beams": 1, "min_length": 0, "use_cache": True}
+    left = {"no_repeat_ngram_size": 3, "max_new_tokens": 20, "forced_eos_token_id": 0}
+    edit_json(model / "generation_config.json", **taken, **defaults, **left)
+    record = await quantize(yard, model, preset="assistant")
+    params = record.generation_params
+    assert params.stopping_words == ["###"]
+    assert (params.presence_penalty, params.frequency_penalty) == (1.5, 0.5)
+    log = str([line.entry async for line in yard.client.logs(record.submission_id)])
+    assert "s forced_eos_token_id, max_new_tokens, no_repeat_ngram_size. " in log
+
+
 async def test_a_broken_template_is_refused_before_any_weight_moves_unless_it_is_unused(
     yard, tmp_path
 ):

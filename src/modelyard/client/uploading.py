@@ -1,6 +1,7 @@
 """Sends a folder through the gateway: what the quantizer reads of it, and the gateway lacks."""
 
 import contextlib
+import glob
 import json
 import logging
 import os
@@ -72,6 +73,10 @@ def _needed(folder: Path, has_base: bool) -> dict[str, int]:
     entries = {entry.relative_to(folder).as_posix(): entry for entry in paths}
     entries.pop(known.TEMPLATE_FOLDER.rstrip("/"), None)
     present = {name for name, entry in entries.items() if entry.is_file()}
+    search = partial(glob.iglob, root_dir=folder)  # which, unlike Path's, skips hidden folders
+    nested = (found for pattern in known.NESTED_PATTERNS for found in search(pattern))
+    if subfolders := known.model_subfolders(nested):
+        log.warning("upload: %s", known.subfolder_advice(subfolders))
     names = {*_model_files(folder, present, has_base), "config.json", known.GENERATION_CONFIG}
     names.update(known.tokenizer_names(present))
     if others := [name for name in entries if name not in names and not name.startswith(".")]:
