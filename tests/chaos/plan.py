@@ -18,7 +18,7 @@ class Step:
 
 
 def make_plan(seed, submissions, faults, fault_names):
-    """Submissions, requests and faults, shuffled. Every kind of fault comes before any repeats."""
+    """All the steps, shuffled. Every kind of fault comes before any repeats."""
     rng = random.Random(seed)
     cheap = [name for name in fault_names if name not in _COSTLY]
     chosen = rng.sample(fault_names, len(fault_names))
@@ -27,6 +27,7 @@ def make_plan(seed, submissions, faults, fault_names):
     steps = [("fault", name) for name in chosen[:faults]]
     steps += [("submit", rng.choice(SUBMISSIONS)) for _ in range(submissions - 2)]
     steps += [("request", rng.choice(REQUESTS)) for _ in range(submissions)]
+    steps += [("lull", "lull")] * (submissions // 10)
     rng.shuffle(steps)
     return [
         Step(kind, name, rng.uniform(0, 1), rng.getrandbits(32))

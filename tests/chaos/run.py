@@ -93,6 +93,8 @@ class Run:
                     await self._users.submit(step.name, self._records(), rng)
                 elif step.kind == "request":
                     meanwhile.create_task(self._users.request(step.name, self._records(), rng))
+                elif step.kind == "lull":
+                    await self._users.let_one_sleep(self._records)
                 else:
                     meanwhile.create_task(self._strike(faults, step.name, rng))
 

@@ -12,6 +12,7 @@ from modelyard.state.intake import Envelope
 from tests.chaos import verdict
 
 _MOST_ALIVE = 5
+_LONGEST_LULL = 15
 _RIVALS = 2
 """The newest deployed models stay, or battles and restores would hardly ever happen."""
 _SUITS = {
@@ -29,6 +30,7 @@ class Users:
         self.covered, self.misled = Counter(), []
         self._stack, self._bus, self._weights, self._session = stack, stack.state, weights, session
         self._last_model, self._unseen = None, list(weights.answers)
+        self._lull = asyncio.Lock()
 
     async def submit(self, how, records, rng):
         """All but `new` have weights that were submitted before, with other parameters.
@@ -63,6 +65,7 @@ class Users:
 
     async def keep_voting(self, rng):
         while True:
+            await self._after_any_lull()
             await self._vote(rng)
             await asyncio.sleep(rng.uniform(0, 1))
 
@@ -70,8 +73,20 @@ class Users:
         """Also for what has just been removed: that may be refused, but not answered wrongly."""
         while True:
             await asyncio.sleep(rng.uniform(0, 1))
+            await self._after_any_lull()
             if served := [record for record in records() if record.endpoint]:
                 await self.ask(rng.choice(served))
+
+    async def let_one_sleep(self, records):
+        """Nobody votes or asks until a service sleeps, so that the next faults strike its wake."""
+        with contextlib.suppress(TimeoutError):
+            async with self._lull, asyncio.timeout(_LONGEST_LULL):
+                while not any(record.is_asleep for record in records()):
+                    await asyncio.sleep(0.1)
+
+    async def _after_any_lull(self):
+        async with self._lull:
+            pass
 
     async def ask(self, record):
         """Whether the model answers at its endpoint."""
