@@ -54,6 +54,22 @@ def bus_failures(failure: str) -> Iterator[None]:
         raise TemporaryError("bus_failed", message) from error
 
 
+@contextlib.contextmanager
+def staying_cancelled() -> Iterator[None]:
+    """nats-py waits with `wait_for`, which in Python 3.11 loses a cancellation to an answer."""
+    task = asyncio.current_task()
+    assert task is not None
+    before = task.cancelling()
+    try:
+        yield
+    except Exception as error:
+        if task.cancelling() > before:
+            raise asyncio.CancelledError from error
+        raise
+    if task.cancelling() > before:
+        raise asyncio.CancelledError
+
+
 class Link:
     """One connection. A call gives up after `patience` seconds without an answer."""
 
@@ -106,7 +122,8 @@ class Link:
         while not self.nats.is_closed and time.monotonic() - began < self._patience:
             if self.nats.is_connected:
                 try:
-                    answer = await call()
+                    with staying_cancelled():
+                        answer = await call()
                 except _PASSING as error:
                     cause = error
                 else:
@@ -143,7 +160,8 @@ class Link:
     async def request(self, subject: str, body: bytes = b"", *, seconds: float) -> bytes:
         """Raises TimeoutError if the answer is late, and else a TemporaryError."""
         try:
-            return (await self.nats.request(subject, body, seconds)).data
+            with staying_cancelled():
+                return (await self.nats.request(subject, body, seconds)).data
         except nats.errors.NoRespondersError as error:
             raise NoListenerError(subject) from error
         except TimeoutError:  # which is one of NATS's errors too

@@ -13,7 +13,7 @@ from nats.aio.msg import Msg
 from nats.js import JetStreamContext, api
 from nats.js.errors import APIError
 
-from modelyard.bus.link import Link
+from modelyard.bus.link import Link, staying_cancelled
 from modelyard.errors import PermanentError
 
 _BATCH = 256
@@ -38,7 +38,8 @@ async def fetch(reader: JetStreamContext.PullSubscription, most: int, seconds: f
     that message's, and lets the cancellation out as if it were the caller's.
     """
     try:
-        return await reader.fetch(most, timeout=seconds)
+        with staying_cancelled():
+            return await reader.fetch(most, timeout=seconds)
     except asyncio.CancelledError as error:
         if (task := asyncio.current_task()) is None or task.cancelling():
             raise
@@ -161,7 +162,8 @@ async def _unbroken(
             # Asking for no more than is there keeps a fetch from waiting to fill its batch.
             messages = await fetch(reader, max(1, min(pending, _BATCH)), seconds=3)
         except TimeoutError:
-            info = await reader.consumer_info()
+            with staying_cancelled():
+                info = await reader.consumer_info()
             if info.delivered is not None and info.delivered.consumer_seq != seen:
                 raise
             pending = info.num_pending or 0
