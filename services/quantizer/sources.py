@@ -1,6 +1,5 @@
 """Where a checkpoint's files come from, and the source that is a folder of this machine."""
 
-import glob
 import json
 import os
 import threading
@@ -10,7 +9,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +23,7 @@ from modelyard.schemas.checkpoint_files import (
     subfolder_advice,
 )
 from modelyard.schemas.extent import check_extent
+from modelyard.system.folders import visible_paths
 from modelyard.system.threads import off_loop
 
 MAX_SMALL_FILE_BYTES = 128 << 20
@@ -153,8 +152,7 @@ def open_folder(name: str) -> Source:
         name: LocalFile(name, status.st_size, folder / name, stamp=_stamp(status))
         for name, status in found.items()
     }
-    search = partial(glob.iglob, root_dir=folder)  # which, unlike Path's, skips hidden folders
-    nested = (found for pattern in NESTED_PATTERNS for found in search(pattern))
+    nested = visible_paths(folder, NESTED_PATTERNS)
     return Source(str(folder), None, files, subfolders=model_subfolders(nested))
 
 

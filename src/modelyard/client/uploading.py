@@ -1,7 +1,6 @@
 """Sends a folder through the gateway: what the quantizer reads of it, and the gateway lacks."""
 
 import contextlib
-import glob
 import json
 import logging
 import os
@@ -29,6 +28,7 @@ from modelyard.schemas.upload import (
     piece_size,
     upload_name,
 )
+from modelyard.system.folders import visible_paths
 from modelyard.system.tasks import for_each
 from modelyard.system.threads import off_loop
 
@@ -73,9 +73,7 @@ def _needed(folder: Path, has_base: bool) -> dict[str, int]:
     entries = {entry.relative_to(folder).as_posix(): entry for entry in paths}
     entries.pop(known.TEMPLATE_FOLDER.rstrip("/"), None)
     present = {name for name, entry in entries.items() if entry.is_file()}
-    search = partial(glob.iglob, root_dir=folder)  # which, unlike Path's, skips hidden folders
-    nested = (found for pattern in known.NESTED_PATTERNS for found in search(pattern))
-    if subfolders := known.model_subfolders(nested):
+    if subfolders := known.model_subfolders(visible_paths(folder, known.NESTED_PATTERNS)):
         log.warning("upload: %s", known.subfolder_advice(subfolders))
     names = {*_model_files(folder, present, has_base), "config.json", known.GENERATION_CONFIG}
     names.update(known.tokenizer_names(present))
