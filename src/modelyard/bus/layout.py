@@ -1,5 +1,7 @@
 """The streams and buckets that modelyard keeps in JetStream, and how long each keeps things."""
 
+import contextlib
+import json
 from collections.abc import Collection
 from functools import partial
 from typing import TypeVar
@@ -88,10 +90,26 @@ async def require_layout(link: Link) -> None:
 
 async def our_streams(link: Link) -> dict[str, api.StreamConfig]:
     """By name, with those that are buckets."""
-    every: dict[str, api.StreamConfig] = {}
-    while page := await link.jetstream.streams_info(offset=len(every)):
-        every |= {stream.config.name or "": stream.config for stream in page}
-    return {n: every[n] for n in sorted(every) if n.startswith(("modelyard_", "KV_modelyard_"))}
+    ours = {}
+    for name in sorted(set(await _stream_names(link))):
+        if name.startswith(("modelyard_", "KV_modelyard_")):
+            with contextlib.suppress(NotFoundError):  # it is being made or deleted
+                ours[name] = (await link.jetstream.stream_info(name)).config
+    return ours
+
+
+async def _stream_names(link: Link) -> list[str]:
+    """Unlike `streams_info`, this has the streams that are without a leader too."""
+    names: list[str] = []
+    while True:
+        body = json.dumps({"offset": len(names)}).encode()
+        reply = await link.nats.request(f"{api.DEFAULT_PREFIX}.STREAM.NAMES", body, timeout=3)
+        page = json.loads(reply.data)
+        if "error" in page:
+            APIError.from_error(page["error"])  # which raises
+        if not page["streams"]:
+            return names
+        names += page["streams"]
 
 
 async def _ensure_stream(link: Link, wanted: api.StreamConfig) -> None:
