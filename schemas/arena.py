@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import AwareDatetime, BaseModel
 
 Winner = Literal["model_a", "model_b", "tie"]
+VoteFormat = Literal["jsonl", "csv"]
 
 
 class Vote(BaseModel, frozen=True):

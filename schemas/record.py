@@ -231,6 +231,16 @@ class Record(BaseModel, frozen=True):
         """The first stage that has work left."""
         return next((run.name for run in self.stages if run.is_open), None)
 
+    @computed_field
+    @property
+    def step(self) -> int | None:
+        return self.submission.training.step if self.submission.training else None
+
+    @computed_field
+    @property
+    def eval_loss(self) -> float | None:
+        return self.submission.training.eval_loss if self.submission.training else None
+
     # Chaiverse's remaining fields, all derived.
 
     @computed_field

@@ -18,6 +18,7 @@ from modelyard.schemas.artifact import Scheme
 from modelyard.schemas.ids import SubmissionId
 from modelyard.schemas.prompting import Formatter, GenerationParams, Preset
 from modelyard.schemas.source import parse_model
+from modelyard.schemas.stages import Evaluation
 from modelyard.schemas.upload import is_upload, parse_upload
 
 MODEL_FIELDS = ("model_repo", "reward_repo", "base_model")
@@ -29,6 +30,14 @@ _Label = Annotated[
 ]
 _Model = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1024)]
 _AnyCase = BeforeValidator(lambda text: text.strip().lower() if isinstance(text, str) else text)
+
+
+class Training(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """Where in a training run a checkpoint was saved."""
+
+    run: _Label
+    step: int | None = Field(default=None, ge=0)
+    eval_loss: float | None = None
 
 
 class Submission(BaseModel):
@@ -66,6 +75,14 @@ class Submission(BaseModel):
     alone: bool = Field(default=False, exclude_if=not_, description="Share no inference service.")
     sweep_id: SubmissionId | None = Field(
         default=None, exclude_if=not_, description="Set by the sweep it is of."
+    )
+    training: Training | None = Field(
+        default=None, exclude_if=not_, description="Set for a checkpoint of a run's folder."
+    )
+    evaluations: tuple[Evaluation, ...] | None = Field(
+        default=None,
+        exclude_if=lambda names: names is None,
+        description="Which of the installation's evaluations to run. Left out, all of them.",
     )
 
     @property

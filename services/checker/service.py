@@ -67,8 +67,10 @@ class Checker:
         for note in stress.notes:
             await job.say(note, "WARNING")
         if stress.passed:
+            asked = job.record.submission.evaluations
+            wanted = [name for name in settings.evaluations if asked is None or name in asked]
             return SubmissionDeployed(
-                endpoint=job.record.endpoint, stress=stress, evaluations=settings.evaluations
+                endpoint=job.record.endpoint, stress=stress, evaluations=wanted
             )
         return StageFailed(stage="check", code=stress.code, message=stress.reason, stress=stress)
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
@@ -18,6 +18,7 @@ from modelyard.client.submissions import local_folders
 from modelyard.client.uploading import upload
 from modelyard.errors import PermanentError
 from modelyard.schemas import events
+from modelyard.schemas.arena import VoteFormat
 from modelyard.schemas.ids import is_submission_id
 from modelyard.schemas.keys import Key, Role
 from modelyard.schemas.prompting import Conversation
@@ -141,7 +142,7 @@ class OverHttp:
         rows = await self._gateway.call("GET", "/leaderboard")
         return [Row.model_validate(row) for row in rows.values()]
 
-    async def votes(self, form: Literal["csv", "jsonl"]) -> AsyncGenerator[str]:
+    async def votes(self, form: VoteFormat) -> AsyncGenerator[str]:
         async with self._gateway.open("GET", "/votes", params={"format": form}) as response:
             async for line in response.content:
                 yield line.decode()

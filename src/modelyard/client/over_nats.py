@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Collection
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from modelyard.errors import PermanentError
 from modelyard.schemas import events
+from modelyard.schemas.arena import VoteFormat
 from modelyard.schemas.prompting import Conversation
 from modelyard.schemas.record import Record
 from modelyard.schemas.sweep import Sweep
@@ -96,14 +97,10 @@ class OverNats:
 
         return ranked({r.submission_id: row_of(r) async for r in self.records()}.values())
 
-    async def votes(self, form: Literal["csv", "jsonl"]) -> AsyncGenerator[str]:
-        from modelyard.arena.export import CSV_HEADER, csv_line, json_line
-        from modelyard.state.votes import Votes
+    def votes(self, form: VoteFormat) -> AsyncGenerator[str]:
+        from modelyard.services.gateway.vote_export import exported_votes
 
-        header, line = (CSV_HEADER, csv_line) if form == "csv" else ("", json_line)
-        yield header
-        async for _, vote in (await Votes.open(self._state.link)).read():
-            yield line(vote)
+        return exported_votes(self._state, form)
 
     async def keys(self) -> Keys:
         return await Keys.open(self._state.link)

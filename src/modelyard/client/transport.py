@@ -3,11 +3,12 @@
 import contextlib
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Collection
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from modelyard.client.login import find_gateway
 from modelyard.client.over_nats import open_over_nats
 from modelyard.schemas import events
+from modelyard.schemas.arena import VoteFormat
 from modelyard.schemas.keys import Key, Role
 from modelyard.schemas.prompting import Conversation
 from modelyard.schemas.record import Record
@@ -69,7 +70,7 @@ class Transport(Protocol):
 
     async def leaderboard(self) -> list["Row"]: ...
 
-    def votes(self, form: Literal["csv", "jsonl"]) -> AsyncGenerator[str]: ...
+    def votes(self, form: VoteFormat) -> AsyncGenerator[str]: ...
 
     async def keys(self) -> KeyRing: ...
 
