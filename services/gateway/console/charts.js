@@ -23,7 +23,10 @@ export function scale(values, from, to, count = 5) {
 
 export const line = (kind, points) => svg(`polyline.${kind}`, { points: points.join(" ") });
 
-/** `marks(x, y)` gives what stands on the axes. `across` and `up` are each `{label, values}`. */
+/**
+ * `marks(x, y)` gives what stands on the axes. `across` and `up` are each `{label, values}`.
+ * `across.whole` keeps its ticks to whole numbers, and `up.write` words a tick.
+ */
 export function chart({ description, height, across, up, marks }) {
   const frame = h("div.chart", { style: { height: `${height}px` } });
   new ResizeObserver(
@@ -36,7 +39,8 @@ export function chart({ description, height, across, up, marks }) {
 
   function draw(width) {
     const [right, bottom] = [width - MARGIN.right, height - MARGIN.bottom];
-    const x = scale(across.values, MARGIN.left, right, Math.max(3, width / 80));
+    const most = across.whole ? Math.max(...across.values) - Math.min(...across.values) : Infinity;
+    const x = scale(across.values, MARGIN.left, right, Math.min(most, Math.max(3, width / 80)));
     const y = scale(up.values, bottom, MARGIN.top, height / 50);
     const middle = (MARGIN.top + bottom) / 2;
     return svg(
@@ -47,7 +51,7 @@ export function chart({ description, height, across, up, marks }) {
           [MARGIN.left, y(tick)],
           [right, y(tick)],
         ]),
-        svg("text.end", { x: MARGIN.left - 8, y: y(tick) + 4 }, tick),
+        svg("text.end", { x: MARGIN.left - 8, y: y(tick) + 4 }, up.write?.(tick) ?? tick),
       ]),
       x.ticks.map((tick) => svg("text", { x: x(tick), y: bottom + 18 }, tick)),
       svg("text.axis", { x: (MARGIN.left + right) / 2, y: height - 4 }, across.label),

@@ -10,6 +10,18 @@ export const whole = measured((value) => Math.round(value).toLocaleString("en"))
 export const rating = measured((value) => String(Math.round(value)));
 export const fixed = measured((value) => value.toFixed(2));
 export const percent = measured((value) => `${Math.round(value * 100)}%`);
+export const loss = measured((value) => value.toFixed(3));
+export const points = measured((value) => {
+  const signed = (value * 100).toLocaleString("en", {
+    signDisplay: "exceptZero",
+    maximumFractionDigits: 0,
+  });
+  return `${signed} pts`;
+});
+/** Nothing, where there is none or it has no width. */
+export const interval = (ends, write) =>
+  ends && ends[0] !== ends[1] ? ends.map((end) => write(end)).join("–") : "";
+export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const compact = measured((value) =>
   value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 }),
 );
