@@ -1,11 +1,16 @@
 """People's votes, and a model's standing by them."""
 
-from typing import Literal
+from datetime import UTC, datetime
+from typing import Any, Literal
 
-from pydantic import AwareDatetime, BaseModel
+from pydantic import AwareDatetime, BaseModel, Field
 
 Winner = Literal["model_a", "model_b", "tie"]
-VoteFormat = Literal["jsonl", "csv"]
+VoteFormat = Literal["jsonl", "csv", "dpo", "kto"]
+
+NOTE = "# "
+"""Opens a line of a `dpo` or `kto` export that is no row, but says what was left out."""
+MOST_TEXT_BYTES = 256 * 1024
 
 
 class Vote(BaseModel, frozen=True):
@@ -21,6 +26,28 @@ class Vote(BaseModel, frozen=True):
     time: AwareDatetime
     generation_a: int = 1
     generation_b: int = 1
+
+
+class BattleText(BaseModel, frozen=True):
+    prompt: list[dict[str, Any]]
+    """OpenAI's messages, with text as `content`."""
+    reply_a: str
+    reply_b: str
+
+    @property
+    def can_be_kept(self) -> bool:
+        return len(self.model_dump_json().encode()) <= MOST_TEXT_BYTES
+
+
+class Preference(BattleText, frozen=True):
+    """A person's vote, with the text that they saw. A model's verdict is never one."""
+
+    format_version: Literal[1] = 1
+    winner: Winner
+    model_a: str
+    model_b: str
+    voter: str | None = None
+    time: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
 
 
 class Rating(BaseModel, frozen=True):

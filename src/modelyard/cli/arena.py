@@ -22,6 +22,8 @@ commands = typer.Typer()
 class Format(StrEnum):
     CSV = "csv"
     JSONL = "jsonl"
+    DPO = "dpo"
+    KTO = "kto"
 
 
 @commands.command(rich_help_panel="Look")
@@ -52,18 +54,32 @@ async def leaderboard(
 @asynchronous
 async def votes(
     form: Annotated[
-        Format, typer.Option("--format", case_sensitive=False, help="CSV or JSON Lines.")
-    ] = Format.CSV,
-    as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
+        Format | None,
+        typer.Option(
+            "--format",
+            case_sensitive=False,
+            show_default="csv",
+            help="Votes as CSV or JSON Lines; or for TRL, battles' text (dpo) or thumbs (kto).",
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="JSON Lines in place of CSV.")] = False,
 ) -> None:
-    """Print every counted vote, the oldest first, as `leaderboard --battles` reads them."""
+    """Print every counted vote, the oldest first, or the text of votes to train on."""
     from modelyard.client.transport import open_transport
+    from modelyard.schemas.arena import NOTE
     from modelyard.settings import Settings
 
+    if as_json and form is Format.CSV:
+        say("--json replaces --format csv, so this is JSON Lines.")
+    if form is None or form is Format.CSV:
+        form = Format.JSONL if as_json else Format.CSV
     async with open_transport(Settings.load()) as transport:
         shown = printable if sys.stdout.isatty() else str
-        async for line in transport.votes("jsonl" if as_json or form == "jsonl" else "csv"):
-            sys.stdout.buffer.write(shown(line).encode())
+        async for line in transport.votes(form.value):
+            if form is not Format.CSV and line.startswith(NOTE):
+                say(line.removeprefix(NOTE).rstrip())
+            else:
+                sys.stdout.buffer.write(shown(line).encode())
 
 
 async def _live_rows() -> list["Row"]:

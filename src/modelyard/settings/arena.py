@@ -1,4 +1,4 @@
-"""Settings of ratings and retirement."""
+"""Settings of battles, ratings and retirement."""
 
 from typing import Annotated
 
@@ -8,6 +8,8 @@ from modelyard.settings.sections import OnCluster, Section
 
 
 class ArenaSettings(Section):
+    keep_battle_text: bool = False
+    """Keep the text that people vote on or give a thumb, to export for training. They are told."""
     rating_prior_points: Annotated[float, Field(ge=10, le=100_000)] = 400.0
     """The standard deviation of the prior on a rating. At 100000 the prior has no visible pull."""
     anchor_model: str | None = None
