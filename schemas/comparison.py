@@ -1,12 +1,14 @@
 """A comparison: what is asked, how far it is, and its answer."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, Field, StringConstraints
+from pydantic import BaseModel, Field, StringConstraints, model_validator
 
 from modelyard.schemas.examples import MOST_EXAMPLES, Example
 from modelyard.schemas.ids import SubmissionId
+from modelyard.schemas.source import parse_model
 
 MOST_CANDIDATES = 128
 
@@ -29,15 +31,28 @@ class JudgeChoice(BaseModel, frozen=True, extra="forbid"):
             return "me"
         return "chat" if self.name.lower().startswith(("http://", "https://")) else "reward"
 
+    @model_validator(mode="after")
+    def _can_be_asked(self) -> Self:
+        if self.kind != "chat" and (self.model or self.rubric):
+            raise ValueError("Only a judge at a URL takes a model or a rubric")
+        if self.kind == "chat" and ("@" in urlsplit(self.name).netloc):
+            raise ValueError("Its URL holds a password, which would be kept. Use JUDGE_API_KEY")
+        if self.kind == "reward":
+            parse_model(self.name)
+        return self
 
-class ComparisonRequest(BaseModel, frozen=True, extra="forbid"):
-    submission_ids: list[SubmissionId] = Field(min_length=1, max_length=MOST_CANDIDATES)
+
+class Question(BaseModel, frozen=True, extra="forbid"):
     examples: list[Example] = Field(
         [], max_length=MOST_EXAMPLES, description="Left out, the built-in prompts."
     )
     data_name: _Name | None = None
     judge: JudgeChoice | None = None
-    notes: list[_Name] = Field([], max_length=16, description="What was left out of the data.")
+    notes: list[_Name] = Field([], max_length=20, description="What was left out of the data.")
+
+
+class ComparisonRequest(Question, frozen=True):
+    submission_ids: list[SubmissionId] = Field(min_length=1, max_length=MOST_CANDIDATES)
 
 
 class Row(BaseModel, frozen=True):
@@ -86,6 +101,12 @@ class Judging(BaseModel, frozen=True):
     length_bias: float | None = None
     """What a reply that is twice as long gains in win rate. It has been taken out."""
 
+    def with_own_vote(self, own: float, judged: float) -> Self:
+        """Both are the same reply's share of the win."""
+        agrees = (own > 0.5, own < 0.5) == (judged > 0.5, judged < 0.5)
+        share = ((self.own_agreement or 0) * self.own_votes + agrees) / (self.own_votes + 1)
+        return self.model_copy(update={"own_votes": self.own_votes + 1, "own_agreement": share})
+
 
 class Step(BaseModel, frozen=True):
     doing: str
@@ -98,7 +119,7 @@ class Comparison(BaseModel, frozen=True):
     comparison_id: str
     timestamp: datetime
     developer_uid: str | None = None
-    is_internal_developer: bool = True
+    """None for the operator's."""
     status: Literal["queued", "running", "voting", "done", "failed", "cancelled"] = "queued"
     """While it is `voting`, it waits for its owner's votes."""
     progress: Step | None = None
@@ -129,6 +150,10 @@ class Written(BaseModel, frozen=True):
     format_version: Literal[1] = 1
     text: str
     flags: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    """Such as what was cut from its prompt."""
+    refusal: str | None = None
+    """Why the model's template could make no prompt of the example."""
 
 
 class Sample(BaseModel, frozen=True):

@@ -223,6 +223,20 @@ class BattleVoted(Event, frozen=True):
     voter: str | None = Field(default=None, max_length=200)
 
 
+class ComparisonRequested(Event, frozen=True):
+    """A stored comparison has work to do."""
+
+    subject = "comparison.requested"
+    comparison_id: SubmissionId
+
+
+class ComparisonEnded(Event, frozen=True):
+    subject = "comparison.ended"
+    comparison_id: SubmissionId
+    status: str
+    winner: SubmissionId | None = None
+
+
 class StageFailed(Event, frozen=True):
     subject = "stage.failed"
     stage: str
@@ -278,6 +292,8 @@ EVENTS: tuple[type[Event], ...] = (
     StageFailed,
     StageRetry,
     BattleVoted,
+    ComparisonRequested,
+    ComparisonEnded,
     SubmissionPin,
     SubmissionDeactivate,
     SubmissionDeactivated,
@@ -288,7 +304,13 @@ EVENTS: tuple[type[Event], ...] = (
     SubmissionTorndown,
 )
 
-_WITHOUT_A_SUBMISSION = (SubmissionCreated, SubmissionRejected, BattleVoted)
+_WITHOUT_A_SUBMISSION = (
+    SubmissionCreated,
+    SubmissionRejected,
+    BattleVoted,
+    ComparisonRequested,
+    ComparisonEnded,
+)
 
 E = TypeVar("E", bound=Event)
 

@@ -8,12 +8,12 @@ from functools import partial
 
 from pydantic import ValidationError
 
+from modelyard.errors import BusyError
 from modelyard.inference.models import ChatModels, open_chat_models
 from modelyard.schemas.events import ModelProfiled, StageFailed, SubmissionDeployed
 from modelyard.schemas.lifecycle.edits import with_fields
 from modelyard.schemas.profile import CHAIVERSE_SLO_SECONDS, LatencyLevel, Profile
 from modelyard.schemas.record import Record
-from modelyard.schemas.service import ServiceId
 from modelyard.services.checker.profile import describe_level, run_sweep
 from modelyard.services.checker.stress import stress_check
 from modelyard.services.checker.sweep import Plan, Sweep
@@ -21,7 +21,7 @@ from modelyard.services.checker.workload import Workload
 from modelyard.settings import Settings
 from modelyard.state import State
 from modelyard.worker import Job, Service, stage_routes
-from modelyard.worker.turns import in_turn
+from modelyard.worker.turns import in_turn, load_lease, losses_first_lease
 
 _LIGHT_SLO_SECONDS = 5.0
 _REUSED = "Reused from a submission of the same weights, hardware and request shape."
@@ -29,7 +29,7 @@ _ON_THE_LIVE_SERVICE = (
     "Measured on the live service, since a profiling replica had no room. "
     "Other requests at the time would have skewed the figures."
 )
-_IN_TURN = "Another user of its service is being checked, and two at once would slow each other."
+_IN_TURN = "Another user of its service is being checked or compared, which would slow both."
 
 
 @contextlib.asynccontextmanager
@@ -49,8 +49,10 @@ class Checker:
 
     async def check(self, job: Job) -> SubmissionDeployed | StageFailed:
         """Send realistic conversations to the service, and judge its speed and its replies."""
-        lease = f"check.{ServiceId.of(job.record).place}"
-        return await self.state.leases.holding(lease, partial(self._check, job), busy=_IN_TURN)
+        leases, record = self.state.leases, job.record
+        if await leases.is_held(losses_first_lease(record.submission_id)):
+            raise BusyError("busy", "A comparison is measuring its loss first.")
+        return await leases.holding(load_lease(record), partial(self._check, job), busy=_IN_TURN)
 
     async def _check(self, job: Job) -> SubmissionDeployed | StageFailed:
         settings = self.settings

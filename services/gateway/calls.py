@@ -15,6 +15,7 @@ from modelyard.services.gateway.thumb_counts import ThumbCounts
 from modelyard.settings import Settings
 from modelyard.state import State
 from modelyard.state.battles import Battles
+from modelyard.state.comparisons import Comparisons
 from modelyard.state.feedback import Thumbs
 from modelyard.state.keys import Keys
 from modelyard.state.votes import Votes
@@ -34,6 +35,7 @@ class Gateway:
     matchmaker: Matchmaker
     battles: Battles
     votes: Votes
+    comparisons: Comparisons
     thumbs: Thumbs
     thumb_counts: ThumbCounts
 

@@ -7,6 +7,7 @@ from modelyard.services.gateway.api import (
     account,
     arena,
     chat,
+    comparisons,
     console,
     feedback,
     following,
@@ -34,6 +35,7 @@ def _document() -> dict[str, Any]:
 
 
 _MODEL = "/models/{submission_id}"
+_COMPARISON = "/comparisons/{comparison_id}"
 
 ROUTES = (
     Route("POST", "/models/submit", "developer", submissions.submit),
@@ -61,6 +63,14 @@ ROUTES = (
     Route("POST", "/v1/completions", "any key", openai.completion, "inference"),
     Route("POST", "/tokenize", "any key", tokens.tokenize, "inference"),
     Route("POST", "/detokenize", "any key", tokens.detokenize, "inference"),
+    Route("POST", "/comparisons", "developer", comparisons.start),
+    Route("GET", "/comparisons", "developer", comparisons.newest),
+    Route("GET", _COMPARISON, "developer", comparisons.status),
+    Route("GET", f"{_COMPARISON}/report", "developer", comparisons.report),
+    Route("POST", f"{_COMPARISON}/cancel", "developer", comparisons.cancel),
+    Route("GET", f"{_COMPARISON}/ballot", "developer", comparisons.ballot),
+    Route("POST", f"{_COMPARISON}/votes", "developer", comparisons.vote),
+    Route("POST", f"{_COMPARISON}/conclude", "developer", comparisons.conclude),
     Route("POST", "/battles", "any key", arena.battle, "inference"),
     Route("POST", "/battles/{battle_id}/vote", "any key", arena.vote),
     Route(

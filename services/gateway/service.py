@@ -27,6 +27,7 @@ from modelyard.services.gateway.thumb_counts import ThumbCounts
 from modelyard.settings import Settings
 from modelyard.state import State
 from modelyard.state.battles import Battles
+from modelyard.state.comparisons import Comparisons
 from modelyard.state.feedback import Thumbs
 from modelyard.state.keys import Keys
 from modelyard.state.votes import Votes
@@ -85,6 +86,7 @@ async def open_gateway(settings: Settings, state: State) -> AsyncIterator[Gatewa
             matchmaker=Matchmaker(catalog, models, state.records),
             battles=await Battles.open(state.link, state.records),
             votes=await Votes.open(state.link),
+            comparisons=await Comparisons.open(state),
             thumbs=thumbs,
             thumb_counts=ThumbCounts(thumbs, index),
         )

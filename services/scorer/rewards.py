@@ -30,7 +30,7 @@ _LOADS_AT_ONCE = 2  # so that one long download does not hold up every other mod
 
 
 @dataclass(frozen=True)
-class _Source:
+class Source:
     repo: str
     trusted: bool
     """Part of the key: what the operator's token fetched is not for others to name."""
@@ -45,9 +45,9 @@ class _Loaded:
 class Rewards:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._loaded: OrderedDict[_Source, _Loaded] = OrderedDict()
-        self._loading: dict[_Source, asyncio.Task[_Loaded | ModelyardError]] = {}
-        self._failed: dict[_Source, tuple[float, ModelyardError]] = {}
+        self._loaded: OrderedDict[Source, _Loaded] = OrderedDict()
+        self._loading: dict[Source, asyncio.Task[_Loaded | ModelyardError]] = {}
+        self._failed: dict[Source, tuple[float, ModelyardError]] = {}
         self._load_slots = asyncio.Semaphore(_LOADS_AT_ONCE)
 
     async def aclose(self) -> None:
@@ -63,14 +63,9 @@ class Rewards:
         self, record: Record, conversation: Conversation, replies: Sequence[str]
     ) -> Ranking:
         """Waits for the model to load. If this is cancelled, the load goes on."""
-        source, formatter = self._source(record), self._formatter(record)
-        halt = threading.Event()
+        source = self._source(record)
         try:
-            loaded = await self._model(source)
-            async with loaded.busy:
-                return await off_loop(
-                    lambda: loaded.model.rank(conversation, formatter, replies, halt), halt
-                )
+            return await self.rank_by(source, conversation, replies, self._formatter(record))
         except ModelyardError as error:
             cure = (
                 "Resubmit with a public sequence classifier as reward_repo."
@@ -83,18 +78,32 @@ class Rewards:
                 + (cure if isinstance(error, PermanentError) else "It will be tried again."),
             ) from error
 
-    def _source(self, record: Record) -> _Source:
+    async def rank_by(
+        self,
+        source: Source,
+        conversation: Conversation,
+        replies: Sequence[str],
+        formatter: Formatter | None = None,
+    ) -> Ranking:
+        """An error's message is only the cause."""
+        loaded, halt = await self._model(source), threading.Event()
+        async with loaded.busy:
+            return await off_loop(
+                lambda: loaded.model.rank(conversation, formatter, replies, halt), halt
+            )
+
+    def _source(self, record: Record) -> Source:
         if record.reward_repo:
-            return _Source(record.reward_repo, record.is_internal_developer)
+            return Source(record.reward_repo, record.is_internal_developer)
         if not self._settings.default_reward_repo:
             raise PermanentError("no_reward", "The scorer has no default reward model.")
-        return _Source(self._settings.default_reward_repo, trusted=True)
+        return Source(self._settings.default_reward_repo, trusted=True)
 
     def _formatter(self, record: Record) -> Formatter | None:
         usual = None if record.reward_repo else self._settings.default_reward_formatter
         return record.submission.reward_formatter or usual
 
-    async def _model(self, source: _Source) -> _Loaded:
+    async def _model(self, source: Source) -> _Loaded:
         if source in self._loaded:
             self._loaded.move_to_end(source)
             return self._loaded[source]
@@ -112,7 +121,7 @@ class Rewards:
             raise type(result)(result.code, result.message)
         return result
 
-    async def _load(self, source: _Source) -> _Loaded | ModelyardError:
+    async def _load(self, source: Source) -> _Loaded | ModelyardError:
         """Returns its error, since everyone who waited for it may have left."""
         settings = self._settings
         try:

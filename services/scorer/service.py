@@ -1,4 +1,4 @@
-"""The scorer on the bus: it scores deployed models, and ranks the samples of their chats."""
+"""The scorer on the bus: it scores and compares deployed models, and ranks their samples."""
 
 import asyncio
 import contextlib
@@ -13,9 +13,10 @@ from modelyard.errors import BusyError, ModelyardError, PermanentError, Temporar
 from modelyard.inference.completions import open_session
 from modelyard.inference.models import ChatModels, open_chat_models
 from modelyard.inference.rewards import RewardLine, RewardRequest
-from modelyard.schemas.events import ModelScored, SubmissionDeployed
+from modelyard.schemas.events import ComparisonRequested, ModelScored, SubmissionDeployed
 from modelyard.schemas.prompting import Conversation, Message
 from modelyard.schemas.score import Ranking
+from modelyard.services.scorer.comparing.job import Comparer
 from modelyard.services.scorer.conversations import SHIPPED, Deck, read_deck
 from modelyard.services.scorer.judges import Judge, method_of
 from modelyard.services.scorer.loading import load_judge
@@ -25,11 +26,13 @@ from modelyard.services.scorer.scoring import judged_batch
 from modelyard.services.scorer.tally import Tally
 from modelyard.settings import Settings
 from modelyard.state import State
+from modelyard.state.comparisons import Comparisons
 from modelyard.state.journal import LogLine
 from modelyard.system.threads import off_loop
 from modelyard.worker import Job, Reaction, Service, stage_routes
 from modelyard.worker.turns import in_turn
 
+_COMPARISONS_AT_ONCE = 8  # most of the time they wait, for a deployment or for a judge
 _PATIENCE_SHARE = 0.9  # of a chat's, so that it hears why it gets no ranking
 _TRIAL = Conversation(chat_history=[Message(sender="user", message="Hello!")])
 
@@ -47,7 +50,10 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
         slots = settings.evaluation_jobs
         async with line.answering(scorer.rank, settings.default_reward_repo):
             trial = Reaction(SubmissionDeployed, scorer.try_reward_model, slots)
-            yield Service([*stage_routes("scorer", score=(scorer.score, slots)), trial])
+            comparisons = await Comparisons.open(state)
+            comparer = Comparer(state, settings, comparisons, models, rewards, session)
+            compare = Reaction(ComparisonRequested, comparer.compare, _COMPARISONS_AT_ONCE)
+            yield Service([*stage_routes("scorer", score=(scorer.score, slots)), trial, compare])
 
 
 @dataclass

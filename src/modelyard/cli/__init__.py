@@ -16,6 +16,7 @@ from modelyard.cli import (
     arena,
     backup,
     chatting,
+    comparing,
     doctor,
     inspecting,
     keys,
@@ -36,6 +37,7 @@ _WRONG_CALLS = ("bad_settings", "bad_submission", "bad_file", "needs_yes")
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Find the best": (comparing.compare, comparing.comparisons),
     "Submit": (running.run, submitting.submit, submitting.resubmit, chatting.chat),
     "Look": (inspecting.status, listing.list_, inspecting.logs, inspecting.tail),
     "Manage": (

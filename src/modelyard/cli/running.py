@@ -1,10 +1,8 @@
 """The commands that run modelyard itself: `run`, `up` and `service`."""
 
-import contextlib
 import importlib
-import os
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,7 +10,7 @@ from modelyard.cli import options
 from modelyard.cli.keys import sign_in_link
 from modelyard.cli.options import asynchronous
 from modelyard.cli.output import say, show_json
-from modelyard.errors import BlockedError, BusyError
+from modelyard.cli.stacks import some_stack, until_signalled, without_gateway
 from modelyard.services import NAMES
 
 if TYPE_CHECKING:
@@ -67,7 +65,7 @@ async def run(
             return await client.submit_sweep(model, **fields)
         return [await client.submit(submission)]
 
-    if await _until_signalled(_run(settings, submit, as_json, sweep=sweep)):
+    if await until_signalled(_run(settings, submit, as_json, sweep=sweep)):
         say("Interrupted. The submission goes on whenever a stack runs: `modelyard up`.")
         raise typer.Exit(1)
 
@@ -75,7 +73,7 @@ async def run(
 @asynchronous
 async def up(as_json: options.Json = False) -> None:
     """Run the local stack until Ctrl-C, restarting whatever dies."""
-    await _until_signalled(_up(_without_gateway(), as_json))
+    await until_signalled(_up(without_gateway(), as_json))
     say("The local stack has stopped.")
 
 
@@ -86,18 +84,9 @@ async def service(name: Annotated[str, typer.Argument(help=", ".join(NAMES))]) -
         raise typer.BadParameter(f"{name} is not a service. Choose from {', '.join(NAMES)}.")
     from modelyard.worker.process import serve
 
-    settings = _without_gateway()
+    settings = without_gateway()
     module = importlib.import_module(f"modelyard.services.{name}.service")
     await serve(name, module.open_service, settings)
-
-
-def _without_gateway() -> "Settings":
-    """The settings of a stack or a service, which is no gateway's client, nor are its children."""
-    from modelyard.settings import Settings
-
-    for name in [name for name in os.environ if name.upper() in ("MODELYARD_URL", "MODELYARD_KEY")]:
-        del os.environ[name]
-    return Settings.load(url=None, key=None)
 
 
 async def _up(settings: "Settings", as_json: bool) -> None:
@@ -123,36 +112,16 @@ async def _up(settings: "Settings", as_json: bool) -> None:
 async def _run(settings: "Settings", submit: _Submit, as_json: bool, *, sweep: bool) -> None:
     from modelyard.cli.record_view import conclude, conclude_all
     from modelyard.client import Client
-    from modelyard.client.login import find_gateway
-    from modelyard.serving.backends import check_devices
-    from modelyard.stack.runs import Runs
-    from modelyard.stack.supervisor import local_stack, until_stack_is_up
-    from modelyard.system.tasks import guarded
 
-    async with contextlib.AsyncExitStack() as resources:
-        stack = None
-        if settings.nats_url is None and find_gateway(settings) is None:
-            settings = _without_gateway()
-            say("Getting the local stack ready.")
-            runs = await resources.enter_async_context(Runs.joined(settings.home))
-            try:
-                stack = await resources.enter_async_context(local_stack(settings, NAMES))
-            except BusyError:
-                await until_stack_is_up(settings.home)
-            else:
-                if (devices := await check_devices(settings)).result == "failed":
-                    raise BlockedError("cannot_serve", devices.message)
-                say(devices.message)
-        client = await resources.enter_async_context(Client(settings=settings))
-        job = _submit_and_settle(client, submit, sweep=sweep, deactivate=stack is not None)
-        records, samples = await (guarded(job, stack.supervise(say)) if stack else job)
-        if stack is not None:
-            await guarded(runs.others_ended(say), stack.supervise(say))
+    async with some_stack(settings) as found, Client(settings=found.settings) as client:
+        records, samples = await _submit_and_settle(
+            client, submit, sweep=sweep, deactivate=found.is_own
+        )
     if sweep:
         conclude_all(records, as_json=as_json, samples=samples)
     else:
         conclude(records[0], as_json=as_json, sample=samples.get(records[0].submission_id))
-    if stack is not None:
+    if found.is_own:
         which = "ID" if sweep else records[0].submission_id
         again = f"`modelyard up`, then `modelyard redeploy {which}`"
         say(f"The local stack has stopped, and serves nothing now. To deploy this again: {again}.")
@@ -180,18 +149,3 @@ async def _submit_and_settle(
         if deactivate:
             for each in deployed:
                 await client.deactivate(each, wait=True)
-
-
-async def _until_signalled(work: Coroutine[Any, Any, None]) -> bool:
-    """Do the work, and cancel it on the first signal to stop. True if one came."""
-    import asyncio
-    import signal
-
-    task = asyncio.create_task(work)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-    await asyncio.wait([task])
-    if not task.cancelled():
-        task.result()
-    return task.cancelled()

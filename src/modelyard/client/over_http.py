@@ -12,6 +12,8 @@ from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from modelyard.arena.leaderboard import Row
+from modelyard.client.account import Account
+from modelyard.client.comparisons_over_http import ComparisonsOverHttp
 from modelyard.client.connection import Connection, connect, path
 from modelyard.client.login import Login
 from modelyard.client.submissions import local_folders
@@ -64,6 +66,16 @@ class OverHttp:
     async def members(self, sweep_id: str) -> list[Record]:
         found, _ = await self.newest(sys.maxsize, 0, sweep_id=sweep_id)
         return [record for record in found if record.submission.sweep_id == sweep_id]
+
+    async def versions(self, stem: str, most: int) -> list[Record]:
+        found, _ = await self.newest(most, 0, search=f"{stem}_v")
+        return [record for record in found if record.submission_id.startswith(f"{stem}_v")]
+
+    async def account(self) -> Account:
+        me = await self._gateway.call("GET", "/me")
+        if me["most_live_models"] is None:
+            return Account()
+        return Account(me["name"], me["live_models"], me["most_live_models"])
 
     async def ask(self, record: Record, request: events.Request) -> Record:
         verb, options = request.subject.removeprefix("submission."), dict[str, Any]()
@@ -150,6 +162,9 @@ class OverHttp:
     async def keys(self) -> "_Keys":
         return _Keys(self._gateway)
 
+    async def comparisons(self) -> ComparisonsOverHttp:
+        return ComparisonsOverHttp(self._gateway)
+
     async def _send(
         self, route: str, body: dict[str, Any], local: Collection[str], internal: bool
     ) -> Any:
@@ -172,11 +187,11 @@ class OverHttp:
 
     async def _require_room(self, size: int) -> None:
         """Refuse before a long upload what the gateway would refuse after it."""
-        me = await self._gateway.call("GET", "/me")
-        if (most := me["most_live_models"]) is not None and me["live_models"] + size > most:
+        _, live, most = await self.account()
+        if most is not None and live + size > most:
             raise PermanentError(
                 "quota_reached",
-                f"A sweep of {size} does not fit: {me['live_models']} of your {most} places are "
+                f"A sweep of {size} does not fit: {live} of your {most} places are "
                 "in use. Try fewer values, or deactivate or tear down others first.",
             )
 

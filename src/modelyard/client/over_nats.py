@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from typing import TYPE_CHECKING, Any
 
+from modelyard.client.account import Account
 from modelyard.errors import PermanentError
 from modelyard.schemas import events
 from modelyard.schemas.arena import VoteFormat
@@ -14,6 +15,7 @@ from modelyard.schemas.sweep import Sweep
 from modelyard.services.gateway.sweeps import submit_sweep
 from modelyard.settings import Settings
 from modelyard.state import State, open_state
+from modelyard.state.comparisons import Comparisons
 from modelyard.state.intake import Envelope
 from modelyard.state.journal import LogLine, Progress
 from modelyard.state.keys import Keys
@@ -48,6 +50,12 @@ class OverNats:
     async def members(self, sweep_id: str) -> list[Record]:
         found = (each async for each in self.records() if each.submission.sweep_id == sweep_id)
         return list({record.submission_id: record async for record in found}.values())
+
+    async def versions(self, stem: str, most: int) -> list[Record]:
+        return await self._state.intake.latest_of(stem, most)
+
+    async def account(self) -> Account:
+        return Account()
 
     async def ask(self, record: Record, request: events.Request) -> Record:
         return await self._state.requests.ask(record, request)
@@ -104,6 +112,9 @@ class OverNats:
 
     async def keys(self) -> Keys:
         return await Keys.open(self._state.link)
+
+    async def comparisons(self) -> Comparisons:
+        return await Comparisons.open(self._state)
 
     async def _serving(self, submission_id: str) -> Record:
         record = await self.get(submission_id)

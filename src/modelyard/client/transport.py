@@ -5,10 +5,12 @@ import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from typing import TYPE_CHECKING, Any, Protocol
 
+from modelyard.client.account import Account
 from modelyard.client.login import find_gateway
 from modelyard.client.over_nats import open_over_nats
 from modelyard.schemas import events
 from modelyard.schemas.arena import VoteFormat
+from modelyard.schemas.comparison import Choice, Comparison, ComparisonRequest, NextBallot, Report
 from modelyard.schemas.keys import Key, Role
 from modelyard.schemas.prompting import Conversation
 from modelyard.schemas.record import Record
@@ -33,6 +35,26 @@ class KeyRing(Protocol):
     async def list(self) -> list[Key]: ...
 
 
+class ComparisonDesk(Protocol):
+    async def start(self, request: ComparisonRequest, judge_key: str | None) -> Comparison: ...
+
+    async def get(self, comparison_id: str) -> Comparison: ...
+
+    async def newest(
+        self, *, submission_id: str | None = None, limit: int = 20
+    ) -> list[Comparison]: ...
+
+    async def report(self, comparison_id: str) -> Report: ...
+
+    async def cancel(self, comparison_id: str) -> Comparison: ...
+
+    async def ballot(self, comparison_id: str) -> NextBallot: ...
+
+    async def vote(self, comparison_id: str, ballot_id: str, choice: Choice) -> NextBallot: ...
+
+    async def conclude(self, comparison_id: str) -> Comparison: ...
+
+
 class Transport(Protocol):
     async def submit(
         self, created: events.SubmissionCreated, hub_token: str | None, local: Collection[str]
@@ -45,6 +67,11 @@ class Transport(Protocol):
 
     async def members(self, sweep_id: str) -> list[Record]:
         """In any order."""
+
+    async def versions(self, stem: str, most: int) -> list[Record]:
+        """The latest records whose ids are the stem and a version, in any order."""
+
+    async def account(self) -> Account: ...
 
     async def ask(self, record: Record, request: events.Request) -> Record: ...
 
@@ -73,6 +100,8 @@ class Transport(Protocol):
     def votes(self, form: VoteFormat) -> AsyncGenerator[str]: ...
 
     async def keys(self) -> KeyRing: ...
+
+    async def comparisons(self) -> ComparisonDesk: ...
 
 
 @contextlib.asynccontextmanager

@@ -26,9 +26,20 @@ class Prompt:
     """A sentence for whatever was cut, moved or left out."""
 
 
-def whole_prompt(chat: Chat, formatter: Formatter | None, tokenizer: ChatTokenizer) -> Prompt:
-    """The prompt, however many tokens it takes. Blocks: call it off the event loop."""
+def whole_prompt(
+    chat: Conversation | Chat,
+    formatter: Formatter | None,
+    tokenizer: ChatTokenizer,
+    *,
+    asks: bool = True,
+) -> Prompt:
+    """The prompt, however many tokens it takes. Blocks: call it off the event loop.
+
+    Unless it `asks` for a reply, it ends with the last message, as a text for training does.
+    """
     drafts = _Drafts(chat, formatter, tokenizer, _LONGEST_TEXT)
+    if not asks:
+        drafts.chat = replace(drafts.chat, add_generation_prompt=False)
     return drafts.prompt(drafts.write(drafts.system, drafts.history, longest=_LONGEST_TEXT))
 
 
@@ -50,6 +61,12 @@ def build_prompt(
         if len(whole.ids) <= budget:
             return drafts.prompt(whole)
     return _cut(drafts, budget, by_message=formatter is not None and formatter.truncate_by_message)
+
+
+def as_messages(conversation: Conversation) -> list[Said]:
+    """The whole conversation, as a chat template is given it."""
+    memory, prompt, *history = _as_chat(conversation).messages
+    return [*_one_system([memory, prompt], conversation), *history]
 
 
 class _Draft(NamedTuple):
@@ -88,8 +105,7 @@ class _Drafts:
     ) -> _Draft:
         tokenizer, messages = self.tokenizer, [*system, *history]
         if self._templated and isinstance(self._source, Conversation):
-            text = paragraphs(*(said["content"] for said in system), _introduction(self._source))
-            messages = [{"role": "system", "content": text}] * bool(text) + list(history)
+            messages = [*_one_system(system, self._source), *history]
             messages = messages or [{"role": "user", "content": ""}]
         marked, notes = self._write(replace(self.chat, messages=messages))
         if longest is not None and len(marked) > longest:
@@ -157,6 +173,11 @@ def _as_chat(conversation: Conversation) -> Chat:
         for said in conversation.chat_history
     ]
     return Chat([{"role": role, "content": content} for role, content in system + history])
+
+
+def _one_system(system: Sequence[Said], conversation: Conversation) -> list[Said]:
+    text = paragraphs(*(said["content"] for said in system), _introduction(conversation))
+    return [{"role": "system", "content": text}] if text else []
 
 
 def _introduction(conversation: Conversation) -> str:

@@ -1,4 +1,4 @@
-"""Settings of the profile, the family-friendly score and best-of rewards."""
+"""Settings of the profile, the family-friendly score, best-of rewards and comparisons."""
 
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -90,6 +90,11 @@ class EvaluationSettings(Section):
     """How many reward models one scorer keeps in memory."""
     reward_max_bytes: ByteSize = ByteSize(4 * 10**9)
     """The largest reward model to download, such as `4GB`."""
+
+    compare_judge_urls: tuple[Annotated[str, Field(pattern=r"^https?://[^/]")], ...] = ()
+    """The URLs that a developer may name as a comparison's judge. The operator may name any."""
+    compare_judges_that_rate: tuple[str, ...] = ()
+    """The judges, as `--judge` names them, whose verdicts count as votes and can retire a model."""
 
     @property
     def judge_repo(self) -> str:

@@ -1,4 +1,4 @@
-"""Lets several `modelyard run` share the stack that the first of them has started."""
+"""Lets several commands share the stack that the first of them has started."""
 
 import asyncio
 import contextlib
@@ -37,7 +37,7 @@ class Runs:
 
     async def others_ended(self, say: Callable[[str], object]) -> None:
         if not self._try_lock(fcntl.LOCK_EX):
-            say("Keeping the stack up until another `modelyard run` is done with it.")
+            say("Keeping the stack up until another command is done with it.")
             await self._until_locked(fcntl.LOCK_EX)
 
     async def _until_locked(self, kind: int) -> None:

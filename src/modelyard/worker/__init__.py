@@ -37,10 +37,13 @@ def stage_routes(service: str, **handlers: tuple[Handler, int]) -> list[StageRou
 
 @dataclass(frozen=True)
 class Reaction:
-    """When `event` comes, call `handler`, if any. An outside request is applied first."""
+    """When `event` comes, call `handler`, if any. An outside request is applied first.
+
+    If the handler raises BusyError, or its service stops, the event comes again.
+    """
 
     event: type[Event]
-    handler: Callable[[Any], Awaitable[None]] | None = None
+    handler: Callable[[Any], Coroutine[Any, Any, None]] | None = None
     slots: int = 1
 
 

@@ -7,6 +7,7 @@ from typing import NoReturn
 import structlog
 
 from modelyard.bus.consumers import Delivery
+from modelyard.errors import BusyError
 from modelyard.schemas.events import Event, Request, parse_event
 from modelyard.settings import Settings
 from modelyard.state import State
@@ -69,9 +70,7 @@ class Deliveries:
 
     async def _dispatch(self, route: Route, event: Event, deliveries: int) -> float | None:
         if isinstance(route, Reaction):
-            if route.handler is not None:
-                await route.handler(event)
-            return None
+            return await self._react(route, event, deliveries)
         record = await self.state.records.get(event.submission_id or "")
         if record is None:
             log.warning("Dropped an event of a submission that has no record.")
@@ -85,6 +84,15 @@ class Deliveries:
             return None
         structlog.contextvars.bind_contextvars(stage=route.stage, generation=generation)
         return await self.stages.run(route, record, deliveries)
+
+    async def _react(self, route: Reaction, event: Event, deliveries: int) -> float | None:
+        try:
+            if route.handler is not None:
+                await guarded(route.handler(event), self.stages.until_handing_back())
+        except BusyError:
+            pause = backoff(deliveries, self.settings.max_backoff_seconds)
+            return 0 if self.stages.handing_back.is_set() else pause
+        return None
 
     async def _heartbeat(self, message: Delivery) -> NoReturn:
         while True:

@@ -89,7 +89,7 @@ class StageRunner:
                     f"The {route.stage} stage was started {most} times, and the process doing the "
                     "work died before it could finish. The usual cause is too little memory.",
                 )
-            result = await guarded(route.handler(job), job.watch(), self._until_handing_back())
+            result = await guarded(route.handler(job), job.watch(), self.until_handing_back())
             return job.bounded(result)
         except WithdrawnError:
             raise
@@ -98,7 +98,7 @@ class StageRunner:
                 log.exception("The handler has a bug.")
             return setback(error, job.record.run_of(route.stage) or run, most)
 
-    async def _until_handing_back(self) -> NoReturn:
+    async def until_handing_back(self) -> NoReturn:
         await self.handing_back.wait()
         raise BusyError("worker_stopped", "Its worker was stopped, and the next will take it up.")
 

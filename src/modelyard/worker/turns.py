@@ -1,14 +1,26 @@
-"""On one machine, profiles and scores take turns, since each would slow and skew the others."""
+"""Work that takes turns, since each would slow and skew the others."""
 
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from modelyard.bus.leases import Leases
+from modelyard.schemas.record import Record
+from modelyard.schemas.service import ServiceId
 from modelyard.settings import Settings
 
 T = TypeVar("T")
 
 TURN = "turn.evaluation"
+
+
+def load_lease(record: Record) -> str:
+    """Held by the stress check or the comparison that is sending to its service."""
+    return f"check.{ServiceId.of(record).place}"
+
+
+def losses_first_lease(submission_id: str) -> str:
+    """Its stress check waits while this is held. Losses take less time, and say more."""
+    return f"losses.{submission_id}"
 
 
 async def in_turn(

@@ -1,0 +1,1 @@
+"""Whether `compare` picks what transformers picks, and how soon."""
