@@ -1,23 +1,28 @@
-"""Finds two models of one ranking group that both answer a conversation."""
+"""Has two models answer a conversation: two of one ranking group, or two that were named."""
 
 import asyncio
 import math
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from random import SystemRandom
 
 import structlog
 
 from modelyard.arena.pairing import choose_pair
 from modelyard.errors import ModelyardError, PermanentError, TemporaryError
+from modelyard.inference.chat import Ask, ChatModel
 from modelyard.inference.models import ChatModels
+from modelyard.inference.prompts import build_prompt
 from modelyard.schemas.events import ServiceWanted
 from modelyard.schemas.prompting import Conversation
 from modelyard.schemas.record import Record
 from modelyard.schemas.service import ServiceId
+from modelyard.services.gateway.api.openai_messages import Messages
 from modelyard.services.gateway.catalog import Catalog
 from modelyard.state.records import Records
 from modelyard.system.tasks import together
+from modelyard.system.threads import off_loop
 
 log = structlog.get_logger()
 
@@ -27,6 +32,7 @@ _GIVEN_UP_SECONDS = 15
 
 Side = tuple[Record, str]
 """A model and its reply."""
+Asked = Conversation | Messages
 
 
 class Matchmaker:
@@ -41,7 +47,7 @@ class Matchmaker:
         self._random = SystemRandom()
         self._resting_until: dict[str, float] = {}
 
-    async def duel(self, conversation: Conversation, ranking_group: str | None) -> list[Side]:
+    async def duel(self, conversation: Asked, ranking_group: str | None) -> list[Side]:
         """Sides A and B. No error names a model."""
         contenders = self._contenders(ranking_group)
         if not contenders:
@@ -63,6 +69,20 @@ class Matchmaker:
         raise TemporaryError(
             "no_battle", "A model gave no reply, so there is no battle. Try again."
         )
+
+    async def duel_of(self, conversation: Asked, submission_ids: Sequence[str]) -> list[Side]:
+        """Sides A and B, in any order. Neither sits out for a failure, or anyone could bench it."""
+        pair = [await self._catalog.for_chat(name) for name in submission_ids]
+        self._random.shuffle(pair)
+
+        async def side(record: Record) -> Side:
+            try:
+                return record, await self._reply(record, conversation)
+            except PermanentError as error:
+                message = f"{record.submission_id} gave no reply: {error.message}"
+                raise PermanentError(error.code, message) from error
+
+        return await together(map(side, pair))
 
     async def wake_one(self) -> None:
         """While there are battles, the sleepers are woken in turn, so that none is starved."""
@@ -113,12 +133,10 @@ class Matchmaker:
         moment = time.monotonic()
         return [r for r in records if self._resting_until.get(r.submission_id, moment) <= moment]
 
-    async def _side(self, record: Record, conversation: Conversation) -> Side:
+    async def _side(self, record: Record, conversation: Asked) -> Side:
         asked = time.monotonic()
         try:
-            reply = await (await self._models.acquire(record)).reply(conversation)
-            if lapse := reply.candidates[0].lapse:
-                raise PermanentError("no_answer", lapse)
+            text = await self._reply(record, conversation)
         except ModelyardError as error:
             self._rest(record, error.message)
             raise
@@ -127,10 +145,28 @@ class Matchmaker:
                 self._rest(record, "The voter gave up waiting for it.")
             raise
         self._resting_until.pop(record.submission_id, None)
-        return record, reply.text
+        return record, text
+
+    async def _reply(self, record: Record, asked: Asked) -> str:
+        model = await self._models.acquire(record)
+        if isinstance(asked, Conversation):
+            reply = await model.reply(asked)
+        else:
+            ask = await off_loop(lambda: _ask(model, asked))
+            reply = await model.best(ask, asked.conversation())
+        if lapse := reply.candidates[0].lapse:
+            raise PermanentError("no_answer", lapse)
+        return reply.text
 
     def _rest(self, record: Record, reason: str) -> None:
         log.warning("A model sits out battles.", submission_id=record.submission_id, reason=reason)
         moment = time.monotonic()
         self._resting_until = {name: t for name, t in self._resting_until.items() if t > moment}
         self._resting_until[record.submission_id] = moment + _REST_SECONDS
+
+
+def _ask(model: ChatModel, asked: Messages) -> Ask:
+    """Unlike on OpenAI's routes, every parameter is the submission's: those are what is rated."""
+    chat = asked.chat(model.tokenizer)
+    prompt = build_prompt(chat, model.formatter, model.params, model.tokenizer)
+    return model.ask(prompt, model.params, Conversation())

@@ -20,6 +20,10 @@ class Me(BaseModel):
         description="A developer's, or for an admin everyone's. Null for a voter, and while a "
         "gateway that has just started reads the records: /costs waits for that."
     )
+    keeps_text: bool = Field(
+        description="Whether the text that is voted on or given a thumb is kept to train on. "
+        "If so, tell people before they write."
+    )
 
 
 class Costs(BaseModel):
@@ -47,7 +51,12 @@ async def me(call: Call) -> Me:
             found = await catalog.listings.costs(call.developer)
             spent = round(sum(cost.device_seconds for cost in found), 3)
     return Me(
-        name=key.name, role=key.role, live_models=live, most_live_models=most, device_seconds=spent
+        name=key.name,
+        role=key.role,
+        live_models=live,
+        most_live_models=most,
+        device_seconds=spent,
+        keeps_text=call.gateway.settings.keep_battle_text,
     )
 
 

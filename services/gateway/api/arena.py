@@ -1,31 +1,72 @@
-"""Blind battles, their votes, and the leaderboard."""
+"""Blind battles, their votes and kept text, and the leaderboard."""
 
 import contextlib
-from typing import Literal
+from operator import not_
+from typing import Self
 
 from aiohttp import web
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
-from modelyard.arena.export import CSV_HEADER, csv_line, json_line
-from modelyard.schemas.arena import Winner
+from modelyard.inference.prompts import as_messages
+from modelyard.schemas.arena import MOST_TEXT_BYTES, BattleText, VoteFormat, Winner
+from modelyard.schemas.ids import SubmissionId
+from modelyard.schemas.prompting import MOST_MESSAGES, Conversation
 from modelyard.services.gateway.api.chat import ChatBody
+from modelyard.services.gateway.api.openai_messages import ChatMessage, Messages
 from modelyard.services.gateway.calls import Call
+from modelyard.services.gateway.matchmaker import Asked
 from modelyard.services.gateway.standings import Selection
+from modelyard.services.gateway.vote_export import exported_votes
 from modelyard.state.battles import Battle
+from modelyard.state.preferences import Preferences
 
 EXPORT_TYPES = {"jsonl": "application/jsonl", "csv": "text/csv"}
+
+_KEPT = "If you vote, this conversation and both replies are kept, and may be used to train models."
+_TOO_LONG = f"This battle's text is not kept, since it is over {MOST_TEXT_BYTES // 1024} KiB."
+_NOT_RATED = "You chose these two models, so your vote does not count towards their ratings."
 
 
 class BattleBody(ChatBody, frozen=True):
     ranking_group: str | None = Field(
         None, max_length=200, description="Left out, any that has two deployed models."
     )
+    models: list[SubmissionId] | None = Field(
+        None, description="The ids of two deployed submissions. Their battle is not rated."
+    )
+    messages: list[ChatMessage] | None = Field(
+        None,
+        min_length=1,
+        max_length=MOST_MESSAGES,
+        description="OpenAI's, in place of the fields of Chaiverse's conversation.",
+    )
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        fields = Conversation.model_fields.items()
+        given = [name for name, field in fields if getattr(self, name) != field.default]
+        if self.messages and given:
+            raise ValueError(f"messages is the whole conversation. Leave out {', '.join(given)}")
+        if self.models is not None and not len(self.models) == len(set(self.models)) == 2:
+            raise ValueError("models takes the ids of two different submissions")
+        if self.models and self.ranking_group is not None:
+            raise ValueError("models and ranking_group both pick the pair. Give one of them")
+        return self
+
+    def asked(self) -> Asked:
+        return Messages(messages=self.messages) if self.messages else self
+
+    def text(self, reply_a: str, reply_b: str) -> BattleText:
+        prompt = [said.for_a_template() for said in self.messages or ()] or as_messages(self)
+        return BattleText(prompt=list(map(dict, prompt)), reply_a=reply_a, reply_b=reply_b)
 
 
 class Replies(BaseModel):
     battle_id: str
     reply_a: str
     reply_b: str
+    text_kept: bool = Field(False, exclude_if=not_, description="A vote keeps it, to train on.")
+    notes: list[str] = Field([], exclude_if=not_, description="Show these before the vote.")
 
 
 class VoteBody(BaseModel, extra="forbid"):
@@ -42,20 +83,53 @@ class Verdict(BaseModel):
 
 
 class Export(BaseModel):
-    format: Literal["jsonl", "csv"] = "jsonl"
+    format: VoteFormat = "jsonl"
+    notes: bool = Field(
+        False, description="End `dpo` or `kto` with `# ` lines that say what was left out."
+    )
+
+
+class ForgetBody(BaseModel, extra="forbid"):
+    voter: str | None = Field(None, description="The name of a key.")
+    everyone: bool = False
+
+    @model_validator(mode="after")
+    def _says_whose(self) -> Self:
+        if self.everyone == (self.voter is not None):
+            raise ValueError("takes either a voter's name as voter, or everyone as true")
+        return self
+
+
+class Forgotten(BaseModel):
+    votes: int
+    thumbs: int
 
 
 async def battle(call: Call, body: BattleBody) -> Replies:
-    """Two anonymous replies to a conversation, from models of one ranking group."""
-    (a, reply_a), (b, reply_b) = await call.gateway.matchmaker.duel(body, body.ranking_group)
+    """Two anonymous replies to a conversation, from one ranking group or from two named models."""
+    gateway, asked = call.gateway, body.asked()
+    (a, reply_a), (b, reply_b) = await (
+        gateway.matchmaker.duel_of(asked, body.models)
+        if body.models
+        else gateway.matchmaker.duel(asked, body.ranking_group)
+    )
+    notes, kept = [_NOT_RATED] if body.models else [], None
+    if gateway.settings.keep_battle_text:
+        text = body.text(reply_a, reply_b)
+        kept = text if text.can_be_kept else None
+        notes.append(_KEPT if kept else _TOO_LONG)
     begun = Battle(
+        format_version=2 if body.models else 1,
         model_a=a.submission_id,
         model_b=b.submission_id,
         ranking_group=a.ranking_group,
         voter=call.key.name,
+        text=kept,
     )
-    battle_id = await call.gateway.battles.begin(begun)
-    return Replies(battle_id=battle_id, reply_a=reply_a, reply_b=reply_b)
+    battle_id = await gateway.battles.begin(begun)
+    return Replies(
+        battle_id=battle_id, reply_a=reply_a, reply_b=reply_b, text_kept=bool(kept), notes=notes
+    )
 
 
 async def vote(call: Call, body: VoteBody) -> Verdict:
@@ -74,16 +148,25 @@ async def vote(call: Call, body: VoteBody) -> Verdict:
 
 
 async def votes(call: Call, query: Export) -> web.StreamResponse:
-    """Every vote that has been counted, in LMArena's columns."""
+    """Every counted vote in LMArena's columns, or kept text in the rows of TRL's trainers."""
     response = web.StreamResponse()
-    response.content_type, response.charset = EXPORT_TYPES[query.format], "utf-8"
+    response.content_type = EXPORT_TYPES["csv" if query.format == "csv" else "jsonl"]
+    response.charset = "utf-8"
     await response.prepare(call.request)
-    header, line = (CSV_HEADER, csv_line) if query.format == "csv" else ("", json_line)
-    await response.write(header.encode())
-    async with contextlib.aclosing(call.gateway.votes.read()) as counted:
-        async for _, each in counted:
-            await response.write(line(each).encode())
+    lines = exported_votes(call.gateway.state, query.format, notes=query.notes)
+    async with contextlib.aclosing(lines):
+        async for line in lines:
+            await response.write(line.encode())
     return response
+
+
+async def forget(call: Call, body: ForgetBody) -> Forgotten:
+    """Delete the text of votes and the conversations of thumbs. Ratings and counts stay."""
+    preferences = await Preferences.open(call.gateway.state.link)
+    return Forgotten(
+        votes=await preferences.forget(body.voter),
+        thumbs=await call.gateway.thumbs.forget(body.voter),
+    )
 
 
 async def leaderboard(call: Call, query: Selection) -> web.Response:

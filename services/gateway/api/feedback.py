@@ -3,18 +3,19 @@
 import hashlib
 import uuid
 from datetime import datetime
+from operator import not_
 
 from pydantic import BaseModel, Field
 
-from modelyard.schemas.feedback import Feedback
+from modelyard.schemas.feedback import KEPT_CHARACTERS, Feedback
 from modelyard.schemas.prompting import Message
 from modelyard.schemas.stages import now
 from modelyard.services.gateway.api.chat import ChatBody
 from modelyard.services.gateway.calls import Call
 from modelyard.services.gateway.thumb_counts import Counts
 
-_KEPT_CHARACTERS = 16_384
 _LONGEST_NAME = 256
+_KEPT = "This conversation is kept with your thumb, and may be used to train models."
 
 
 class FeedbackBody(ChatBody, frozen=True):
@@ -51,11 +52,16 @@ class AllFeedback(Counts):
     feedback: dict[str, Entry]
 
 
-async def give(call: Call, body: FeedbackBody) -> Counts:
+class Given(Counts):
+    notes: list[str] = Field([], exclude_if=not_, description="What the sender must be told.")
+
+
+async def give(call: Call, body: FeedbackBody) -> Given:
     """Give a conversation a thumb up or down. The model's developer can then read it."""
     record = await call.gateway.catalog.current(call.submission_id)
     # Asked first too, so that a thumb whose count cannot be told is refused before it is stored.
     await call.gateway.thumb_counts.current(record.submission_id)
+    for_training = call.gateway.settings.keep_battle_text
     await call.gateway.thumbs.give(
         Feedback(
             submission_id=record.submission_id,
@@ -67,9 +73,13 @@ async def give(call: Call, body: FeedbackBody) -> Counts:
             chat_history=_end_of(body.chat_history),
             bot_name=body.bot_name[:_LONGEST_NAME],
             user_name=body.user_name[:_LONGEST_NAME],
+            for_training=for_training,
+            memory=body.memory[:KEPT_CHARACTERS] if for_training else "",
+            prompt=body.prompt[:KEPT_CHARACTERS] if for_training else "",
         )
     )
-    return await call.gateway.thumb_counts.current(record.submission_id)
+    counts = await call.gateway.thumb_counts.current(record.submission_id)
+    return Given(notes=[_KEPT] * for_training, **dict(counts))
 
 
 async def read(call: Call) -> AllFeedback:
@@ -83,7 +93,7 @@ async def read(call: Call) -> AllFeedback:
 
 
 def _end_of(history: list[Message]) -> list[Message]:
-    kept, room = [], _KEPT_CHARACTERS
+    kept, room = [], KEPT_CHARACTERS
     for said in reversed(history):
         if room <= 0:
             break

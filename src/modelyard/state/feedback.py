@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Literal, Self
 
 from pydantic import BaseModel
@@ -53,6 +53,17 @@ class Thumbs:
         async for _, feedback in self._feedback.entries(f"{submission_id}.*"):
             found.append(feedback)
         return list(found)
+
+    def read(self) -> AsyncGenerator[tuple[str, Feedback]]:
+        """Every model's, each with its key, the oldest first."""
+        return self._feedback.entries()
+
+    async def forget(self, sender: str | None) -> int:
+        """Delete the conversations of one sender, or with None of all. The thumbs still count."""
+        keys = [key async for key, each in self.read() if sender in (None, each.sender)]
+        for key in keys:
+            await self._feedback.delete(key)
+        return len(keys)
 
 
 def submission_of(thumb_key: str) -> str:
