@@ -76,6 +76,7 @@ ROUTES = (
     Route(
         "GET", "/votes", "admin", arena.votes, "endless", streams=(*arena.EXPORT_TYPES.values(),)
     ),
+    Route("POST", "/votes/forget", "admin", arena.forget, "endless"),
     Route("GET", "/leaderboard", "any key", arena.leaderboard, reply=Leaderboard),
     Route("POST", "/feedback/{submission_id}", "any key", feedback.give),
     Route("GET", "/feedback/{submission_id}", "any key", feedback.read),

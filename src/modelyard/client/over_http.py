@@ -20,7 +20,7 @@ from modelyard.client.submissions import local_folders
 from modelyard.client.uploading import upload
 from modelyard.errors import PermanentError
 from modelyard.schemas import events
-from modelyard.schemas.arena import VoteFormat
+from modelyard.schemas.arena import MOST_TEXT_BYTES, VoteFormat
 from modelyard.schemas.ids import is_submission_id
 from modelyard.schemas.keys import Key, Role
 from modelyard.schemas.prompting import Conversation
@@ -155,7 +155,11 @@ class OverHttp:
         return [Row.model_validate(row) for row in rows.values()]
 
     async def votes(self, form: VoteFormat) -> AsyncGenerator[str]:
-        async with self._gateway.open("GET", "/votes", params={"format": form}) as response:
+        query = {"format": form, "notes": "true"}
+        longest = 4 * MOST_TEXT_BYTES  # JSON's escapes can triple a row
+        async with self._gateway.open(
+            "GET", "/votes", params=query, read_bufsize=longest
+        ) as response:
             async for line in response.content:
                 yield line.decode()
 
