@@ -1,7 +1,6 @@
 """The conversations that a score draws on: those that come with modelyard, or an operator's."""
 
 import hashlib
-import json
 import random
 import unicodedata
 from collections import defaultdict
@@ -12,7 +11,9 @@ from typing import Any
 
 from pydantic import Field, ValidationError, field_validator
 
-from modelyard.documents import decode_text, snake_keys, unique_keys
+from modelyard.documents import read_text, snake_keys
+from modelyard.documents.json_rows import JsonCursor, is_header
+from modelyard.documents.turns import chaiverse_fields
 from modelyard.errors import PermanentError
 from modelyard.schemas.mistakes import explain
 from modelyard.schemas.prompting import Conversation, Message
@@ -21,7 +22,6 @@ SHIPPED = Path(__file__).with_name("conversations.jsonl")
 
 _MAX_BYTES = 64 * 2**20
 _MOST_KINDS = 100
-_HEADER = {"version", "about"}
 
 
 class _Entry(Conversation, frozen=True, extra="forbid"):
@@ -57,12 +57,8 @@ def read_deck(path: Path) -> Deck:
     """From JSON or JSON Lines, whatever the file's name says. Blocks."""
     by_kind = defaultdict(list)
     try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
-            raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB")
-        for place, fields in _objects(decode_text(data)):
-            if _is_header(fields):
+        for place, fields in _objects(read_text(path, _MAX_BYTES)):
+            if is_header(fields):
                 continue
             entry = _entry(place, fields)
             by_kind[entry.kind].append(Conversation(**entry.model_dump(exclude={"kind"})))
@@ -82,13 +78,9 @@ def read_deck(path: Path) -> Deck:
 
 def _objects(text: str) -> Iterator[tuple[str, Any]]:
     """Each conversation, with its place in the file."""
-    decoder = json.JSONDecoder(object_pairs_hook=unique_keys)
-    at, line = 0, 1
-    while at < len(text):
-        if text[at] in " \t\n,\ufeff":  # files that were joined keep their byte order marks
-            at, line = at + 1, line + (text[at] == "\n")
-            continue
-        value, end = decoder.raw_decode(text, at)
+    cursor = JsonCursor(text)
+    while cursor.peek():
+        line, value = cursor.line, cursor.value()
         if isinstance(value, dict) and "conversations" in (whole := snake_keys(value)):
             yield f"line {line}", {"version": whole.get("version", 1)}
             value = whole["conversations"]
@@ -96,16 +88,6 @@ def _objects(text: str) -> Iterator[tuple[str, Any]]:
             yield from ((f"conversation {n}", each) for n, each in enumerate(value, start=1))
         else:
             yield f"line {line}", value
-        at, line = end, line + text.count("\n", at, end)
-
-
-def _is_header(value: Any) -> bool:
-    fields = snake_keys(value) if isinstance(value, dict) else {}
-    if "version" not in fields or not fields.keys() <= _HEADER:
-        return False
-    if fields["version"] not in (1, "1"):
-        raise ValueError(f"it has version {fields['version']!r}, and only 1 is known")
-    return True
 
 
 def _entry(place: str, value: Any) -> _Entry:
@@ -120,27 +102,8 @@ def _entry(place: str, value: Any) -> _Entry:
             for key, each in given
             if each is not None and (key in known or get_close_matches(key, known, cutoff=0.8))
         }
-        if "messages" in fields and "chat_history" not in fields:
-            fields["chat_history"] = fields.pop("messages")
-        if isinstance(history := fields.get("chat_history"), list):
-            said = [_message(each, len(history) - at) for at, each in enumerate(history)]
-            system = [str(each.get("message")) for each in said if each.get("sender") == "system"]
-            if system:
-                fields["memory"] = "\n\n".join(filter(None, [fields.get("memory"), *system]))
-            fields["chat_history"] = [each for each in said if each.get("sender") != "system"]
-        return _Entry.model_validate(fields)
+        return _Entry.model_validate(chaiverse_fields(fields))
     except ValidationError as error:
         raise ValueError(f"in {place}, {explain(error, _Entry)}") from error
     except (ValueError, TypeError) as error:
         raise ValueError(f"in {place}, {error}") from error
-
-
-def _message(value: Any, from_end: int) -> dict[str, Any]:
-    """From Chaiverse's fields, OpenAI's, or plain texts that alternate and end with the user's."""
-    if not isinstance(value, dict):
-        return {"sender": "user" if from_end % 2 else "bot", "message": value}
-    names = {"role": "sender", "content": "message"}
-    fields = {names.get(key, key): each for key, each in snake_keys(value).items()}
-    if (role := str(fields.get("sender")).strip().lower()) in ("user", "system"):
-        fields["sender"] = role
-    return fields

@@ -5,6 +5,7 @@ import json
 import re
 import tomllib
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +35,7 @@ def read_document(path: Path, *, syntax: str | None = None) -> dict[str, Any]:
     try:
         if syntax is None:
             raise ValueError("its name should end in .json, .yaml or .toml")
-        with path.open("rb") as file:
-            data = file.read(MAX_DOCUMENT_BYTES + 1)
-        if len(data) > MAX_DOCUMENT_BYTES:
-            raise ValueError(f"it is larger than {MAX_DOCUMENT_BYTES // 1024} KiB")
-        document = _parse(decode_text(data), syntax)
+        document = _parse(read_text(path, MAX_DOCUMENT_BYTES), syntax)
         if not isinstance(document, dict):
             raise ValueError("it should hold keys and values")
         _check_extent(document)
@@ -52,6 +49,15 @@ def read_document(path: Path, *, syntax: str | None = None) -> dict[str, Any]:
         raise PermanentError("bad_file", f"Cannot read {path}: {error}.") from error
 
 
+def read_text(path: Path, most_bytes: int) -> str:
+    with path.open("rb") as file:
+        data = file.read(most_bytes + 1)
+    if len(data) > most_bytes:
+        limit = f"{most_bytes >> 20} MiB" if most_bytes >> 20 else f"{most_bytes >> 10} KiB"
+        raise ValueError(f"it is larger than {limit}")
+    return decode_text(data)
+
+
 def decode_text(data: bytes) -> str:
     """Text with `\\n` line ends, from UTF-8 or from whatever its byte order mark says."""
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
@@ -63,14 +69,15 @@ def decode_text(data: bytes) -> str:
     return re.sub(r"\r+\n?", "\n", text)
 
 
-def snake_keys(mapping: dict[Any, Any]) -> dict[str, Any]:
+@lru_cache(maxsize=256)
+def snake(key: str) -> str:
     """`Model Repo`, `model-repo` and `modelRepo` all become `model_repo`."""
+    parted = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key.strip())
+    return re.sub(r"[-\s]+", "_", parted).lower()
 
-    def snake(key: Any) -> str:
-        parted = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key).strip())
-        return re.sub(r"[-\s]+", "_", parted).lower()
 
-    return unique_keys((snake(key), value) for key, value in mapping.items())
+def snake_keys(mapping: dict[Any, Any]) -> dict[str, Any]:
+    return unique_keys((snake(str(key)), value) for key, value in mapping.items())
 
 
 def unique_keys(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:

@@ -1,0 +1,1 @@
+"""Compares candidates on held-out data: by their loss, their flags and a judge."""
