@@ -2,17 +2,21 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
 from xml.sax.saxutils import escape
 
 from filelock import AsyncFileLock
-from playwright.async_api import async_playwright
+from playwright.async_api import async_playwright, expect
 
 from modelyard import Settings
 from modelyard.stack import debian
 
+MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
+
+_LOCAL = re.compile(r"http://127\.0\.0\.1:|file:///|data:")
 _NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
 _FLAGS = [
     "--disable-gpu",
@@ -24,6 +28,8 @@ _FLAGS = [
 ]
 _PACKAGES = ("chromium-headless-shell", "chromium-common", "fonts-dejavu-core", "patchelf")
 
+expect.set_options(timeout=90_000)
+
 
 @contextlib.asynccontextmanager
 async def chromium():
@@ -33,6 +39,42 @@ async def chromium():
             yield browser
         finally:
             await browser.close()
+
+
+@contextlib.asynccontextmanager
+async def watched_page():
+    """A page that fails the test on a script error, a breach of its policy, or another host."""
+    faults = []
+    async with chromium() as browser:
+        page = await browser.new_page()
+        page.set_default_timeout(90_000)
+        page.on("pageerror", lambda error: faults.append(error.stack))
+        page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
+        page.on("request", lambda sent: _LOCAL.match(sent.url) or faults.append(sent.url))
+        yield page
+    assert faults == []
+
+
+async def go(page, name):
+    await page.get_by_role("navigation").get_by_role("link", name=name, exact=True).click()
+    await expect(page).to_have_title(f"{name} · modelyard")
+
+
+async def press(page, name):
+    await page.get_by_role("button", name=name, exact=True).click()
+
+
+async def sign_in(page, caller, path=""):
+    await page.goto(f"{caller.url}/#/{path}")
+    await page.get_by_label("Key").fill(caller.key)
+    await press(page, "Sign in")
+
+
+async def shows_markup_as_text(page, *selectors):
+    for selector in selectors:
+        await expect(page.locator(selector).first).to_contain_text(MARKUP)
+    assert await page.locator("main img, main b:text-is('bold')").count() == 0
+    assert await page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
 async def _launch_options(playwright):

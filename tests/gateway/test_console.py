@@ -10,28 +10,10 @@ from modelyard.schemas.profile import LatencyLevel, Profile
 from modelyard.schemas.score import Score, UnfitReply
 from modelyard.schemas.stages import Rated
 from modelyard.state.journal import LogLine
-from tests.gateway.browser import chromium
+from tests.gateway.browser import MARKUP, go, press, shows_markup_as_text
 from tests.gateway.harness import deployed_record, shared_record
 from tests.stack_process import Home
 from tests.waiting import eventually
-
-MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
-
-expect.set_options(timeout=90_000)
-
-
-@pytest.fixture
-async def page():
-    """A page that fails the test on a script error, a breach of its policy, or another host."""
-    faults = []
-    async with chromium() as browser:
-        page = await browser.new_page()
-        page.set_default_timeout(90_000)
-        page.on("pageerror", lambda error: faults.append(error.stack))
-        page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
-        page.on("request", lambda sent: "//127.0.0.1:" in sent.url or faults.append(sent.url))
-        yield page
-    assert faults == []
 
 
 @pytest.fixture
@@ -41,25 +23,9 @@ def home(tmp_path, nats_program):
     home.close()
 
 
-async def go(page, name):
-    await page.get_by_role("navigation").get_by_role("link", name=name, exact=True).click()
-    await expect(page).to_have_title(f"{name} · modelyard")
-
-
-async def press(page, name):
-    await page.get_by_role("button", name=name, exact=True).click()
-
-
 async def say(page, message):
     await page.get_by_label("Message", exact=True).fill(message)
     await page.keyboard.press("Enter")
-
-
-async def shows_markup_as_text(page, *selectors):
-    for selector in selectors:
-        await expect(page.locator(selector).first).to_contain_text(MARKUP)
-    assert await page.locator("main img, main b:text-is('bold')").count() == 0
-    assert await page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
 async def test_the_operator_follows_the_link_submits_watches_chats_and_votes(

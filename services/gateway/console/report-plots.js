@@ -26,7 +26,10 @@ function setAsideOutliers(points) {
   }
 }
 
-const covered = ({ points, mark }) => [mark, ...points.flatMap(({ off, ends }) => (off ? [] : ends))];
+const covered = ({ points, mark }) => [
+  mark,
+  ...points.flatMap(({ off, ends }) => (off ? [] : ends)),
+];
 
 const describe = ({ row, value, ends }, write) =>
   `${row.label}: ${write(value)} ${format.interval(ends, write)}`.trim();
@@ -53,7 +56,7 @@ function byStep(measure, { rows, winner }) {
     function place(point) {
       const sharing = steps.get(point.row.step);
       const shift = (sharing.indexOf(point) - (sharing.length - 1) / 2) * dodge;
-      return [x(point.row.step) + shift, point.off ? top : y(point.value)];
+      return [x(point.row.step) + shift, point.off ? top - 8 : y(point.value)];
     }
     let labelled = -Infinity;
     function dot(point) {

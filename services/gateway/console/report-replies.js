@@ -7,7 +7,8 @@ import * as format from "./format.js";
 const PAGE = 10;
 const MOST_COLUMNS = 4;
 
-export const flagTags = (flags) => flags.map((flag) => h("span.tag.flaw", FLAG_WORDS[flag] ?? flag));
+export const flagTags = (flags) =>
+  flags.map((flag) => h("span.tag.flaw", FLAG_WORDS[flag] ?? flag));
 
 const said = ({ role, content, tool_calls }) =>
   h(
@@ -39,7 +40,7 @@ export const reply = (text) => h("p.reply", { dir: "auto" }, text.trim() && text
 const column = (row, written) =>
   h(
     "div.written",
-    h("h3.named", row.label, written && flagTags(written.flags)),
+    h("h3.tagged", row.label, written && flagTags(written.flags)),
     written ? reply(written.text) : h("p.faint", "It has no reply to this one."),
   );
 
@@ -116,7 +117,11 @@ export function replies(samples, rows) {
 
   const section = h(
     "section.replies",
-    h("div.group", h("h2", "Replies"), writers.length > 1 && h("small", "The most different first.")),
+    h(
+      "div.group",
+      h("h2", "Replies"),
+      writers.length > 1 && h("small", "The most different first."),
+    ),
     writers.length > 2 && showPickers(),
     list,
     h("div.pager", more),

@@ -10,12 +10,16 @@ const TONES = { done: "deployed", failed: "failed", cancelled: "inactive" };
 
 export const statusPill = (status) => pill(TONES[status] ?? "pending", status);
 
+export const subject = ({ data_name, examples }) =>
+  `Comparison on ${examples ? data_name : "the built-in prompts"}`;
+
 export const extent = ({ rows, examples }) =>
-  `${format.count(rows.length, "candidate")}, ${format.count(examples, "example")}`;
+  format.count(rows.length, "candidate") +
+  (examples ? `, ${format.count(examples, "example")}` : "");
 
 export const comparisonHeading = (comparison, ...actions) =>
   heading(
-    [`Comparison on ${comparison.data_name} `, statusPill(comparison.status)],
+    [subject(comparison), " ", statusPill(comparison.status)],
     [extent(comparison), format.moment(comparison.timestamp), comparison.comparison_id].join(" · "),
     ...actions,
   );
@@ -31,7 +35,7 @@ function standings({ rows, winner, verdict, loss_unit }, linkTo) {
     ["#", "place"],
     ["Candidate", "candidate"],
     losses && [["Loss", h("small", loss_unit)], "figure"],
-    evals && [["eval_loss", h("small", "the trainer's")], "figure.wide"],
+    evals && [["eval_loss", h("small", "the trainer's")], "figure"],
     wins && ["Win rate", "figure"],
   ];
   const shown = (row, i) =>
@@ -41,17 +45,17 @@ function standings({ rows, winner, verdict, loss_unit }, linkTo) {
       h(
         "td.candidate",
         h(
-          "div.named",
+          "div.tagged",
           h(linkTo ? "a.name" : "span.name", { href: linkTo?.(row.submission_id) }, row.label),
+          row.label !== row.submission_id &&
+            h("small", { title: row.model_repo }, row.submission_id),
           row.submission_id === winner && h("span.tag.keep", "keep"),
           flagTags(row.flags),
         ),
-        h("small", { title: row.model_repo }, row.submission_id),
-        row.eval_loss != null && h("small.slim", `eval_loss ${format.loss(row.eval_loss)}`),
         row.error && h("small.error", row.error),
       ),
       losses && figure(format.loss, row.loss, row.loss_interval),
-      evals && h("td.figure.wide", format.loss(row.eval_loss)),
+      evals && h("td.figure", format.loss(row.eval_loss)),
       wins && figure(format.percent, row.win_rate, row.win_interval),
     );
   return h(
