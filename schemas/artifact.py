@@ -56,6 +56,8 @@ class Manifest(BaseModel, frozen=True):
     """What the submitter might not expect, such as layers that were left unquantized."""
     devices: dict[str, str] = {}
     """`cpu` or `cuda`, for each of `merge`, `round` and `verify` that was done."""
+    base_model: str | None = Field(default=None, exclude_if=not_)
+    """A LoRA's base, as `id@commit`. Only an attached adapter's manifest may name a folder."""
 
     @property
     def bytes(self) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 from modelyard.services.gateway.api import (
     account,
     arena,
+    artifacts,
     chat,
     comparisons,
     console,
@@ -35,6 +36,7 @@ def _document() -> dict[str, Any]:
 
 
 _MODEL = "/models/{submission_id}"
+_ARTIFACT = f"{_MODEL}/artifacts/{{digest}}"
 _COMPARISON = "/comparisons/{comparison_id}"
 
 ROUTES = (
@@ -52,6 +54,10 @@ ROUTES = (
     Route("GET POST", f"{_MODEL}/evaluate", "owner", submissions.evaluate),
     Route("GET", f"{_MODEL}/watch", "owner", following.watch, "endless"),
     Route("GET", f"{_MODEL}/logs", "owner", following.logs, "endless"),
+    Route("GET", _ARTIFACT, "owner", artifacts.manifest),
+    Route(
+        "GET", f"{_ARTIFACT}/{{file}}", "owner", artifacts.file, "endless", streams=artifacts.TYPES
+    ),
     Route("POST", f"{_MODEL}/pin", "admin", submissions.pin),
     Route("GET", "/events", "developer", following.events, "endless"),
     Route("POST", f"{_MODEL}/chat", "any key", chat.chat, "inference"),

@@ -99,6 +99,7 @@ async def build_adapter_artifact(plan: AdapterPlan, store: ArtifactStore, key: s
         model=plan.merged.model,
         files=dict(sorted(files.items())),
         fidelity=Fidelity(),
+        base_model=plan.merged.hub_base or plan.merged.sources[-1].name,
     )
     await write_manifest(store, key, manifest)
     return manifest

@@ -71,6 +71,7 @@ async def build_artifact(
             relative_errors=dict(sorted(journal.errors.items())),
             notes=plan.notes,
             devices={work: picked for work in done if done[work]},
+            base_model=plan.hub_base,
         )
         if verifies(plan, verify):
             manifest = await _verified(plan, store, key, manifest, scratch, device)

@@ -26,17 +26,17 @@ async def export(
     A refused model leaves nothing. An interrupted job leaves hidden shards for the next to use.
     """
     out = await off_loop(out.resolve)
-    if await off_loop(lambda: _is_occupied(out)):
+    if await off_loop(lambda: is_occupied(out)):
         reused = await _reuse(plan, out, device, verify)
         return reused.model_copy(update={"notes": plan.notes})  # other sources give the same bytes
-    created = await off_loop(lambda: _absent_folders(out))
+    created = await off_loop(lambda: absent_folders(out))
     staging = out / STAGING_NAME
     try:
         manifest = await build_artifact(
             plan, FolderStore(staging), "artifact", device=device, verify=verify, progress=progress
         )
     except (PermanentError, BlockedError):
-        await off_loop(lambda: _remove(staging, created))
+        await off_loop(lambda: remove_staging(staging, created))
         raise
     await off_loop(lambda: _publish(staging / "artifact", out, manifest))
     return manifest
@@ -56,7 +56,7 @@ async def _reuse(plan: Plan, out: Path, device: Device, verify: bool | None) -> 
     return manifest
 
 
-def _is_occupied(out: Path) -> bool:
+def is_occupied(out: Path) -> bool:
     try:
         return any(path.name[0] != "." and path.name != "lost+found" for path in out.iterdir())
     except FileNotFoundError:
@@ -67,7 +67,7 @@ def _is_occupied(out: Path) -> bool:
         ) from error
 
 
-def _absent_folders(out: Path) -> list[Path]:
+def absent_folders(out: Path) -> list[Path]:
     return list(itertools.takewhile(lambda folder: not folder.exists(), [out, *out.parents]))
 
 
@@ -77,7 +77,7 @@ def _publish(built: Path, out: Path, manifest: Manifest) -> None:
     shutil.rmtree(built.parent)
 
 
-def _remove(staging: Path, created: list[Path]) -> None:
+def remove_staging(staging: Path, created: list[Path]) -> None:
     shutil.rmtree(staging, ignore_errors=True)
     with contextlib.suppress(OSError):
         for folder in created:

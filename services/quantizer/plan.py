@@ -10,6 +10,7 @@ from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import ARTIFACT_FORMAT_VERSION, ModelFacts, Scheme
 from modelyard.schemas.checkpoint_files import GENERATION_CONFIG, WEIGHT_FILES
 from modelyard.schemas.rope import scaled_context
+from modelyard.schemas.upload import UPLOAD_PREFIX
 from modelyard.services.quantizer.adapter_configs import (
     END,
     adapted_config,
@@ -64,6 +65,13 @@ class Plan:
     @property
     def merges(self) -> bool:
         return any(weight.delta for weight in self.weights)
+
+    @property
+    def hub_base(self) -> str | None:
+        """A LoRA's base as `id@commit`, if that is on the Hub."""
+        base = self.sources[-1]
+        is_on_hub = base.revision and not base.name.startswith(UPLOAD_PREFIX)
+        return f"{base.name}@{base.revision}" if self.adapter and is_on_hub else None
 
 
 async def make_plan(

@@ -18,6 +18,7 @@ from modelyard.cli import (
     chatting,
     comparing,
     doctor,
+    export,
     inspecting,
     keys,
     lifecycle,
@@ -37,7 +38,7 @@ _WRONG_CALLS = ("bad_settings", "bad_submission", "bad_file", "needs_yes")
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Find the best": (comparing.compare, comparing.comparisons),
+    "Find the best": (comparing.compare, comparing.comparisons, export.export),
     "Submit": (running.run, submitting.submit, submitting.resubmit, chatting.chat),
     "Look": (inspecting.status, listing.list_, inspecting.logs, inspecting.tail),
     "Manage": (

@@ -92,6 +92,19 @@ class Connection:
             except ModelyardError as error:
                 since = await self._pause(error, since, LONG_PATIENCE_SECONDS)
 
+    async def download(self, route: str) -> AsyncGenerator[bytes]:
+        """A file, in chunks. After a cut it goes on from the last."""
+        since, offset = None, 0
+        while True:
+            try:
+                async with self.open("GET", route, params={"offset": offset}) as response:
+                    async for chunk in response.content.iter_any():
+                        since, offset = None, offset + len(chunk)
+                        yield chunk
+                return
+            except ModelyardError as error:
+                since = await self._pause(error, since, LONG_PATIENCE_SECONDS)
+
     @contextlib.asynccontextmanager
     async def open(
         self, method: str, route: str, *, headers: dict[str, str] | None = None, **options: Any

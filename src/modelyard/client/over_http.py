@@ -21,6 +21,7 @@ from modelyard.client.uploading import upload
 from modelyard.errors import PermanentError
 from modelyard.schemas import events
 from modelyard.schemas.arena import MOST_TEXT_BYTES, VoteFormat
+from modelyard.schemas.artifact import Manifest
 from modelyard.schemas.ids import is_submission_id
 from modelyard.schemas.keys import Key, Role
 from modelyard.schemas.prompting import Conversation
@@ -169,6 +170,9 @@ class OverHttp:
     async def comparisons(self) -> ComparisonsOverHttp:
         return ComparisonsOverHttp(self._gateway)
 
+    async def artifacts(self) -> "_Artifacts":
+        return _Artifacts(self._gateway)
+
     async def _send(
         self, route: str, body: dict[str, Any], local: Collection[str], internal: bool
     ) -> Any:
@@ -227,6 +231,19 @@ class _Keys:
 
     async def list(self) -> list[Key]:
         return [Key.model_validate(key) for key in await self._gateway.call("GET", "/keys")]
+
+
+@dataclass(frozen=True)
+class _Artifacts:
+    _gateway: Connection
+
+    async def manifest(self, record: Record, artifact: events.Artifact) -> Manifest:
+        route = _of(record.submission_id) + path("artifacts", artifact.digest)
+        return Manifest.model_validate(await self._gateway.call("GET", route))
+
+    def read(self, record: Record, artifact: events.Artifact, name: str) -> AsyncGenerator[bytes]:
+        route = _of(record.submission_id) + path("artifacts", artifact.digest, name)
+        return self._gateway.download(route)
 
 
 @contextlib.asynccontextmanager

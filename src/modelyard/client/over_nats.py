@@ -12,6 +12,7 @@ from modelyard.schemas.arena import VoteFormat
 from modelyard.schemas.prompting import Conversation
 from modelyard.schemas.record import Record
 from modelyard.schemas.sweep import Sweep
+from modelyard.services.gateway.artifact_files import StoredArtifacts
 from modelyard.services.gateway.sweeps import submit_sweep
 from modelyard.settings import Settings
 from modelyard.state import State, open_state
@@ -19,6 +20,7 @@ from modelyard.state.comparisons import Comparisons
 from modelyard.state.intake import Envelope
 from modelyard.state.journal import LogLine, Progress
 from modelyard.state.keys import Keys
+from modelyard.stores.opening import open_store
 
 if TYPE_CHECKING:
     from modelyard.arena.leaderboard import Row
@@ -115,6 +117,10 @@ class OverNats:
 
     async def comparisons(self) -> Comparisons:
         return await Comparisons.open(self._state)
+
+    async def artifacts(self) -> StoredArtifacts:
+        opening = open_store(self._settings, self._state.installation)
+        return StoredArtifacts(await self._resources.enter_async_context(opening))
 
     async def _serving(self, submission_id: str) -> Record:
         record = await self.get(submission_id)

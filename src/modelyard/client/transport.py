@@ -10,6 +10,7 @@ from modelyard.client.login import find_gateway
 from modelyard.client.over_nats import open_over_nats
 from modelyard.schemas import events
 from modelyard.schemas.arena import VoteFormat
+from modelyard.schemas.artifact import Manifest
 from modelyard.schemas.comparison import Choice, Comparison, ComparisonRequest, NextBallot, Report
 from modelyard.schemas.keys import Key, Role
 from modelyard.schemas.prompting import Conversation
@@ -53,6 +54,16 @@ class ComparisonDesk(Protocol):
     async def vote(self, comparison_id: str, ballot_id: str, choice: Choice) -> NextBallot: ...
 
     async def conclude(self, comparison_id: str) -> Comparison: ...
+
+
+class ArtifactReader(Protocol):
+    """`artifact` is the record's own, or that of its attached adapter's base."""
+
+    async def manifest(self, record: Record, artifact: events.Artifact) -> Manifest: ...
+
+    def read(
+        self, record: Record, artifact: events.Artifact, name: str
+    ) -> AsyncGenerator[bytes]: ...
 
 
 class Transport(Protocol):
@@ -102,6 +113,8 @@ class Transport(Protocol):
     async def keys(self) -> KeyRing: ...
 
     async def comparisons(self) -> ComparisonDesk: ...
+
+    async def artifacts(self) -> ArtifactReader: ...
 
 
 @contextlib.asynccontextmanager

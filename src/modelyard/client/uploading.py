@@ -53,7 +53,7 @@ async def upload(gateway: Connection, folder: Path, *, has_base: bool = False) -
         left = sum(piece_size(sizes[name], number) for name, number in pieces)
         if there := sum(sizes.values()) - left:
             log.info("upload: %s MB are there already", f"{there / 1e6:,.1f}")
-        meter = _Meter("upload", left)
+        meter = Meter("upload", left)
 
         async def send(piece: tuple[str, int]) -> None:
             name, number = piece
@@ -138,7 +138,7 @@ def _json(file: Path) -> dict[str, Any]:
 
 async def _offer(folder: Path, sizes: dict[str, int]) -> Offer:
     hashes = {name: [""] * piece_count(size) for name, size in sizes.items()}
-    meter = _Meter("hash", sum(sizes.values()))
+    meter = Meter("hash", sum(sizes.values()))
 
     async def fill(piece: tuple[str, int]) -> None:
         name, number = piece
@@ -164,10 +164,14 @@ def _read(file: Path, size: int, number: int) -> bytes:
     return data
 
 
-class _Meter:
+class Meter:
     def __init__(self, work: str, total: int) -> None:
         self._work, self._total, self._done = work, total, 0
         self._said = time.monotonic()
+
+    def reach(self, done: int) -> None:
+        if done > self._done:
+            self.advance(done - self._done)
 
     def advance(self, count: int) -> None:
         self._done += count

@@ -1,10 +1,13 @@
 """Where artifacts are kept. An artifact is a flat set of files under one key."""
 
+from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import Literal, Protocol
 
 Access = Literal["read", "write", "delete"]
 """What a service does with artifacts."""
+
+CHUNK_BYTES = 2**20
 
 
 class ArtifactStore(Protocol):
@@ -24,6 +27,9 @@ class ArtifactStore(Protocol):
 
     async def read(self, key: str, name: str) -> bytes | None:
         """A small file's content, or None if there is no such file."""
+
+    def stream(self, key: str, name: str, offset: int) -> AsyncGenerator[bytes]:
+        """A stored file from `offset` on, in chunks of at most CHUNK_BYTES."""
 
     async def fetch(self, key: str, into: Path) -> Path:
         """A local folder with the artifact's files: the store's own, or else `into`, filled."""

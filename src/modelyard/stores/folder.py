@@ -5,11 +5,11 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
 from typing import TypeVar
 
-from modelyard.stores import Access
+from modelyard.stores import CHUNK_BYTES, Access
 from modelyard.system.disk import using_folder
 from modelyard.system.threads import off_loop
 
@@ -38,6 +38,12 @@ class FolderStore:
         with contextlib.suppress(FileNotFoundError):
             return await self._run((self.root / key / name).read_bytes)
         return None
+
+    async def stream(self, key: str, name: str, offset: int) -> AsyncGenerator[bytes]:
+        with await self._run(lambda: (self.root / key / name).open("rb")) as file:
+            file.seek(offset)
+            while chunk := await self._run(lambda: file.read(CHUNK_BYTES)):
+                yield chunk
 
     async def fetch(self, key: str, into: Path) -> Path:
         return self.root / key

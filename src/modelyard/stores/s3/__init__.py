@@ -2,11 +2,11 @@
 
 import contextlib
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from functools import partial
 from pathlib import Path
 
-from modelyard.stores import Access
+from modelyard.stores import CHUNK_BYTES, Access
 from modelyard.stores.s3.bucket import Bucket, MissingError, open_bucket
 from modelyard.stores.s3.scratch import Scratch
 from modelyard.stores.s3.transfers import Transfers
@@ -49,6 +49,12 @@ class S3Store:
             async with self._bucket.reading(self._prefix(key) + name) as body:
                 return bytes(await body.read())
         return None
+
+    async def stream(self, key: str, name: str, offset: int) -> AsyncGenerator[bytes]:
+        span = {"Range": f"bytes={offset}-"} if offset else {}
+        async with self._bucket.reading(self._prefix(key) + name, **span) as body:
+            while chunk := await body.read(CHUNK_BYTES):
+                yield chunk
 
     async def fetch(self, key: str, into: Path) -> Path:
         sizes = await self.files(key)

@@ -1,0 +1,74 @@
+"""Handing a submission's artifacts to its owner, a file at a time."""
+
+import contextlib
+from collections.abc import Iterator
+
+import structlog
+from aiohttp import web
+from pydantic import BaseModel, Field
+
+from modelyard.errors import BlockedError, PermanentError, TemporaryError
+from modelyard.schemas.artifact import Manifest
+from modelyard.schemas.events import Artifact
+from modelyard.schemas.source import is_folder
+from modelyard.services.gateway.artifact_files import StoredArtifacts
+from modelyard.services.gateway.calls import Call
+
+log = structlog.get_logger()
+
+TYPES = ("application/octet-stream",)
+
+
+class Start(BaseModel, extra="forbid"):
+    offset: int = Field(0, ge=0, description="The first byte to send, to go on after a cut.")
+
+
+async def manifest(call: Call) -> Manifest:
+    """The files and hashes of the submission's artifact, or of its attached adapter's base."""
+    with _using_store():
+        found = await StoredArtifacts(call.gateway.store).manifest(call.record, _artifact(call))
+    # An artifact is shared, and these are of whoever submitted its weights first.
+    hidden = call.key.role != "admin" and is_folder(found.base_model or "")
+    return found.model_copy(
+        update={"notes": [], "base_model": None if hidden else found.base_model}
+    )
+
+
+async def file(call: Call, query: Start) -> web.StreamResponse:
+    """The bytes of one file that the manifest lists."""
+    name, key = call.request.match_info["file"], _artifact(call).key
+    if (stored := (await manifest(call)).files.get(name)) is None:
+        raise PermanentError("not_found", "The artifact has no such file. Its manifest lists them.")
+    if query.offset > stored.bytes:
+        raise PermanentError("bad_request", f"Bad query: {name} has only {stored.bytes:,} bytes.")
+    response = web.StreamResponse(headers={"Content-Type": TYPES[0]})
+    response.content_length = stored.bytes - query.offset
+    await response.prepare(call.request)
+    if response.content_length:
+        with _using_store():
+            chunks = call.gateway.store.stream(key, name, query.offset)
+            async with contextlib.aclosing(chunks):
+                async for chunk in chunks:
+                    await response.write(chunk)
+    return response
+
+
+def _artifact(call: Call) -> Artifact:
+    record, digest = call.record, call.request.match_info["digest"]
+    if record.artifact is None or not record.holds(digest):
+        raise PermanentError(
+            "not_found", f"{record.submission_id} has no such artifact. Its record names its own."
+        )
+    return record.artifact if record.artifact.digest == digest else record.weights
+
+
+@contextlib.contextmanager
+def _using_store() -> Iterator[None]:
+    """The store's own errors name its folder or bucket, which is the operator's business."""
+    try:
+        yield
+    except (BlockedError, TemporaryError) as error:
+        log.warning("An artifact cannot be read.", reason=error.message)
+        cure = "Try again." if isinstance(error, TemporaryError) else "The operator's log says why."
+        message = f"The gateway cannot read artifacts ({error.code}). {cure}"
+        raise type(error)(error.code, message) from error
