@@ -6,6 +6,7 @@ from typing import Any
 
 from modelyard.arena.losses import loss_standing
 from modelyard.arena.standing import Standing
+from modelyard.inference.held_out import scored_turns
 from modelyard.schemas.comparison import Comparison, Row
 from modelyard.schemas.examples import Example
 from modelyard.schemas.flags import flags_in_words
@@ -69,7 +70,7 @@ def _by_loss(
     if not (losses and shared):
         return None, None, notes
     counts = {tuple(each.tokens[number] for number in shared) for each in losses.values()}
-    unit, nats, sizes = "nats per token", 1.0, [*counts][0]
+    unit, nats, sizes = "nats per token", 1.0, min(counts)
     if len(counts) > 1:
         unit, nats = "bits per byte", math.log(2)
         sizes = tuple(_bytes(examples[number]) for number in shared)
@@ -78,7 +79,7 @@ def _by_loss(
 
 
 def _bytes(example: Example) -> int:
-    turns = (example.messages[at] for at in example.scored_turns)
+    turns = (example.messages[at] for at in scored_turns(example))
     parts = (
         said.get(it) for said in turns for it in ("content", "reasoning_content", "tool_calls")
     )

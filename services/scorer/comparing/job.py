@@ -1,6 +1,7 @@
 """A comparison as a job: under a lease, taken up again after a death, and ended by a cancel."""
 
 import asyncio
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -58,15 +59,14 @@ class Comparer:
             raise BusyError(error.code, error.message) from error
         except PermanentError as error:
             log.warning("Dropped an event.", reason=error.message)
-        except OvertakenError:
-            log.info("The comparison was cancelled.")
 
     async def _attempt(self, name: str) -> None:
         entry = await self.comparisons.change(name, _begun)
         if entry.comparison.status == "running":
             work = Work(entry, self.comparisons, await self.comparisons.findings(entry.comparison))
-            await self._run(work)
-            entry = work.entry
+            with contextlib.suppress(OvertakenError):
+                await self._run(work)
+            entry = await self.comparisons.entry(name)
         if (ended := entry.comparison).is_over:
             await self.state.source_tokens.delete(judge_key_name(name))
             fields = ended.model_dump(include={"comparison_id", "status", "winner"})

@@ -34,6 +34,8 @@ class PairJudge:
     ask: Callable[[Example, Replies], Awaitable[float | None]] | None
     """None for a person, who votes in their own time."""
     troubles: Counter[str] = field(default_factory=Counter)
+    shortened: Callable[[], int] = lambda: 0
+    """How often it was shown only a part."""
 
 
 def _blind(a: str, b: str) -> Replies:
@@ -61,6 +63,7 @@ async def chat_judge(
         share=lambda _a, _b, orders: (orders[0] + 1 - orders[1]) / 2,
         ask=lambda example, replies: judge.prefer(example.asked, *replies),
         troubles=judge.troubles,
+        shortened=lambda: judge.shortened,
     )
 
 

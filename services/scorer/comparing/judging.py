@@ -1,9 +1,7 @@
 """Runs the race between the candidates' replies, within the budget and from the cache first."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import product
 from statistics import fmean
 
 from modelyard.arena.racing import Pair, Race
@@ -51,15 +49,16 @@ class Referee:
         self._ids: dict[str, str] = {}
         for name in sorted(replies):
             setup = work.entry.setups[name].replies
-            self._ids[f"{setup}.{name}" if setup in self._ids else setup] = name
+            self._ids[f"{setup}-{name}" if setup in self._ids else setup] = name
 
     async def run(self) -> Standing | None:
         """None if the owner has votes to give first."""
         work = self._work
         kept = (await work.findings.rulings(self._judge.key)).items()
         self._rulings = {q: it for q, it in kept if it.value is not None or self._is_own(it)}
-        self._paid = sum(map(self._is_own, self._rulings.values()))
-        race = await off_loop(self._race)
+        self._paid = sum(self._is_own(it) and it.value is not None for it in self._rulings.values())
+        met = await work.findings.rulings(pairs_key := f"{self._judge.key}-pairs")
+        race = await off_loop(lambda: self._race(met))
         while pairs := await off_loop(race.next_round):
             between_ids = [self._between_ids(pair) for pair in pairs]
             wanted = self._unanswered(between_ids)
@@ -69,7 +68,10 @@ class Referee:
             await for_each(wanted if self._judge.ask else (), self._ask, _CALLS_AT_ONCE)
             answered = [(p, q) for p, q in zip(pairs, between_ids, strict=True) if self._has(q)]
             for pair, between in answered:
-                race.record(pair, self._settle(between))
+                race.record(pair, share := self._settle(between))
+                if (key := ".".join(map(str, pair))) not in met:
+                    ruling = Ruling(value=share, asked_by=work.name)
+                    await work.findings.keep_ruling(pairs_key, key, ruling)
             if len(answered) < len(pairs):
                 if not work.entry.has_enough_votes:
                     work.note(
@@ -78,6 +80,8 @@ class Referee:
                 break
         standing = await off_loop(race.standing)
         await self._show_trust(standing)
+        if count := self._judge.shortened():
+            work.note(f"In {count:,} calls the judge had no room for the middle of a long text.")
         return replace(
             standing,
             estimates={self._ids[setup]: each for setup, each in standing.estimates.items()},
@@ -85,26 +89,17 @@ class Referee:
             rivals=tuple(self._ids[setup] for setup in standing.rivals),
         )
 
-    def _race(self) -> Race:
+    def _race(self, met: Mapping[str, Ruling]) -> Race:
+        """It starts from the pairs that earlier comparisons have `met` of these candidates."""
         numbers = range(len(self._examples))
         lengths = {
             setup: [len(self._replies[name][number].text) for number in numbers]
             for setup, name in self._ids.items()
         }
-        known = {pair: self._share(self._between_ids(pair)) for pair in self._judged_earlier()}
+        earlier = (key.split(".") for key, ruling in met.items() if not self._is_own(ruling))
+        pairs = [Pair(int(n), a, b) for n, a, b in earlier if a in lengths and b in lengths]
+        known = {it: self._settle(ids) for it in pairs if self._has(ids := self._between_ids(it))}
         return Race(lengths, correct_length=self._judge.ask is not None, known=known)
-
-    def _judged_earlier(self) -> Iterator[Pair]:
-        writers = defaultdict(list)
-        for setup, name in self._ids.items():
-            for number, reply in self._replies[name].items():
-                writers[str(number), digest(reply.text)].append(setup)
-        for question, ruling in self._rulings.items():
-            number, *texts = question.split(".")
-            if len(texts) == 2 and not self._is_own(ruling):
-                for sides in product(*(writers[number, text] for text in texts)):
-                    if self._has(self._between_ids(pair := Pair(int(number), *sorted(sides)))):
-                        yield pair
 
     def _unanswered(self, pairs: Sequence[Pair]) -> dict[tuple[int, Replies], Pair]:
         """The calls that these pairs need, for as many whole pairs as the budget allows."""
@@ -112,26 +107,36 @@ class Referee:
         for pair in pairs:
             calls = [(pair.prompt, shown) for shown in self._calls(pair)]
             new = {it: pair for it in calls if question_of(it[0], *it[1]) not in self._rulings}
-            if self._paid + len(wanted | new) > self._budget:
+            if self._spent + len(wanted | new) > self._budget:
                 break
             wanted |= new
         return wanted
 
     async def _ask(self, call: tuple[int, Replies]) -> None:
         assert self._judge.ask is not None
-        number, shown = call
+        if self._spent >= self._budget:  # on tries that had to be repeated
+            return
+        (number, shown), work = call, self._work
+        self._paid += 1
         try:
             value = await self._judge.ask(self._examples[number], shown)
-            ruling, question = (
-                Ruling(value=value, asked_by=self._work.name),
-                question_of(number, *shown),
-            )
-            await self._work.findings.keep_ruling(self._judge.key, question, ruling)
-            self._rulings[question], self._paid = ruling, self._paid + 1
-            self._work.bore_fruit()
+            self._paid -= value is None  # each of its tries is among the troubles
         finally:
-            self._work.show(judging=self._judging())
-        self._work.progress("Calls to the judge, of its budget", self._paid, self._budget)
+            work.show(judging=self._judging())
+        question, ruling = question_of(number, *shown), Ruling(value=value, asked_by=work.name)
+        await work.findings.keep_ruling(self._judge.key, question, ruling)
+        self._rulings[question] = ruling
+        work.bore_fruit()
+        work.progress("Calls to the judge, of its budget", self._spent, self._budget)
+
+    @property
+    def _troubles(self) -> dict[str, int]:
+        return {it: getattr(self._before, it) + self._judge.troubles[it] for it in _TROUBLES}
+
+    @property
+    def _spent(self) -> int:
+        """A call that is turned away with a 429 costs nothing, and any other may."""
+        return self._paid + sum(self._troubles.values()) - self._troubles["rate_limited"]
 
     def _calls(self, pair: Pair) -> list[Replies]:
         """None are needed where the replies are the same, or one cannot win."""
@@ -166,16 +171,15 @@ class Referee:
         return share
 
     def _judging(self) -> Judging:
-        troubles = {it: getattr(self._before, it) + self._judge.troubles[it] for it in _TROUBLES}
         return Judging(
             name=self._judge.name,
             labelled_by=self._before.labelled_by,
             pairs=len(self.verdicts),
-            calls=self._paid,
+            calls=self._spent,
             cached=sum(not self._is_own(self._rulings[question]) for question in self._used),
             steering=len(self._steering),
             self_agreement=fmean(self._consistent) if self._consistent else None,
-            **troubles,
+            **self._troubles,
         )
 
     async def _show_trust(self, standing: Standing) -> None:

@@ -10,7 +10,7 @@ from functools import partial
 from modelyard.errors import BusyError, ModelyardError, PermanentError
 from modelyard.inference.chat import ChatModel
 from modelyard.inference.flags import flags_of, marked
-from modelyard.inference.held_out import loss_of, reply_to
+from modelyard.inference.held_out import loss_of, reply_to, scored_turns
 from modelyard.inference.models import ChatModels
 from modelyard.schemas.comparison import Written
 from modelyard.schemas.examples import Example
@@ -59,7 +59,7 @@ class Measurer:
         self._work, self._examples = work, examples
         self._state, self._settings, self._models = state, settings, models
         self._at_once = _LIGHT_AT_ONCE if settings.light else _AT_ONCE
-        self._scored = [number for number, each in enumerate(examples) if each.scored_turns]
+        self._scored = [number for number, each in enumerate(examples) if scored_turns(each)]
         # A file may be sorted by topic. The built-in prompts are varied from the first on.
         numbers = list(range(len(examples)))
         if work.entry.comparison.data_name != BUILT_IN:

@@ -66,7 +66,7 @@ async def compare(
     """Say which checkpoint, model or setting is best, on a local stack of its own if none runs."""
     from modelyard.cli.overrides import overrides
     from modelyard.client.candidates import check_candidates
-    from modelyard.client.comparing import USUAL_ROWS, make_question
+    from modelyard.client.questions import USUAL_ROWS, make_question
 
     named = {"scheme": scheme, "adapter": adapter, "base_model": base_model, "preset": preset}
     fields = overrides(file, sets, sweeps, **named)
@@ -120,7 +120,7 @@ async def comparisons(
 
 
 def _judge(name: str | None, rubric: Path | None, **given: Any) -> "JudgeChoice | None":
-    from modelyard.client.comparing import make_judge
+    from modelyard.client.questions import make_judge
     from modelyard.documents import decode_text
 
     try:

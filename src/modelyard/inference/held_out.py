@@ -1,12 +1,12 @@
 """Puts a held-out example to a model: how likely its reference turns are, and what it replies."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from modelyard.errors import PermanentError, TemporaryError
 from modelyard.inference.chat import Ask, ChatModel, Reply
-from modelyard.inference.messages import SYSTEM_ROLES, Chat, Said, paragraphs
+from modelyard.inference.messages import SYSTEM_ROLES, Chat, Said, opening, paragraphs
 from modelyard.inference.prompts import build_prompt, whole_prompt
 from modelyard.inference.request import CompletionRequest
 from modelyard.schemas.examples import Example
@@ -23,6 +23,12 @@ class _Text:
     token_ids: list[int]
     scored: list[int]
     """The places of the tokens that the assistant writes."""
+
+
+def scored_turns(example: Example) -> list[int]:
+    """The places of the assistant's turns, but for a greeting, which nothing has asked for."""
+    turns = list(enumerate(example.messages))[opening(example.messages) + 1 :]
+    return [at for at, said in turns if said["role"] == "assistant" and said.get("weight") != 0]
 
 
 async def loss_of(example: Example, model: ChatModel, context: int) -> tuple[float, int]:
@@ -67,12 +73,13 @@ def _texts(example: Example, model: ChatModel) -> list[_Text]:
     """One text, unless the template writes a turn otherwise once it is no longer the last."""
     tokenizer, texts = model.tokenizer, list[_Text]()
     ends = {*tokenizer.turn_ends()}
-    for at in example.scored_turns:
+    for at in scored_turns(example):
         asked, whole = (
             whole_prompt(_source(example, some), model.formatter, tokenizer, asks=asks).token_ids
             for some, asks in ((example.messages[:at], True), (example.messages[: at + 1], False))
         )
-        start = max(1, len(os.path.commonprefix([asked, whole])))
+        same = takewhile(lambda pair: pair[0] == pair[1], zip(asked, whole, strict=False))
+        start = max(1, len(list(same)))
         # A template may go on after the turn's end, and no model is asked to write that.
         end = next((n + 1 for n in range(start, len(whole)) if whole[n] in ends), len(whole))
         earlier = texts.pop().scored if texts and _starts(whole, texts[-1].token_ids) else []
