@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from modelyard.arena.scale import Floats
+from modelyard.arena.scale import Floats, Integers
 from modelyard.arena.standing import HEADROOM, Estimate, Standing, fewest_prompts, shared_risk
-from modelyard.arena.win_rates import Indices, Verdicts, WinRates
+from modelyard.arena.win_rates import Verdicts, WinRates
 
 # The 5% is split between all the looks on the way and the one when nothing is left to ask.
 _EARLY_RISK = 0.025
@@ -21,6 +21,7 @@ _MIXTURE_PROMPTS = 8
 # Further opponents say little more about one reply.
 _MOST_OPPONENTS = 3
 _FIRST_PROMPTS = 4
+_SMALL_FIELD = 4
 
 
 class Pair(NamedTuple):
@@ -49,7 +50,7 @@ class Race:
         self._turns = np.argsort(sorted(range(self._prompts), key=_lot))
         self._scores: dict[int, float] = {}
         self._counted: set[int] = set()
-        self._round: list[int] = []
+        self._round = self._plan()
         for pair in sorted(known):
             if pair.a in lengths and pair.b in lengths:
                 self.record(pair, known[pair])
@@ -57,20 +58,17 @@ class Race:
     def next_round(self) -> list[Pair]:
         """What to ask now. Empty once the race is decided, or there is nothing left to ask."""
         # Known verdicts are counted round by round, so that a race that was cut off mid-round
-        # finishes that round. Any that it would not have asked for come from another race.
+        # finishes that round. Any beyond it come from another race, and are counted at once.
         while True:
             missing = [key for key in self._round if key not in self._scores]
-            if len(self._scores) == len(self._counted) + len(self._round) - len(missing):
-                if missing:
-                    return [self._pair(key) for key in missing]
-            elif missing:
-                self._round = list(self._scores)
-            self._counted.update(self._round)
-            self._round = self._plan()
-            if not self._round:
-                if len(self._counted) == len(self._scores):
-                    return []
+            answered = len(self._round) - len(missing)
+            if self._round and not missing:
+                self._counted.update(self._round)
+            elif len(self._scores) > len(self._counted) + answered:
                 self._counted.update(self._scores)
+            else:
+                return [self._pair(key) for key in missing]
+            self._round = self._plan()
 
     def record(self, pair: Pair, score: float | None) -> None:
         """`score` is a's share of the win, or None if the judge gave no verdict."""
@@ -112,6 +110,7 @@ class Race:
             prompts=prompts,
             enough=fewest_prompts(prompts, would_tell) if rivals else None,
             length_bias=rates.length_bias,
+            blurred_by_length=rates.is_blurred_by_length(best, rivals),
         )
 
     def _plan(self) -> list[int]:
@@ -139,6 +138,14 @@ class Race:
     def _match(self, prompt: int, lap: int, due: list[int], running: list[int]) -> Iterator[int]:
         """Pair by lot. One left over, such as a newcomer, meets the best that it has not met."""
         due.sort(key=lambda index: _lot(prompt, lap, self._names[index]))
+        # Every gap that matters is to the leader, so as with Dunnett's control it meets √k others.
+        leader = running[0]
+        if len(due) > _SMALL_FIELD and leader in due:
+            due.remove(leader)
+            unmet = [a for a in due if self._key(prompt, a, leader) not in self._counted]
+            for a in unmet[: math.isqrt(len(due) + 1)]:
+                due.remove(a)
+                yield self._key(prompt, a, leader)
         while due:
             a = due.pop()
             for b in (*due, *running):
@@ -148,7 +155,7 @@ class Race:
                     yield key
                     break
 
-    def _openings(self, asked: Verdicts, running: list[int]) -> tuple[Indices, NDArray[np.bool_]]:
+    def _openings(self, asked: Verdicts, running: list[int]) -> tuple[Integers, NDArray[np.bool_]]:
         """For each reply of those in the running: its opponents so far, and if it can meet more."""
         prompts, sides = np.tile(asked.prompt, 2), np.append(asked.a, asked.b)
         cells, shape = sides * self._prompts + prompts, self._log_lengths.shape

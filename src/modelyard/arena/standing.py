@@ -35,6 +35,8 @@ class Standing:
     """About how many would tell it from its rivals. None if no sensible number would."""
     length_bias: float | None = None
     """In a race, what a reply that is twice as long gains in win rate."""
+    blurred_by_length: bool = False
+    """A rival's replies differ so steadily in length that the judge may be going by that."""
 
 
 def shared_risk(risk: float, contenders: int, rivals_at: Callable[[float], int]) -> float:

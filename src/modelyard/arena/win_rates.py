@@ -8,12 +8,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from modelyard.arena.scale import Floats, expected_score
+from modelyard.arena.scale import Floats, Integers, expected_score
 from modelyard.arena.standing import Estimate
-
-Indices = NDArray[np.int64]
 
 # Priors, in squared logits. Length's is the wider, so that where the verdicts cannot tell length
 # from strength, the doubt stays in the intervals.
@@ -28,9 +25,9 @@ _DOUBTED_PROMPTS = 2
 class Verdicts(NamedTuple):
     """Columns with a row for each pair, where `score` is a's share of the win."""
 
-    prompt: Indices
-    a: Indices
-    b: Indices
+    prompt: Integers
+    a: Integers
+    b: Integers
     score: Floats
 
 
@@ -63,13 +60,13 @@ class WinRates:
         length_pulls = [np.bincount(prompt, term * surprise, prompts) for term in self._terms]
         by_prompt = np.vstack([pulls.reshape(count, prompts), *length_pulls])
         met = np.bincount(np.append(cell_a, cell_b), minlength=cells).reshape(count, prompts)
-        self.prompts: Indices = np.count_nonzero(met, axis=1)
+        self.prompts: Integers = np.count_nonzero(met, axis=1)
         """On how many each candidate has a verdict."""
         doubt = _DOUBTED_PROMPTS / np.minimum(self.prompts[a], self.prompts[b])
         self._spread = by_prompt @ by_prompt.T + self._outer(weight * doubt)
 
     @property
-    def ranking(self) -> Indices:
+    def ranking(self) -> Integers:
         """The best first, and those with no verdict last."""
         return np.lexsort((-self._strengths.round(9), self.prompts == 0))
 
@@ -89,6 +86,19 @@ class WinRates:
         judged = self.prompts > 0
         gaps = np.subtract.outer(self._strengths, self._strengths) * np.outer(judged, judged)
         return np.asarray(gaps / errors)
+
+    def is_blurred_by_length(self, best: int, rivals: list[int]) -> bool:
+        """Whether most of the doubt about some rival is doubt about what length is worth."""
+        count, precision = self._count, self._information + self._prior
+        gaps = np.eye(count)[rivals] - np.eye(count)[best]
+        free, fixed = (
+            (gaps @ covariance * gaps).sum(axis=1)
+            for covariance in (
+                np.linalg.inv(precision)[:count, :count],
+                np.linalg.inv(precision[:count, :count]),
+            )
+        )
+        return bool((free > 3 * fixed).any())
 
     def estimates(self, bars: Floats) -> list[Estimate]:
         """Each with an interval of its own number of standard errors."""
