@@ -35,15 +35,24 @@ SubmissionId = Annotated[
 ]
 
 
-def id_stem(model_repo: str) -> str:
-    """What all ids of a repo share, by Chaiverse's rule. A folder counts by its own name."""
+def id_stem(model_repo: str, run: str | None = None, step: int | None = None) -> str:
+    """What all ids of a repo share, by Chaiverse's rule. A folder counts by its own name.
+
+    A checkpoint of a run counts by the run's name and its step, which is never cut.
+    """
     name = PurePosixPath(model_repo).name if model_repo.startswith("/") else model_repo
     name = name.removeprefix(UPLOAD_PREFIX) if is_upload(model_repo) else name
+    if run is not None and step is not None:
+        return f"{_shortened(run, _STEM_LENGTH - len(f'-{step}'))}-{step}"
+    return _shortened(name if run in (None, name) else f"{run}-{name}", _STEM_LENGTH)
+
+
+def _shortened(name: str, length: int) -> str:
     stem = re.sub(r"[^a-z0-9]", "-", name.lower()).lstrip("-") or "model"
-    if len(stem) <= _STEM_LENGTH:
+    if len(stem) <= length:
         return stem
     suffix = f"_{int(hashlib.sha256(name.encode()).hexdigest(), 16) % 100_000}"
-    return stem[: _STEM_LENGTH - len(suffix)] + suffix
+    return stem[: length - len(suffix)] + suffix
 
 
 def service_name(submission_id: str, *, suffix: str = "", max_length: int = 63) -> str:

@@ -15,14 +15,15 @@ from pydantic import (
 )
 
 from modelyard.schemas.artifact import Scheme
-from modelyard.schemas.ids import SubmissionId
+from modelyard.schemas.ids import SubmissionId, id_stem
 from modelyard.schemas.prompting import Formatter, GenerationParams, Preset
-from modelyard.schemas.source import parse_model
+from modelyard.schemas.source import is_folder, parse_model
 from modelyard.schemas.stages import Evaluation
 from modelyard.schemas.upload import is_upload, parse_upload
 
 MODEL_FIELDS = ("model_repo", "reward_repo", "base_model")
 """Each names a repo or a folder."""
+LAST_STEP = 10**12
 
 _Label = Annotated[
     str,
@@ -36,7 +37,7 @@ class Training(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """Where in a training run a checkpoint was saved."""
 
     run: _Label
-    step: int | None = Field(default=None, ge=0)
+    step: int | None = Field(default=None, ge=0, le=LAST_STEP)
     eval_loss: float | None = None
 
 
@@ -79,6 +80,16 @@ class Submission(BaseModel):
     training: Training | None = Field(
         default=None, exclude_if=not_, description="Set for a checkpoint of a run's folder."
     )
+    stamp: _Label | None = Field(
+        default=None,
+        exclude_if=not_,
+        description="Set for a candidate's folder. It changes when the files do.",
+    )
+    resubmits: SubmissionId | None = Field(
+        default=None,
+        exclude_if=not_,
+        description="The submission whose artifact is used if the folder is gone.",
+    )
     evaluations: tuple[Evaluation, ...] | None = Field(
         default=None,
         exclude_if=lambda names: names is None,
@@ -97,6 +108,12 @@ class Submission(BaseModel):
     def upload_id(self) -> str | None:
         return self.source[1] if is_upload(self.model_repo) else None
 
+    @property
+    def id_stem(self) -> str:
+        """What comes before the version, in an id that is not chosen."""
+        run, step = (self.training.run, self.training.step) if self.training else (None, None)
+        return id_stem(self.source[0], run, step)
+
     @field_validator(*MODEL_FIELDS)
     @classmethod
     def _names_a_model(cls, text: str | None, info: ValidationInfo) -> str | None:
@@ -111,6 +128,13 @@ class Submission(BaseModel):
         if revision and is_upload(info.data.get("model_repo", "")):
             raise ValueError("is for a repo on the Hub, and an upload has none. Leave it out")
         return revision
+
+    @field_validator("resubmits")
+    @classmethod
+    def _is_of_a_folder(cls, earlier: str | None, info: ValidationInfo) -> str | None:
+        if earlier and not is_folder(info.data.get("model_repo", "/")):
+            raise ValueError("is for a folder that is gone, and the model is none. Leave it out")
+        return earlier
 
     @field_validator("generation_params", mode="before")
     @classmethod

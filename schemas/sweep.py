@@ -27,7 +27,10 @@ PARENTS = dict.fromkeys(GenerationParams.model_fields, "generation_params") | di
 )
 """Where a parameter or a template belongs, if it is named alone."""
 
-_FIXED = ("model_repo", "submission_id", "model_name", "developer_uid", "sweep_id")
+_FIXED = (
+    *("model_repo", "submission_id", "model_name", "developer_uid"),
+    *("sweep_id", "training", "stamp", "resubmits"),
+)
 _KEYS = {
     *(name for name in Submission.model_fields if name not in (*_FIXED, "generation_params")),
     *(f"{parent}.{name}" for name, parent in PARENTS.items()),

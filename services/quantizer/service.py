@@ -29,6 +29,7 @@ from modelyard.services.quantizer.build import build_artifact, ensure_verified, 
 from modelyard.services.quantizer.configs import unused_generation_settings
 from modelyard.services.quantizer.devices import describe_devices
 from modelyard.services.quantizer.finished import finished_artifact
+from modelyard.services.quantizer.inheriting import lost, stand_in
 from modelyard.services.quantizer.plan import Plan, make_plan
 from modelyard.services.quantizer.schemes import default_scheme
 from modelyard.services.quantizer.sources import parse_json
@@ -78,7 +79,7 @@ class Quantizer:
 
     async def quantize(self, job: Job) -> ModelQuantized:
         record = job.record
-        if kept := await self._kept(job):
+        if kept := await self._kept(job, record) or await self._inherited(job):
             return kept
 
         plan = await self._plan(record)
@@ -100,19 +101,29 @@ class Quantizer:
         made = await self._weights(job, plan, await self._claim(job, plan.digest))
         return await self._quantized(record, made, plan.revision, use)
 
-    async def _kept(self, job: Job) -> ModelQuantized | None:
+    async def _inherited(self, job: Job) -> ModelQuantized | None:
+        """A resubmission whose folder is gone takes the artifacts that were made from it."""
+        earlier = await stand_in(job.record, self.state.records, self.settings)
+        if earlier is None:
+            return None
+        if not (kept := await self._kept(job, earlier)):
+            raise lost(earlier)
+        await job.say(f"The folder is gone, so the weights are those of {earlier.submission_id}.")
+        return kept
+
+    async def _kept(self, job: Job, holder: Record) -> ModelQuantized | None:
         """A redeploy needs no source while its artifacts are whole."""
-        record, use = job.record, job.record.adapter
-        if record.artifact is None or not (own := await self._find(job, record.artifact)):
+        record, use = job.record, holder.adapter
+        if holder.artifact is None or not (own := await self._find(job, holder.artifact)):
             return None
         if not (use and use.base):
-            return await self._quantized(record, own, record.model_revision, use)
+            return await self._quantized(record, own, holder.model_revision, use)
         architecture, scheme = own.manifest.model.architecture, own.manifest.scheme
         if obstacle := await self._chooser.serving_obstacle(architecture, scheme):
             raise obstacle.refusal(record)
         if not (base := await self._find(job, use.base)):
             return None
-        return await self._quantized(record, own, record.model_revision, use, base)
+        return await self._quantized(record, own, holder.model_revision, use, base)
 
     async def _find(self, job: Job, artifact: Artifact) -> _Made | None:
         key = await self._claim(job, artifact.digest)

@@ -1,7 +1,7 @@
 """Who the caller is, what they have cost, and signing in by a link."""
 
 import contextlib
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from pydantic import BaseModel, Field
 
@@ -9,6 +9,7 @@ from modelyard.errors import BlockedError
 from modelyard.schemas.keys import Role
 from modelyard.services.gateway.calls import Call
 from modelyard.services.gateway.listings import Cost
+from modelyard.state.uploads import shelf_of_owner
 
 
 class Me(BaseModel):
@@ -16,6 +17,9 @@ class Me(BaseModel):
     role: Role
     live_models: int | None
     most_live_models: int | None
+    upload_bytes_left: int | None = Field(
+        None, description="A developer's quota, less the uploads that submissions use."
+    )
     device_seconds: float | None = Field(
         description="A developer's, or for an admin everyone's. Null for a voter, and while a "
         "gateway that has just started reads the records: /costs waits for that."
@@ -45,6 +49,12 @@ async def me(call: Call) -> Me:
     await catalog.mirror.catch_up_live()
     most = call.gateway.quota.limit(key)
     live = None if most is None else len(catalog.live(key.name))
+    left = call.gateway.settings.upload_bytes_per_developer if key.role == "developer" else None
+    if left is not None:
+        used = (await call.gateway.state.uploads.shelf(shelf_of_owner(key))).without_unused(
+            timedelta()
+        )
+        left = max(0, left - sum(file.size for file in used.files.values()))
     spent = None
     if key.role != "voter" and catalog.mirror.has_the_past.is_set():
         with contextlib.suppress(BlockedError):  # signing in must outlast a full disk
@@ -55,6 +65,7 @@ async def me(call: Call) -> Me:
         role=key.role,
         live_models=live,
         most_live_models=most,
+        upload_bytes_left=left,
         device_seconds=spent,
         keeps_text=call.gateway.settings.keep_battle_text,
     )

@@ -15,7 +15,7 @@ from modelyard.schemas.submission import Submission
 from modelyard.schemas.sweep import PARENTS, swept
 
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
-_TAKE_JSON = {"stopping_words", "reward_formatter", *PARENTS.values()}
+_TAKE_JSON = {"stopping_words", "evaluations", "training", "reward_formatter", *PARENTS.values()}
 _COMMA_OR_ESCAPE = re.compile(r"(\\.|,)", re.DOTALL)
 
 

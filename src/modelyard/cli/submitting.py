@@ -1,6 +1,9 @@
 """`submit` and `resubmit`."""
 
-from typing import TYPE_CHECKING
+import contextlib
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from modelyard.cli import options
 from modelyard.cli.options import asynchronous
@@ -9,6 +12,16 @@ from modelyard.cli.output import say
 if TYPE_CHECKING:
     from modelyard.client import Client
     from modelyard.schemas.record import Record
+
+_All = Annotated[
+    bool, typer.Option("--all", help="MODEL is a training run's folder: submit its checkpoints.")
+]
+_Watch = Annotated[
+    bool, typer.Option("--watch", help="As --all, and then new ones until the training ends.")
+]
+_Evaluate = Annotated[
+    bool, typer.Option("--evaluate", help="Profile and score a run's checkpoints too.")
+]
 
 
 @asynchronous
@@ -26,10 +39,14 @@ async def submit(
     alone: options.Alone = None,
     base_model: options.BaseModel = None,
     preset: options.Preset = None,
+    whole_run: _All = False,
+    watch: _Watch = False,
+    evaluate: _Evaluate = False,
 ) -> None:
     """Submit a model to the running stack, and print its record."""
     from modelyard.cli.overrides import overrides
     from modelyard.client import Client
+    from modelyard.client.naming import refuse_a_run
     from modelyard.client.submissions import is_sweep, make_submission, make_sweep
 
     fields = overrides(
@@ -44,6 +61,10 @@ async def submit(
         base_model=base_model,
         preset=preset,
     )
+    if whole_run or watch:
+        await _submit_run(model, fields, watch, evaluate, wait, as_json)
+        return
+    refuse_a_run(model, fields)
     if is_sweep(model, fields):
         make_sweep(model, fields)  # so that no mistyped field is taken for an argument below
         async with Client() as client:
@@ -106,13 +127,44 @@ async def report_deployment(client: "Client", record: "Record", wait: bool, as_j
     conclude(record, as_json=as_json)
 
 
+async def _submit_run(
+    run: str, fields: dict[str, Any], watch: bool, evaluate: bool, wait: bool, as_json: bool
+) -> None:
+    import asyncio
+
+    from modelyard.client import Client
+    from modelyard.client.naming import check_fields
+
+    check_fields(fields)  # so that no mistyped field is taken for an argument below
+    async with Client() as client:
+        if not watch:
+            records = await client.submit_run(run, evaluate=evaluate, **fields)
+            await _report_all(client, records, wait, as_json)
+            return
+        taken: dict[str, None] = {}
+        watching = client.watch_run(run, evaluate=evaluate, **fields)
+        try:
+            async with contextlib.aclosing(watching):
+                async for record in watching:
+                    say(f"{record.submission_id} is {record.status}.")
+                    taken[record.submission_id] = None
+            say("The training has ended.")
+        except asyncio.CancelledError:  # Ctrl-C, which is how a watch is meant to be ended
+            wait = False
+        await _report_all(client, [await client.status(each) for each in taken], wait, as_json)
+
+
 async def _report_sweep(
     client: "Client", records: list["Record"], wait: bool, as_json: bool
 ) -> None:
-    from modelyard.cli.record_view import conclude_all
-
     submitted = f"Submitted {len(records)} as {records[0].submission.sweep_id}."
     say(submitted + " They go on if you press Ctrl-C." * wait)
+    await _report_all(client, records, wait, as_json)
+
+
+async def _report_all(client: "Client", records: list["Record"], wait: bool, as_json: bool) -> None:
+    from modelyard.cli.record_view import conclude_all
+
     if wait:
         from modelyard.cli.following import follow_all
 

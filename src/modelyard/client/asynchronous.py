@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from modelyard.client.candidates import submit_run, watch_run
 from modelyard.client.login import find_gateway
 from modelyard.client.submissions import (
     Model,
@@ -108,10 +109,11 @@ class Client:
         """Submit the same again under a new id, with `fields` changed."""
         earlier = await self.status(submission_id)
         created = events.SubmissionCreated(
-            **dict(make_resubmission(earlier.submission, fields)),
+            **dict(make_resubmission(earlier.submission, fields, submission_id)),
             is_internal_developer=earlier.is_internal_developer,
         )
-        return await self._submit(created, hf_auth_token, local_folders(created) & {*fields}, wait)
+        local = local_folders(created) & {*fields}
+        return await self._submit(created, hf_auth_token, local, wait, earlier)
 
     async def submit_sweep(
         self,
@@ -129,7 +131,7 @@ class Client:
         """
         made = make_sweep(model, fields | {"sweep": sweep})
         local = {field for member in made.members() for field in local_folders(member)}
-        return await self._submit_sweep(made, hf_auth_token, local, wait, internal=True)
+        return await self._submit_sweep(made, hf_auth_token, local, wait)
 
     async def resubmit_sweep(
         self,
@@ -143,11 +145,37 @@ class Client:
     ) -> list[Record]:
         """Submit the same again for each combination of values, with `fields` changed."""
         earlier = await self.status(submission_id)
-        made = make_sweep(to_resubmit(earlier.submission, fields), fields | {"sweep": sweep})
+        again = to_resubmit(earlier.submission, fields, submission_id)
+        made = make_sweep(again, fields | {"sweep": sweep})
         local = {field for member in made.members() for field in local_folders(member)}
         local &= {*fields, *made.values}
-        internal = earlier.is_internal_developer
-        return await self._submit_sweep(made, hf_auth_token, local, wait, internal=internal)
+        return await self._submit_sweep(made, hf_auth_token, local, wait, earlier)
+
+    async def submit_run(
+        self,
+        /,
+        run: Model,
+        *,
+        wait: bool = False,
+        evaluate: bool = False,
+        hf_auth_token: str | None = None,
+        **fields: Any,
+    ) -> list[Record]:
+        """Submit a training run's checkpoints as `compare` would, less those that are there."""
+        records = await submit_run(self, run, fields, evaluate, hf_auth_token)
+        return [await self.wait(each.submission_id) for each in records] if wait else records
+
+    def watch_run(
+        self,
+        /,
+        run: Model,
+        *,
+        evaluate: bool = False,
+        hf_auth_token: str | None = None,
+        **fields: Any,
+    ) -> AsyncGenerator[Record]:
+        """As `submit_run`, each checkpoint once it is written, until the training has ended."""
+        return watch_run(self, run, fields, evaluate, hf_auth_token)
 
     async def members(self, sweep_id: str) -> list[Record]:
         """A sweep's records, in the order of its values."""
@@ -271,18 +299,30 @@ class Client:
         return sorted(latest.values(), key=lambda record: record.timestamp)
 
     async def _submit(
-        self, created: events.SubmissionCreated, token: str | None, local: set[str], wait: bool
+        self,
+        created: events.SubmissionCreated,
+        token: str | None,
+        local: set[str],
+        wait: bool,
+        earlier: Record | None = None,
     ) -> Record:
         if "model_repo" in local or find_gateway(self._settings) is None:
-            check_folder(created, self._settings)
+            check_folder(created, self._settings, earlier)
         record = await (await self._connected()).submit(created, token, local)
         return await self.wait(record.submission_id) if wait else record
 
     async def _submit_sweep(
-        self, sweep: Sweep, token: str | None, local: set[str], wait: bool, *, internal: bool
+        self,
+        sweep: Sweep,
+        token: str | None,
+        local: set[str],
+        wait: bool,
+        earlier: Record | None = None,
     ) -> builtins.list[Record]:
         if "model_repo" in local or find_gateway(self._settings) is None:
-            check_folder(sweep.common, self._settings)
+            for submission in sweep.members() if sweep.common.resubmits else [sweep.common]:
+                check_folder(submission, self._settings, earlier)
+        internal = earlier is None or earlier.is_internal_developer
         transport = await self._connected()
         records = await transport.submit_sweep(sweep, token, local, internal=internal)
         return [await self.wait(each.submission_id) for each in records] if wait else records

@@ -76,7 +76,9 @@ class OverHttp:
         me = await self._gateway.call("GET", "/me")
         if me["most_live_models"] is None:
             return Account()
-        return Account(me["name"], me["live_models"], me["most_live_models"])
+        return Account(
+            me["name"], me["live_models"], me["most_live_models"], me.get("upload_bytes_left")
+        )
 
     async def ask(self, record: Record, request: events.Request) -> Record:
         verb, options = request.subject.removeprefix("submission."), dict[str, Any]()
@@ -195,7 +197,7 @@ class OverHttp:
 
     async def _require_room(self, size: int) -> None:
         """Refuse before a long upload what the gateway would refuse after it."""
-        _, live, most = await self.account()
+        _, live, most, _ = await self.account()
         if most is not None and live + size > most:
             raise PermanentError(
                 "quota_reached",

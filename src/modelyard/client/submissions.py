@@ -10,9 +10,12 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from modelyard.client.saved import stamp_of
 from modelyard.documents import SYNTAXES, read_document, snake_keys
 from modelyard.errors import PermanentError
 from modelyard.schemas.mistakes import explain
+from modelyard.schemas.record import Record
+from modelyard.schemas.resubmission import why_folder_is_needed
 from modelyard.schemas.source import is_folder
 from modelyard.schemas.submission import MODEL_FIELDS, Submission
 from modelyard.schemas.sweep import Sweep, name_outside_its_sweep, swept, without
@@ -26,31 +29,46 @@ _NESTED = ("formatter", "generation_params", "reward_formatter")
 
 def make_submission(model: Model, overrides: Mapping[str, Any]) -> Submission:
     """Raises one PermanentError that names every mistake."""
-    fields = merged(_fields_of(model), _with_absolute_folders(overrides, Path.cwd()))
+    fields = merged(fields_of(model), _with_absolute_folders(overrides, Path.cwd()))
     if fields.pop("sweep", None) is not None:
         cure = "Call submit_sweep or resubmit_sweep, which return them all."
         raise PermanentError("bad_submission", f"A sweep makes several submissions. {cure}")
     return _validated(fields)
 
 
-def make_resubmission(earlier: Submission, overrides: Mapping[str, Any]) -> Submission:
-    return make_submission(to_resubmit(earlier, overrides), overrides)
+def make_resubmission(
+    earlier: Submission, overrides: Mapping[str, Any], its_id: str | None = None
+) -> Submission:
+    return make_submission(to_resubmit(earlier, overrides, its_id), overrides)
 
 
-def to_resubmit(earlier: Submission, overrides: Mapping[str, Any]) -> Submission:
-    """What was submitted before, less its id and sweep, and its revision if the model changes."""
-    left_out = {"submission_id", "sweep_id", *["revision"] * ("model_repo" in overrides)}
-    name = {"model_name": name_outside_its_sweep(earlier)}
-    return Submission(**earlier.model_dump(exclude=left_out) | name)
+def to_resubmit(
+    earlier: Submission, overrides: Mapping[str, Any], its_id: str | None = None
+) -> Submission:
+    """What was submitted before, less its id and sweep, and what was true of other weights."""
+    is_other = "model_repo" in overrides
+    left_out = {"submission_id", "sweep_id", "resubmits", *["revision"] * is_other}
+    if is_other or has_changed(earlier):
+        left_out |= {"training", "stamp"}
+    fields = earlier.model_dump(exclude=left_out) | {"model_name": name_outside_its_sweep(earlier)}
+    if not is_other and is_folder(earlier.model_repo) and not os.path.isdir(earlier.model_repo):
+        fields["resubmits"] = its_id
+    return Submission(**fields)
+
+
+def has_changed(submission: Submission) -> bool:
+    """Whether its folder is known to hold other files than it did."""
+    is_here = is_folder(submission.model_repo) and os.path.isdir(submission.model_repo)
+    return is_here and submission.stamp is not None and submission.stamp != stamp_of(submission)
 
 
 def is_sweep(model: Model, overrides: Mapping[str, Any]) -> bool:
-    return any(each.get("sweep") is not None for each in (overrides, _fields_of(model)))
+    return any(each.get("sweep") is not None for each in (overrides, fields_of(model)))
 
 
 def make_sweep(model: Model, overrides: Mapping[str, Any]) -> Sweep:
     """A sweep among the overrides wins over the model's own fields, as any override does."""
-    own, given = _fields_of(model), _with_absolute_folders(overrides, Path.cwd())
+    own, given = fields_of(model), _with_absolute_folders(overrides, Path.cwd())
     try:
         over = swept(given.pop("sweep", None))
         values = swept(own.pop("sweep", None), over)
@@ -66,10 +84,16 @@ def local_folders(submission: Submission) -> set[str]:
     return {field for field in MODEL_FIELDS if is_folder(getattr(submission, field) or "")}
 
 
-def check_folder(submission: Submission, settings: Settings) -> None:
+def check_folder(submission: Submission, settings: Settings, earlier: Record | None = None) -> None:
     """A local stack sees this machine's folders, so a mistyped one need not use up an id."""
+    if settings.nats_url is not None:
+        return
+    if submission.resubmits:
+        if earlier and (message := why_folder_is_needed(submission, earlier)):
+            raise PermanentError("bad_submission", message)
+        return
     for folder in (submission.model_repo, submission.base_model or ""):
-        if settings.nats_url is None and is_folder(folder) and not os.path.isdir(folder):
+        if is_folder(folder) and not os.path.isdir(folder):
             message = f"There is no folder {folder}. Give the folder that holds the model."
             raise PermanentError("bad_submission", message)
 
@@ -108,7 +132,7 @@ def _validated(fields: Mapping[str, Any]) -> Submission:
         raise PermanentError("bad_submission", f"Bad submission: {mistakes}") from error
 
 
-def _fields_of(model: Model) -> dict[str, Any]:
+def fields_of(model: Model) -> dict[str, Any]:
     if isinstance(model, Submission):
         fields = model.model_dump(exclude_none=True)
         folders = fields.keys() if is_folder(model.model_repo) else local_folders(model)

@@ -20,7 +20,7 @@ from modelyard.schemas.events import (
     SubmissionRejected,
 )
 from modelyard.schemas.extent import check_extent
-from modelyard.schemas.ids import id_stem, is_submission_id
+from modelyard.schemas.ids import is_submission_id
 from modelyard.schemas.lifecycle import Refusal, admitted
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import RequestRefused, now
@@ -150,6 +150,18 @@ class Intake:
                 await asyncio.sleep(0.02)
         return receipt
 
+    async def latest_of(self, stem: str, most: int) -> list[Record]:
+        """The records that were last given an id with this stem."""
+        hinted = (await self.versions.get(stem) or VersionHint()).version
+        found = await self.records.each(
+            f"{stem}_v{n}" for n in range(max(1, hinted - most), hinted)
+        )
+        records = [record for record in found.values() if record]
+        while record := await self.records.get(f"{stem}_v{hinted}"):  # the hint may lag
+            records.append(record)
+            hinted += 1
+        return records
+
     async def _settle_as_refused(self, submission_id: str, sequence: int) -> bool:
         """False if, meanwhile, another service has applied the request."""
         record = await self.records.get(submission_id)
@@ -177,7 +189,7 @@ class Intake:
         return await self.receipts.create(envelope.key, Receipt(submission_id=record.submission_id))
 
     async def _admit_under_next_id(self, key: str, event: SubmissionCreated) -> Receipt:
-        stem = id_stem(event.source[0])
+        stem = event.id_stem
         hint = await self.versions.get(stem) or VersionHint()
         # Read after the hint: if that is already past this event's id, the receipt exists.
         if receipt := await self.receipts.get(key):
