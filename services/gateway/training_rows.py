@@ -6,6 +6,7 @@ from typing import Any
 
 from modelyard.bus.link import Link
 from modelyard.inference import reshaping
+from modelyard.inference.control_tokens import clean
 from modelyard.inference.messages import Chat, Said
 from modelyard.inference.prompts import as_messages
 from modelyard.schemas.arena import Preference
@@ -53,7 +54,7 @@ def dpo_row(preference: Preference) -> Row:
     a, b = (preference.model_a, preference.reply_a), (preference.model_b, preference.reply_b)
     (winner, chosen), (loser, rejected) = (a, b) if preference.winner == "model_a" else (b, a)
     return {
-        "prompt": _prompt(preference.prompt),
+        "prompt": plain_turns(preference.prompt),
         "chosen": _reply(chosen),
         "rejected": _reply(rejected),
         "chosen_model": winner,
@@ -73,16 +74,20 @@ def kto_row(feedback: Feedback) -> Row:
     if all(said["role"] != "user" for said in prompt):
         return "thumbs on a greeting, which answers no message"
     return {
-        "prompt": _prompt(prompt),
+        "prompt": plain_turns(prompt),
         "completion": _reply(reply["content"]),
         "label": feedback.thumbs_up,
         "model": feedback.submission_id,
     }
 
 
-def _prompt(messages: Sequence[Said]) -> list[dict[str, str]]:
+def plain_turns(messages: Sequence[Said]) -> list[dict[str, str]]:
+    """Roles and text alone, in an order that strict chat templates accept."""
     chat, _ = reshaping.reshape(Chat(messages), _FOR_ANY_TEMPLATE)
-    return [{"role": said["role"], "content": said.get("content") or ""} for said in chat.messages]
+    return [
+        {"role": said["role"], "content": clean(said.get("content") or "")}
+        for said in chat.messages
+    ]
 
 
 def _reply(text: str) -> list[dict[str, str]]:

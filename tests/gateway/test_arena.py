@@ -6,10 +6,12 @@ from collections import Counter
 import pytest
 
 from modelyard.schemas.arena import Rating, Vote
+from modelyard.schemas.prompting import Formatter
 from modelyard.schemas.stages import Rated, now
 from modelyard.state.battles import Battles
 from modelyard.state.votes import Votes
 from tests.gateway.harness import HELLO
+from tests.inference.tiny_tokenizers import tiny_tokenizer
 from tests.records import deployed
 from tests.vllm_standin import Fault
 from tests.waiting import eventually
@@ -58,6 +60,51 @@ async def test_a_battle_needs_two_models_of_one_group(site):
     await begin(site.vera, ranking_group="other")
     answer = await site.vera.send("POST", "/battles", HELLO | {"ranking_group": "single"})
     assert answer.refusal == (409, "too_few_models")
+
+
+async def test_two_named_models_battle_blind_across_groups_and_are_not_rated(site, pair):
+    await site.deploy("loner", reply="Lemons.", ranking_group="other")
+    firsts = set()
+    while len(firsts) < 2:
+        battle, path = await begin(site.vera, models=["loner", "beta"])
+        assert {battle["reply_a"], battle["reply_b"]} == {"Lemons.", "Berries."}
+        assert "loner" not in json.dumps(battle)
+        firsts.add(battle["reply_a"])
+    assert "does not count" in battle["notes"][0]
+    verdict = await site.vera.post(path, {"winner": "model_a"})
+    assert verdict["model_a"] == ("loner" if battle["reply_a"] == "Lemons." else "beta")
+    assert (await site.vera.send("POST", path, {"winner": "tie"})).status == 409
+    assert await site.yard.subjects() == []
+
+
+async def test_a_battle_gives_openai_messages_to_each_model_under_its_own_parameters(site):
+    templated = await site.deploy("alpha", params={"max_output_tokens": 9})
+    formatted = await site.deploy("beta", formatter=Formatter())
+    messages = [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "text", "text": "Hello"}]},
+    ]
+    await site.vera.post("/battles", {"messages": messages})
+    [one], [other] = templated.requests, formatted.requests
+    assert (one["max_tokens"], other["max_tokens"]) == (9, 64)
+    decode = tiny_tokenizer().decode
+    assert "system\nBe brief." in decode(one["prompt"])
+    assert decode(other["prompt"]).endswith("Be brief.\n####\n\n<START>\nYou: Hello\nBot:")
+
+
+async def test_a_battle_that_is_asked_for_wrongly_is_refused_by_name(site, pair):
+    hello = [{"role": "user", "content": "Hello"}]
+    for body, (status, words) in [
+        ({"models": ["alpha"]}, (400, "two different")),
+        ({"models": ["alpha", "alpha"]}, (400, "two different")),
+        ({"models": ["alpha", "nobody"]}, (404, "no submission nobody")),
+        ({"models": list(REPLIES), "ranking_group": "single"}, (400, "Give one of them")),
+        ({"messages": hello, "memory": "A pirate."}, (400, "Leave out memory")),
+        ({"messages": []}, (400, "messages")),
+        ({"messages": hello, "tools": []}, (400, "tools")),
+    ]:
+        answer = await site.vera.send("POST", "/battles", body)
+        assert (answer.status, words in answer.message) == (status, True), answer.message
 
 
 async def test_racing_votes_on_two_replicas_count_once(site, pair):

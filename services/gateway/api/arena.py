@@ -16,6 +16,7 @@ from modelyard.services.gateway.api.openai_messages import ChatMessage, Messages
 from modelyard.services.gateway.calls import Call
 from modelyard.services.gateway.matchmaker import Asked
 from modelyard.services.gateway.standings import Selection
+from modelyard.services.gateway.training_rows import plain_turns
 from modelyard.services.gateway.vote_export import exported_votes
 from modelyard.state.battles import Battle
 from modelyard.state.preferences import Preferences
@@ -58,7 +59,7 @@ class BattleBody(ChatBody, frozen=True):
 
     def text(self, reply_a: str, reply_b: str) -> BattleText:
         prompt = [said.for_a_template() for said in self.messages or ()] or as_messages(self)
-        return BattleText(prompt=list(map(dict, prompt)), reply_a=reply_a, reply_b=reply_b)
+        return BattleText(prompt=plain_turns(prompt), reply_a=reply_a, reply_b=reply_b)
 
 
 class Replies(BaseModel):

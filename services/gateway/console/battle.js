@@ -1,9 +1,9 @@
 // Two anonymous replies, a vote, and then who was who.
 
 import { call } from "./api.js";
-import { conversation, typing } from "./conversation.js";
+import { conversation, keeping, labelOf, typing } from "./conversation.js";
 import { fill, h } from "./dom.js";
-import { attempt, empty, heading, options, submitButton } from "./parts.js";
+import { attempt, empty, field, heading, submitButton } from "./parts.js";
 
 const CHOICES = [
   ["model_a", "A is better"],
@@ -50,35 +50,73 @@ function ballot(battle, turn) {
   });
 }
 
+/** The selects that say who battles. `asked()` gives that as fields of the request. */
+function pairing(models) {
+  const groups = [...Map.groupBy(models, (model) => model.ranking_group)]
+    .filter(([, members]) => members.length > 1)
+    .map(([name]) => name);
+  const named = ["One model", "The other model"].map((label, at) =>
+    h(
+      "select",
+      { "aria-label": label },
+      models.map((model, i) => h("option", { value: model.id, selected: i === at }, labelOf(model))),
+    ),
+  );
+  const pair = h("select", { "aria-label": "Pair", onchange: show }, [
+    groups.map((name) => h("option", groups.length > 1 ? `Any two of ${name}` : "Any two models")),
+    h("option", "Two that I name"),
+  ]);
+  const isNamed = () => pair.selectedIndex === groups.length;
+  const choices = h("div.named");
+  function show() {
+    fill(choices, isNamed() && [named[0], "against", named[1], h("small", "Sides are shuffled.")]);
+  }
+  show();
+  const asked = () =>
+    isNamed()
+      ? { models: named.map((choice) => choice.value) }
+      : { ranking_group: groups[pair.selectedIndex] };
+  return { pair, choices, asked };
+}
+
+/** The conversation as OpenAI's messages, after those that were `pasted`. */
+function afterMessages(pasted, { memory, bot_name, chat_history }) {
+  let earlier;
+  try {
+    earlier = JSON.parse(pasted);
+  } catch (error) {
+    throw new Error(`The earlier messages are not JSON: ${error.message}`);
+  }
+  const system = [memory, bot_name !== "Bot" && `Your name is ${bot_name}.`].filter(Boolean);
+  const said = chat_history.map(({ sender, message }) => ({
+    role: sender === "user" ? "user" : "assistant",
+    content: message,
+  }));
+  const opening = system.map((content) => ({ role: "system", content }));
+  return { messages: opening.concat(earlier, said) };
+}
+
 export default async function battle({ me, signal }) {
   const { data: models } = await call("/v1/models", { signal });
-  const groups = [...Map.groupBy(models, (model) => model.ranking_group)].filter(
-    ([, members]) => members.length > 1,
-  );
-  if (!groups.length) {
+  if (models.length < 2) {
     return [
       heading("Battle"),
-      empty(
-        "Too few models",
-        "A battle needs two deployed models in one ranking group.",
-        submitButton(me),
-      ),
+      empty("Too few models", "A battle needs two deployed models.", submitButton(me)),
     ];
   }
-  const group = h(
-    "select",
-    { "aria-label": "Ranking group" },
-    options(groups.map(([name]) => name)),
-  );
+  const { pair, choices, asked } = pairing(models);
+  let earlier;
 
   async function answer(said, turn) {
     const sides = { a: side("A"), b: side("B") };
     turn.append(h("div.sides", sides.a.card, sides.b.card));
+    const pasted = earlier.value.trim();
     const replies = await call("/battles", {
-      body: { ...said, ranking_group: group.value },
+      body: { ...(pasted ? afterMessages(pasted, said) : said), ...asked() },
       signal,
     });
     for (const [letter, { text }] of Object.entries(sides)) fill(text, replies[`reply_${letter}`]);
+    turn.append(...(replies.notes ?? []).map((note) => h("small.counted", note)));
     const verdict = await ballot(replies, turn);
     for (const [letter, { name, card }] of Object.entries(sides)) {
       fill(name, verdict[`model_name_${letter}`]);
@@ -92,20 +130,27 @@ export default async function battle({ me, signal }) {
   }
 
   const content = h("div");
-  const restart = () =>
+  function restart() {
+    earlier = h("textarea", {
+      rows: 3,
+      spellcheck: "false",
+      placeholder: '[{"role": "system", "content": "Answer briefly."}]',
+    });
     fill(
       content,
-      conversation(answer, "Two models answer. You learn which two once you have voted."),
+      conversation(
+        answer,
+        "Two models answer. You learn which is which once you have voted.",
+        field("Earlier messages", earlier, "A JSON list of OpenAI's. What you write follows them."),
+      ),
     );
+  }
   restart();
   return h(
     "div.narrow.tall.arena",
-    heading(
-      "Battle",
-      null,
-      groups.length > 1 && group,
-      h("button", { onclick: restart }, "New conversation"),
-    ),
+    heading("Battle", null, pair, h("button", { onclick: restart }, "New conversation")),
+    choices,
+    keeping(me, "A conversation that you vote on"),
     content,
   );
 }

@@ -1,7 +1,7 @@
 // Chatting with one deployed model, and giving its replies a thumb.
 
 import { call, modelPath } from "./api.js";
-import { conversation, typing } from "./conversation.js";
+import { conversation, keeping, labelOf, typing } from "./conversation.js";
 import { fill, h, icon } from "./dom.js";
 import { attempt, empty, heading, problem, submitButton } from "./parts.js";
 
@@ -26,10 +26,11 @@ function footer(id, said, reply) {
 
   const give = (thumbs_up, pressed) =>
     attempt(outlet, [], async () => {
-      await call(`/feedback/${id}`, {
+      const { notes = [] } = await call(`/feedback/${id}`, {
         body: { ...said, chat_history, thumbs_up, conversation_id },
       });
       for (const each of thumbs) each.ariaPressed = each === pressed;
+      fill(outlet, notes.map((note) => h("small", note)));
     });
 
   const folded = (title, text) =>
@@ -49,8 +50,6 @@ export default async function chat({ me, id, signal }) {
       empty("No model is deployed", "There is nobody to talk to yet.", submitButton(me)),
     ];
   }
-  const label = (model) =>
-    model.model_name === model.id ? model.id : `${model.model_name} (${model.id})`;
   const choice = h(
     "select",
     {
@@ -58,7 +57,7 @@ export default async function chat({ me, id, signal }) {
       onchange: () => history.replaceState(null, "", `#/chat/${choice.value}`),
     },
     models.map((model) =>
-      h("option", { value: model.id, selected: model.id === id }, label(model)),
+      h("option", { value: model.id, selected: model.id === id }, labelOf(model)),
     ),
   );
 
@@ -86,6 +85,7 @@ export default async function chat({ me, id, signal }) {
     "div.narrow.tall",
     heading("Chat", null, choice, h("button", { onclick: restart }, "New chat")),
     id && choice.value !== id && problem(`${id} is not deployed. Pick another model.`),
+    keeping(me, "A conversation that you give a thumb"),
     content,
   );
 }

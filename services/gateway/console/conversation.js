@@ -6,8 +6,16 @@ import { attempt, field } from "./parts.js";
 export const typing = () =>
   h("span.typing", { role: "status", "aria-label": "Writing" }, h("i"), h("i"), h("i"));
 
+export const labelOf = (model) =>
+  model.model_name === model.id ? model.id : `${model.model_name} (${model.id})`;
+
+/** Tells people, before they write, if the operator keeps `what` to train on. */
+export const keeping = (me, what) =>
+  me.keeps_text &&
+  h("p.notice", { role: "note" }, `${what} is kept here, and may be used to train models.`);
+
 /** `answer(conversation, turn)` puts the reply into the element `turn`. If it fails, the turn is undone. */
-export function conversation(answer, welcome) {
+export function conversation(answer, welcome, ...moreFields) {
   const history = [];
   const memory = h("textarea", {
     rows: 3,
@@ -63,7 +71,12 @@ export function conversation(answer, welcome) {
   const persona = h(
     "details.persona",
     h("summary", "Persona"),
-    h("div.fields", field("Name", name), field("Memory", memory, "The system message.")),
+    h(
+      "div.fields",
+      field("Name", name),
+      field("Memory", memory, "The system message."),
+      moreFields,
+    ),
   );
   return h("div.conversation", persona, turns, h("p.welcome", welcome), outlet, form);
 }
