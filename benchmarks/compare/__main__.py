@@ -40,7 +40,7 @@ def peft_loop(adapters: Sequence[Path]) -> tuple[dict[str, float], float]:
 
 
 async def compare(folder: Path, scheme: str) -> tuple[Comparison, float, float]:
-    """The answer on both runs; and for the first alone, the seconds to all losses and to the end."""
+    """The answer on both runs. For the first alone, the seconds to all losses and to the end."""
     async with open_yard() as yard:
         await yard.deploy(MODEL, scheme=scheme, preset="assistant")
         asked = {"data": folder / "heldout.jsonl", "scheme": scheme}

@@ -41,6 +41,7 @@ FOR_DEVELOPERS = FOR_VOTERS | {
     "GET /records",
     "POST /uploads",
     "GET /events",
+    "GET /comparisons",
 }
 OFFER = {"files": {"index.html": {"size": 1, "pieces": [hash_piece(b"x")]}}}
 BODIES = {
@@ -54,6 +55,8 @@ BODIES = {
     "/detokenize": {"model": "hers", "tokens": [7]},
     "/battles/{battle_id}/vote": {"winner": "tie"},
     "/feedback/{submission_id}": {"thumbs_up": True},
+    "/comparisons": {"submission_ids": ["hers"]},
+    "/comparisons/{comparison_id}/votes": {"ballot_id": "any", "choice": "tie"},
     "/sign-in": {"ticket": "made-up"},
 }
 
@@ -74,6 +77,8 @@ async def walk(site):
     battle = await site.alice.post("/battles", HELLO)
     names = {"submission_id": "hers", "battle_id": battle["battle_id"], "file": "index.html"}
     names |= {"upload_id": (await site.alice.post("/uploads", OFFER))["upload_id"], "piece": 0}
+    comparison = await site.alice.post("/comparisons", BODIES["/comparisons"])
+    names["comparison_id"] = comparison["comparison_id"]
 
     async def walk(caller):
         statuses = {}

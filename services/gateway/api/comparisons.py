@@ -15,7 +15,6 @@ from modelyard.schemas.comparison import (
 )
 from modelyard.schemas.source import is_folder
 from modelyard.services.gateway.calls import Call
-from modelyard.state.comparisons import no_comparison
 
 _OPEN_PER_DEVELOPER = 4
 
@@ -63,7 +62,7 @@ async def status(call: Call) -> Comparison:
     comparison_id = call.request.match_info["comparison_id"]
     comparison = await call.gateway.comparisons.get(comparison_id)
     if call.developer not in (None, comparison.developer_uid):
-        raise no_comparison(comparison_id)
+        raise PermanentError("forbidden", f"{comparison_id} is not your comparison.")
     return comparison
 
 

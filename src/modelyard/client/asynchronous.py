@@ -9,8 +9,10 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from modelyard.client.candidates import submit_run, watch_run
+from modelyard.client.candidates import submit_candidates, submit_run, watch_run
+from modelyard.client.comparisons import Comparing
 from modelyard.client.login import find_gateway
+from modelyard.client.questions import USUAL_ROWS, Data, make_question
 from modelyard.client.submissions import (
     Model,
     check_folder,
@@ -23,6 +25,7 @@ from modelyard.client.submissions import (
 from modelyard.client.transport import Transport, open_transport
 from modelyard.errors import PermanentError
 from modelyard.schemas import events
+from modelyard.schemas.comparison import Comparison, JudgeChoice
 from modelyard.schemas.mistakes import did_you_mean
 from modelyard.schemas.prompting import Conversation, Message
 from modelyard.schemas.record import Record
@@ -31,6 +34,7 @@ from modelyard.schemas.sweep import Sweep
 from modelyard.settings import Settings
 from modelyard.settings.remote import overruled
 from modelyard.state.journal import LogLine, Progress
+from modelyard.system.threads import off_loop
 
 if TYPE_CHECKING:
     from modelyard.inference.chat import Reply
@@ -49,7 +53,7 @@ def is_settled(record: Record) -> bool:
     return record.is_settled
 
 
-class Client:
+class Client(Comparing):
     """Submits models and follows them. It connects on first use; `async with` closes it.
 
     With no arguments it reads the same settings as the command line. A failure raises a
@@ -176,6 +180,31 @@ class Client:
     ) -> AsyncGenerator[Record]:
         """As `submit_run`, each checkpoint once it is written, until the training has ended."""
         return watch_run(self, run, fields, evaluate, hf_auth_token)
+
+    async def compare(
+        self,
+        /,
+        *candidates: Model,
+        data: Data | None = None,
+        rows: int = USUAL_ROWS,
+        judge: str | JudgeChoice | None = None,
+        judge_key: str | None = None,
+        wait: bool = False,
+        evaluate: bool = False,
+        hf_auth_token: str | None = None,
+        **fields: Any,
+    ) -> Comparison:
+        """Find the best of some runs, models or ids. `fields` are for those that it submits.
+
+        With `wait`, return once it is over, or waits for your votes.
+        """
+        question = await off_loop(lambda: make_question(data, judge, rows))
+        records = await submit_candidates(
+            self, candidates, fields, evaluate=evaluate, hf_auth_token=hf_auth_token
+        )
+        ids = [record.submission_id for record in records]
+        begun = await self.start_comparison(ids, question, judge_key)
+        return await self.wait_for_comparison(begun.comparison_id) if wait else begun
 
     async def members(self, sweep_id: str) -> list[Record]:
         """A sweep's records, in the order of its values."""

@@ -1,10 +1,12 @@
 """The part of the client that starts, follows and votes in comparisons."""
 
 import asyncio
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 
 from modelyard.client.transport import ComparisonDesk, Transport
+from modelyard.errors import PermanentError
 from modelyard.schemas.comparison import (
     Choice,
     Comparison,
@@ -37,6 +39,13 @@ class Comparing(ABC):
                 return
             await asyncio.sleep(_LOOK_SECONDS)
 
+    async def wait_for_comparison(self, comparison_id: str) -> Comparison:
+        """Once it is over, or waits for your votes."""
+        async with contextlib.aclosing(self.watch_comparison(comparison_id)) as states:
+            while (latest := await anext(states)).status in ("queued", "running"):
+                pass
+        return latest
+
     async def cancel_comparison(self, comparison_id: str) -> Comparison:
         return await (await self._desk()).cancel(comparison_id)
 
@@ -58,6 +67,8 @@ class Comparing(ABC):
     async def start_comparison(
         self, submission_ids: Sequence[str], question: Question, judge_key: str | None = None
     ) -> Comparison:
+        if not submission_ids:
+            raise PermanentError("bad_submission", "Name at least one candidate to compare.")
         request = ComparisonRequest(submission_ids=submission_ids, **dict(question))
         return await (await self._desk()).start(request, judge_key)
 

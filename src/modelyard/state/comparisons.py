@@ -181,7 +181,8 @@ class Comparisons:
     async def entry(self, comparison_id: str) -> Entry:
         entry = await self._table.get(comparison_id) if _ID.fullmatch(comparison_id) else None
         if entry is None:
-            raise no_comparison(comparison_id)
+            missing = f"There is no comparison {comparison_id[:64]}."
+            raise PermanentError("not_found", f"{missing} `modelyard comparisons` lists them.")
         return entry
 
     async def change(self, comparison_id: str, edit: Callable[[Entry], Entry]) -> Entry:
@@ -233,11 +234,6 @@ class Comparisons:
         )
         if entry.keeps_text and preference.can_be_kept:
             await (await Preferences.open(self._state.link)).keep(asked.ballot_id, preference)
-
-
-def no_comparison(comparison_id: str) -> PermanentError:
-    cure = "`modelyard comparisons` lists them."
-    return PermanentError("not_found", f"There is no comparison {comparison_id[:64]}. {cure}")
 
 
 def _is_under_way(earlier: Comparison, new: Comparison) -> bool:
