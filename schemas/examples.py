@@ -64,6 +64,17 @@ class Example(BaseModel, frozen=True, extra="forbid"):
         last = self.messages[-1]
         return last.get("content") if last["role"] == "assistant" else None
 
+    @property
+    def scored_turns(self) -> list[int]:
+        """The places of the messages that count for the loss. A first message has no prompt."""
+        asks = (at for at, said in enumerate(self.messages) if said["role"] != "assistant")
+        start = next(asks, 0)
+        return [
+            at
+            for at, said in enumerate(self.messages)
+            if at > start and said["role"] == "assistant" and said.get("weight", 1)
+        ]
+
     @field_validator("messages")
     @classmethod
     def _are_turns(cls, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
