@@ -73,6 +73,13 @@ ROUTES = (
     Route("GET", "/comparisons", "developer", comparisons.newest),
     Route("GET", _COMPARISON, "developer", comparisons.status),
     Route("GET", f"{_COMPARISON}/report", "developer", comparisons.report),
+    Route(
+        "GET",
+        f"{_COMPARISON}/report.html",
+        "developer",
+        console.report_file,
+        streams=("text/html",),
+    ),
     Route("POST", f"{_COMPARISON}/cancel", "developer", comparisons.cancel),
     Route("GET", f"{_COMPARISON}/ballot", "developer", comparisons.ballot),
     Route("POST", f"{_COMPARISON}/votes", "developer", comparisons.vote),

@@ -106,13 +106,13 @@ async def test_any_text_stays_text_on_a_phone_and_models_without_steps_are_plott
         line=1,
         messages=[call, {"role": "user", "content": text}],
         reference=text,
-        replies={"one": Written(text=text), "two": Written(text="")},
+        replies={"one": Written(text=text, notes=(text,)), "two": Written(text="", refusal=text)},
     )
     await page.set_viewport_size({"width": 360, "height": 740})
     await show(report(rows, [hostile], winner=None, verdict=text, data_name=text, notes=(text,)))
 
-    places = "h1 .verdict .name .flaw .error .notes .label .asked>.said .reply .reference"
-    await shows_markup_as_text(page, *places.split())
+    places = "h1 .verdict .name .flaw .error .notes .label .asked>.said .reply .faint .reference"
+    await shows_markup_as_text(page, *places.split(), ".written small")
     assert await page.locator(".reply").first.text_content() == text
     await expect(page.locator(".said pre")).to_contain_text("sail")
     await expect(page.locator(".plots h2")).to_have_text(["Loss by candidate"])

@@ -36,7 +36,13 @@ export const call = async (path, options) => (await request(path, options)).json
 
 export const modelPath = (id) => `/models/${encodeURIComponent(id)}`;
 
-const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+export async function download(path, name) {
+  const href = URL.createObjectURL(await (await request(path)).blob());
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 /** Calls `handlers[event](data)` for each server-sent event, and connects again when cut off. */
 export async function follow(path, signal, handlers) {
@@ -72,6 +78,7 @@ export async function poll(path, signal, seconds, show) {
   }
   const quietly = () => look().catch(() => {}); // what is shown stays until the next look
   await look();
+  if (signal.aborted) return quietly;
   const timer = setInterval(() => document.hidden || quietly(), seconds * 1000);
   signal.addEventListener("abort", () => clearInterval(timer));
   return quietly;

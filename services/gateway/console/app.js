@@ -3,6 +3,7 @@
 import { call, key } from "./api.js";
 import battle from "./battle.js";
 import chat from "./chat.js";
+import comparisons from "./comparisons.js";
 import { fill, h, icon } from "./dom.js";
 import leaderboard from "./leaderboard.js";
 import { empty, problem } from "./parts.js";
@@ -17,6 +18,7 @@ const PAGES = new Map([
     "submissions",
     { label: "Submissions", show: (visit) => (visit.id ? submission : submissions)(visit) },
   ],
+  ["comparisons", { label: "Comparisons", show: comparisons }],
   ["sweeps", { label: "Sweep", show: submissions, unlisted: true }],
   ["submit", { label: "Submit", show: submit }],
   ["chat", { label: "Chat", show: chat, forVoters: true }],

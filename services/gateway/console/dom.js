@@ -32,6 +32,7 @@ export function fill(element, ...children) {
 const ICONS = {
   leaderboard: "M5 20v-7M12 20V4M19 20V9",
   submissions: "M4 6h16M4 12h16M4 18h10",
+  comparisons: "M4 4v16h16M8 7l4 8 4-5 4 2",
   submit: "M12 5v14M5 12h14",
   chat: "M5 4h14a2 2 0 0 1 2 2v9a2 2 0 0 1-2 2h-7l-5 4v-4H5a2 2 0 0 1-2-2V6a2 2 0 0 1 2-2z",
   battle: "M4 4l13 13M14 20l6-6M17 17l3 3M20 4L7 17M10 20l-6-6M7 17l-3 3",

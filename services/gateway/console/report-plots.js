@@ -169,13 +169,14 @@ function plot(measure, comparison) {
 export function plots(comparison) {
   const losses = pointsOf(comparison.rows, "loss", "loss_interval");
   if (losses.length) setAsideOutliers(losses);
+  const sound = losses.filter(({ row }) => !row.flags.length);
   const measures = [
     {
       title: "Loss",
       axis: comparison.loss_unit ?? "Loss",
       points: losses,
       write: format.loss,
-      mark: Math.min(...losses.map(({ value }) => value)),
+      mark: Math.min(...(sound.length ? sound : losses).map(({ value }) => value)),
       reading: "Lower is better. The dotted line is the best loss.",
     },
     {

@@ -41,7 +41,10 @@ const column = (row, written) =>
   h(
     "div.written",
     h("h3.tagged", row.label, written && flagTags(written.flags)),
-    written ? reply(written.text) : h("p.faint", "It has no reply to this one."),
+    written && !written.refusal
+      ? reply(written.text)
+      : h("p.faint", "It has no reply to this one. ", written?.refusal),
+    written?.notes.map((note) => h("small", note)),
   );
 
 export function replies(samples, rows) {

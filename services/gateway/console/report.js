@@ -10,12 +10,10 @@ const TONES = { done: "deployed", failed: "failed", cancelled: "inactive" };
 
 export const statusPill = (status) => pill(TONES[status] ?? "pending", status);
 
-export const subject = ({ data_name, examples }) =>
-  `Comparison on ${examples ? data_name : "the built-in prompts"}`;
+export const subject = ({ data_name }) => `Comparison on ${data_name}`;
 
 export const extent = ({ rows, examples }) =>
-  format.count(rows.length, "candidate") +
-  (examples ? `, ${format.count(examples, "example")}` : "");
+  `${format.count(rows.length, "candidate")}, ${format.count(examples, "example")}`;
 
 export const comparisonHeading = (comparison, ...actions) =>
   heading(
@@ -41,7 +39,7 @@ function standings({ rows, winner, verdict, loss_unit }, linkTo) {
   const shown = (row, i) =>
     h(
       row.submission_id === winner ? "tr.won" : "tr",
-      h("td.place", h("span.badge", verdict && !row.error ? i + 1 : "–")),
+      h("td.place", h("span.badge", verdict && (row.loss ?? row.win_rate) != null ? i + 1 : "–")),
       h(
         "td.candidate",
         h(
@@ -67,6 +65,7 @@ function standings({ rows, winner, verdict, loss_unit }, linkTo) {
         "Intervals are at 95%.",
         losses &&
           " Those of the loss are paired: a candidate whose interval leaves out the best loss is worse than the best.",
+        wins && " A win rate is the average against the other candidates.",
       ),
   );
 }
@@ -83,13 +82,19 @@ function judge(judging) {
     ["Other errors", judging.errors],
     ["Unparsable answers", judging.unparsable],
     ["Replies that addressed the judge, and lost", judging.steering],
-  ].filter(([, count]) => byModel || count);
+  ];
   return card(
     ["The judge", h("span.tag", byModel ? "model-labelled" : "voted blind by a person")],
     byModel && h("p.code.faint", judging.name),
     h(
       "div.trust",
-      tile("Pairs judged", format.whole(judging.pairs)),
+      tile(
+        "Pairs judged",
+        format.whole(judging.pairs),
+        !byModel &&
+          judging.cached > 0 &&
+          `${format.whole(judging.cached)} by your votes in earlier comparisons`,
+      ),
       judging.self_agreement != null &&
         tile(
           "Agrees with itself",
@@ -111,7 +116,7 @@ function judge(judging) {
           "of win rate for twice the length. It has been taken out.",
         ),
     ),
-    counts.length > 0 &&
+    byModel &&
       h(
         "dl.counts",
         counts.map(([label, count]) => h("div", h("dt", label), h("dd", format.whole(count)))),
