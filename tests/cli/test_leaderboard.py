@@ -48,6 +48,10 @@ async def test_the_exported_votes_give_the_live_leaderboard(yard, nats_server, t
     assert (unrated["submission_id"], unrated["celo_rating"]) == ("unrated", None)
     exported = (await home.run("votes")).stdout
     assert exported.count(",'=cmd\n") == 3
+    for flags in ([], ["--format", "csv"]):
+        as_json = await home.run("votes", "--json", *flags)
+        assert as_json.stdout.count('"voter": "=cmd"') == 3
+        assert ("--json replaces --format csv" in as_json.stderr) == bool(flags)
     read_back = await home.run("leaderboard", "--battles", "/dev/stdin", "--json", stdin=exported)
     for key in ("submission_id", "celo_rating", "celo_interval", "num_battles", "win_ratio"):
         assert [row[key] for row in read_back.json] == [row[key] for row in live]

@@ -53,15 +53,15 @@ async def leaderboard(
 @commands.command(rich_help_panel="Look")
 @asynchronous
 async def votes(
+    context: typer.Context,
     form: Annotated[
-        Format | None,
+        Format,
         typer.Option(
             "--format",
             case_sensitive=False,
-            show_default="csv",
             help="Votes as CSV or JSON Lines; or for TRL, battles' text (dpo) or thumbs (kto).",
         ),
-    ] = None,
+    ] = Format.CSV,
     as_json: Annotated[bool, typer.Option("--json", help="JSON Lines in place of CSV.")] = False,
 ) -> None:
     """Print every counted vote, the oldest first, or the text of votes to train on."""
@@ -70,9 +70,9 @@ async def votes(
     from modelyard.settings import Settings
 
     if as_json and form is Format.CSV:
-        say("--json replaces --format csv, so this is JSON Lines.")
-    if form is None or form is Format.CSV:
-        form = Format.JSONL if as_json else Format.CSV
+        form, source = Format.JSONL, context.get_parameter_source("form")
+        if source and source.name == "COMMANDLINE":
+            say("--json replaces --format csv, so this is JSON Lines.")
     async with open_transport(Settings.load()) as transport:
         shown = printable if sys.stdout.isatty() else str
         async for line in transport.votes(form.value):
