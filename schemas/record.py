@@ -241,6 +241,12 @@ class Record(BaseModel, frozen=True):
     def eval_loss(self) -> float | None:
         return self.submission.training.eval_loss if self.submission.training else None
 
+    @computed_field
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """What the stress check found wrong with its replies."""
+        return self.stress.flags if self.stress else ()
+
     # Chaiverse's remaining fields, all derived.
 
     @computed_field

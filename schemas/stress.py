@@ -38,4 +38,6 @@ class StressCheck(BaseModel, frozen=True):
     sample_message: str | None = None
     sample_reply: str | None = None
     """What the model answered to `sample_message`."""
+    flags: tuple[str, ...] = ()
+    """What many of its replies had wrong, such as `gibberish`. A flag alone fails no check."""
     notes: list[str] = []

@@ -1,23 +1,24 @@
 """The stress check: does a new service answer real conversations, soundly and in time?"""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from modelyard.errors import ModelyardError, PermanentError
-from modelyard.inference.chat import ChatModel
+from modelyard.inference.chat import ChatModel, Reply
 from modelyard.inference.completions import UNREACHABLE, Candidate
+from modelyard.inference.flags import flags_of, is_degenerate, marked
+from modelyard.schemas.flags import FLAG_CURES, flags_in_words
 from modelyard.schemas.stress import StressBurst, StressCheck
 from modelyard.services.checker.stress_conversations import ROUND_LENGTH, conversation
 from modelyard.system.tasks import together
+from modelyard.system.threads import off_loop
 
 _LONGEST_SAMPLE = 2000
 _PERCENTILES = (5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99)
 _GATED = "70"
-_FEWEST_TELLING_TOKENS = 3  # one or two can be blank, or the same, in a sound reply
 
 
 async def stress_check(
@@ -35,6 +36,13 @@ async def stress_check(
     the requests planned, which grow when a round is repeated.
     """
     load = _Load(model, progress, planned=1 + ROUND_LENGTH + burst)
+    check = await _rounds_and_burst(load, gate_seconds, max_rounds, burst)
+    return await off_loop(lambda: _with_flags(check, load.replies, model))
+
+
+async def _rounds_and_burst(
+    load: "_Load", gate_seconds: float, max_rounds: int, burst: int
+) -> StressCheck:
     warm_up = await load.send(ROUND_LENGTH - 1)
     if isinstance(warm_up.error, PermanentError):  # a cold start may cause any other kind
         return _failed(StressCheck(passed=False, gate_seconds=gate_seconds), [warm_up])
@@ -47,11 +55,12 @@ async def stress_check(
         check = check.model_copy(update=_sample(results))
         if any(result.error for result in results):
             return _failed(check, results)
-        if all(result.reply and _is_degenerate(result.reply) for result in results):
+        if all(result.reply and is_degenerate(result.reply) for result in results):
             return _bad_replies(check, results)
         if check.passed or rounds >= max_rounds:
             break
         load.planned += ROUND_LENGTH
+        load.replies.clear()  # the flags are of the last round, like the figures
     if not check.passed or burst < 1:
         return check
 
@@ -112,6 +121,7 @@ class _Load:
     progress: Callable[[int, int], None] | None
     planned: int
     done: int = 0
+    replies: list[Reply] = field(default_factory=list)
 
     async def send(self, number: int) -> _Result:
         chat = conversation(number, self.model.params.max_input_tokens)
@@ -120,6 +130,7 @@ class _Load:
         try:
             reply = await self.model.reply(chat, seed=number, uncached=True)
             result = _Result(message, time.perf_counter() - started, reply.candidates[0])
+            self.replies.append(reply)
         except ModelyardError as error:
             if error.code == UNREACHABLE:
                 raise
@@ -138,7 +149,7 @@ def _sample(results: list[_Result]) -> dict[str, object]:
     answered = [(result.message, result.reply) for result in results if result.reply]
     if not answered:
         return {}
-    message, reply = min(answered, key=lambda pair: _is_degenerate(pair[1]))
+    message, reply = min(answered, key=lambda pair: is_degenerate(pair[1]))
     return {
         "sample_message": message,
         "sample_reply": reply.text[:_LONGEST_SAMPLE],
@@ -146,17 +157,15 @@ def _sample(results: list[_Result]) -> dict[str, object]:
     }
 
 
-def _is_degenerate(reply: Candidate) -> bool:
-    """Whether it is empty, or one token over and over."""
-    if reply.lapse and reply.finish_reason == "length":  # other routes give it a larger budget
-        thoughts = replace(reply, text=reply.reasoning, tokens=[], ended_in=None)
-        return bool(reply.reasoning) and _is_degenerate(thoughts)
-    if not reply.text:
-        cut_short = reply.finish_reason == "length" and len(reply.tokens) < _FEWEST_TELLING_TOKENS
-        return not (cut_short and "".join(reply.tokens).isspace())
-    tokens = [token.strip() for token in reply.tokens if token.strip()] or reply.text.split()
-    ((commonest, count),) = Counter(tokens).most_common(1)
-    return count >= _FEWEST_TELLING_TOKENS and not reply.text.replace(commonest, "").strip()
+def _with_flags(check: StressCheck, replies: list[Reply], model: ChatModel) -> StressCheck:
+    each = [flags_of(reply, model) for reply in replies]
+    flags = marked(each)
+    notes = [
+        f"Flagged for {flags_in_words([flag])}, in {sum(flag in found for found in each)} of "
+        f"{len(each)} replies. {FLAG_CURES[flag]}"
+        for flag in flags
+    ]
+    return check.model_copy(update={"flags": flags, "notes": [*check.notes, *notes]})
 
 
 def _refused(check: StressCheck, code: str, reason: str) -> StressCheck:

@@ -35,6 +35,7 @@ class Summary(BaseModel, from_attributes=True):
     device_seconds: float
     sweep_id: str | None = None
     asleep: bool = False
+    flags: tuple[str, ...] = ()
 
 
 class Cost(BaseModel):

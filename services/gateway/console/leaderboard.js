@@ -4,7 +4,17 @@ import { poll } from "./api.js";
 import { chart, line } from "./charts.js";
 import { fill, h, svg } from "./dom.js";
 import * as format from "./format.js";
-import { card, empty, heading, owns, pill, submissionLink, submitButton, table } from "./parts.js";
+import {
+  card,
+  empty,
+  flags,
+  heading,
+  owns,
+  pill,
+  submissionLink,
+  submitButton,
+  table,
+} from "./parts.js";
 
 const MOST_ROWS = 500;
 const MOST_POINTS = 40;
@@ -24,6 +34,7 @@ function modelCell(row, me) {
     "td.model",
     h(link ? "a.name" : "span.name", { href: link }, row.model_name),
     h("small", row.status !== "deployed" && pill(row.status), row.model_repo),
+    flags(row.flags),
   );
 }
 

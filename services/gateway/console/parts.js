@@ -13,6 +13,15 @@ export const pill = (status, label = status) => h(`span.pill.${status}`, label);
 export const sleep = (asleep, waking) =>
   waking ? pill("pending", "waking") : asleep && h("span.tag.asleep", "asleep");
 
+/** What the stress check found wrong with a model's replies. */
+export const flags = (names) =>
+  names?.length > 0 &&
+  h(
+    "div.flags",
+    { title: "The stress check found this in many of its replies." },
+    names.map((name) => h("span.tag", name.replaceAll("_", " "))),
+  );
+
 export const problem = (message) => h("p.notice.bad", { role: "alert" }, message);
 
 export const empty = (title, advice, action) =>

@@ -3,7 +3,7 @@
 import { chart, line } from "./charts.js";
 import { h, svg } from "./dom.js";
 import * as format from "./format.js";
-import { submissionLink } from "./parts.js";
+import { flags, submissionLink } from "./parts.js";
 
 const MOST_NAMED = 8;
 
@@ -195,6 +195,7 @@ export function fields(record) {
       `${service.engine} on ${service.device}${service.asleep ? ". It is asleep: it holds no memory, and the next request wakes it." : ""}`,
     "Shared with": sharing(record),
     "Device time": record.device_seconds > 0 && format.deviceTime(record.device_seconds),
+    Flags: flags(record.flags),
     "Sample reply": record.stress?.sample_reply,
   };
   return Object.entries(rows).map(([label, value]) => value && [h("dt", label), h("dd", value)]);

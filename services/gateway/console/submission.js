@@ -57,8 +57,9 @@ export default async function submission({ id, signal }) {
         h("button.danger", { onclick: () => confirmation.showModal() }, "Tear down"),
     ),
   );
-  const reason = part(h("div"), (error, status, why) => [
+  const reason = part(h("div"), (error, status, why, notes) => [
     error && problem(error.message),
+    notes?.map((note) => h("p.notice", note)),
     ["inactive", "torndown"].includes(status) && why && h("p.notice", why),
   ]);
   const tiles = part(h("div.tiles"), figures);
@@ -79,7 +80,7 @@ export default async function submission({ id, signal }) {
     const ending = runs.some((run) => run.name === "teardown" && run.state !== "done");
     const rest = [record.service?.asleep, record.stage === "wake"];
     top.show(record.model_name, record.model_repo, record.status, ending, ...rest);
-    reason.show(record.error, record.status, record.status_reason);
+    reason.show(record.error, record.status, record.status_reason, record.stress?.notes);
     curve.show(record.profile);
     unfit.show(record.family_friendly);
     for (const each of [tiles, facts, whole]) each.show(record);

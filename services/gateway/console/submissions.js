@@ -5,6 +5,7 @@ import { fill, h } from "./dom.js";
 import * as format from "./format.js";
 import {
   empty,
+  flags,
   heading,
   options,
   pill,
@@ -37,6 +38,7 @@ const shown = (row) =>
       "td.model",
       h("a.name", { href: submissionLink(row.submission_id) }, row.model_name),
       h("small", row.model_repo, row.model_name !== row.submission_id && ` · ${row.submission_id}`),
+      flags(row.flags),
     ),
     h(
       "td.state",

@@ -31,6 +31,8 @@ class Row(BaseModel, frozen=True):
     throughput_at_slo: float | None = None
     """Requests a second at the latency target of its profile."""
     family_friendly_score: float | None = None
+    flags: tuple[str, ...] = ()
+    """What the stress check found wrong with its replies."""
 
 
 def leaderboard(records: Iterable[Record]) -> list[Row]:
@@ -49,6 +51,7 @@ def row_of(record: Record) -> Row:
         throughput_3p7s=record.throughput_3p7s,
         throughput_at_slo=record.profile.throughput_at_slo if record.profile else None,
         family_friendly_score=record.family_friendly_score,
+        flags=record.flags,
         **_standing(record.rating),
     )
 

@@ -68,6 +68,8 @@ async def list_(
 
 
 def _show(records: list["Record"]) -> None:
+    headers = ["submission", "status", "stage", "submitted", "model"]
+    headers += ["flags"] * any(r.flags for r in records)
     rows = (
         (
             r.submission_id,
@@ -75,10 +77,11 @@ def _show(records: list["Record"]) -> None:
             r.stage,
             f"{r.timestamp.astimezone():%F %R}",
             r.model_repo,
-        )
+            ", ".join(r.flags),
+        )[: len(headers)]
         for r in records
     )
-    show_table(("submission", "status", "stage", "submitted", "model"), rows)
+    show_table(headers, rows)
 
 
 def _show_members(records: list["Record"]) -> None:

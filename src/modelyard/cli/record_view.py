@@ -6,6 +6,7 @@ import typer
 
 from modelyard.cli.evaluation_view import profile_rows, score_rows, show_latencies
 from modelyard.cli.output import show_json, show_table, status_in_words
+from modelyard.schemas.flags import flags_in_words
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import EVALUATION_OF, StageRun
 from modelyard.schemas.stress import StressCheck
@@ -37,7 +38,7 @@ def show_records(
     as_json: bool,
     samples: Mapping[str, tuple[str, str]] | None = None,
 ) -> None:
-    """A row for each, with why it failed or else its sample reply."""
+    """A row for each, with why it failed or else its flags and its sample reply."""
     samples = samples or {}
     if as_json:
         show_json([_as_json(record, samples.get(record.submission_id)) for record in records])
@@ -46,7 +47,8 @@ def show_records(
     def note(record: Record) -> str:
         if record.error and record.status != "torndown":
             return f"{record.error.stage} failed: {record.error.message}"
-        return samples.get(record.submission_id, ("", ""))[1]
+        flagged = f"flagged for {flags_in_words(record.flags)}" if record.flags else ""
+        return ": ".join(filter(None, [flagged, samples.get(record.submission_id, ("", ""))[1]]))
 
     headers = ["submission", "name", "status", "stage"] + ["result"] * any(map(note, records))
     rows = (
@@ -106,6 +108,8 @@ def _rows(record: Record) -> Iterator[tuple[str, str]]:
     yield "status", record.status + (f": {reason}" if reason else "")
     if record.pinned:
         yield "", "pinned, so it is never retired"
+    if record.flags:
+        yield "flagged", flags_in_words(record.flags)
     if error := record.error:
         yield "error", f"{error.message} ({error.code}, at {error.stage})"
     yield from _failed_evaluation_rows(record)

@@ -32,6 +32,12 @@ class Score(NamedTuple):
     """None for the first token of an echoed prompt."""
     likeliest: dict[str, float] | None
 
+    @property
+    def top_logprob(self) -> float | None:
+        """That of the likeliest token in its place."""
+        others = self.likeliest.values() if isinstance(self.likeliest, dict) else ()
+        return max((each for each in others if isinstance(each, int | float)), default=None)
+
 
 @dataclass(frozen=True)
 class ToolCall:
@@ -77,11 +83,14 @@ class Candidate:
     scores: tuple[Score, ...] = ()
     """Only if the request asked for them."""
     ended_in: Part | None = None
+    mean_top_logprob: float | None = None
+    """How sure the model was of each next token, whichever was then drawn."""
 
     @classmethod
     def of(cls, deltas: Sequence[Delta], request: CompletionRequest) -> Self:
         scores = tuple(score for delta in deltas for score in delta.scores)
         known = [score.logprob for score in scores if score.logprob is not None]
+        tops = [top for score in scores if (top := score.top_logprob) is not None]
         return cls(
             text="".join(delta.text for delta in deltas),
             tokens=[score.token for score in scores],
@@ -92,6 +101,7 @@ class Candidate:
             calls=tuple(delta.call for delta in deltas if delta.call),
             scores=() if request.top_logprobs is None else scores,
             ended_in=deltas[-1].ended_in,
+            mean_top_logprob=fmean(tops) if tops else None,
         )
 
     @property
