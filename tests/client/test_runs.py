@@ -90,12 +90,13 @@ def test_unfinished_checkpoints_are_left_out_and_named(run, caplog):
         ("7", None),
     ],
 )
-def test_eval_loss_is_that_of_the_checkpoints_own_step_or_none(run, history, loss):
+def test_eval_loss_is_that_of_the_checkpoints_own_step_or_none(run, history, loss, caplog):
     folder = save_adapter(run / "checkpoint-30")
     state = f'{{"global_step": 30,\r\n"log_history": {history}}}'
     (folder / "trainer_state.json").write_text(state, "utf-8-sig")
     training = read_run(run).training_of(folder)
     assert (training.run, training.step, training.eval_loss) == ("pirate", 30, loss)
+    assert ("is damaged" in caplog.text) == history.endswith("}")
 
 
 def test_a_long_run_name_is_shortened_and_the_step_is_not():

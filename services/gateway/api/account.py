@@ -49,12 +49,6 @@ async def me(call: Call) -> Me:
     await catalog.mirror.catch_up_live()
     most = call.gateway.quota.limit(key)
     live = None if most is None else len(catalog.live(key.name))
-    left = call.gateway.settings.upload_bytes_per_developer if key.role == "developer" else None
-    if left is not None:
-        used = (await call.gateway.state.uploads.shelf(shelf_of_owner(key))).without_unused(
-            timedelta()
-        )
-        left = max(0, left - sum(file.size for file in used.files.values()))
     spent = None
     if key.role != "voter" and catalog.mirror.has_the_past.is_set():
         with contextlib.suppress(BlockedError):  # signing in must outlast a full disk
@@ -65,7 +59,7 @@ async def me(call: Call) -> Me:
         role=key.role,
         live_models=live,
         most_live_models=most,
-        upload_bytes_left=left,
+        upload_bytes_left=await _upload_bytes_left(call),
         device_seconds=spent,
         keeps_text=call.gateway.settings.keep_battle_text,
     )
@@ -82,3 +76,11 @@ async def sign_in(call: Call, body: TicketBody) -> Session:
     """Trade the ticket of a sign-in link, once, for an admin key that lasts a week."""
     key, secret = await call.gateway.keys.redeem(body.ticket)
     return Session(key=secret, expires=key.expires)
+
+
+async def _upload_bytes_left(call: Call) -> int | None:
+    if call.key.role != "developer":
+        return None
+    shelf = await call.gateway.state.uploads.shelf(shelf_of_owner(call.key))
+    used = sum(file.size for file in shelf.without_unused(timedelta()).files.values())
+    return max(0, call.gateway.settings.upload_bytes_per_developer - used)

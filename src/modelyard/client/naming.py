@@ -144,8 +144,8 @@ def of_record(
         usual |= {"model_repo": record.model_repo, "revision": record.model_revision}
     made = variants(to_resubmit(own, fields, name).model_copy(update=usual), fields)
     for each in made:
-        if each.resubmits and (message := why_folder_is_needed(each, record)):
-            raise _bad(message)
+        if each.resubmits and (why := why_folder_is_needed(each, record)):
+            raise _bad(why)
     return [_stamped(each, is_internal_developer=record.is_internal_developer) for each in made]
 
 

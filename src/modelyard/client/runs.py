@@ -1,5 +1,6 @@
 """Reads a training run's folder: which checkpoints it has, and where in the run each was saved."""
 
+import logging
 import math
 import os
 import re
@@ -12,6 +13,8 @@ from modelyard.client.saved import base_named_by, read_json, same_weights, unfin
 from modelyard.schemas.checkpoint_files import NESTED_PATTERNS, model_subfolders
 from modelyard.schemas.submission import LAST_STEP, Training
 from modelyard.system.folders import visible_paths
+
+log = logging.getLogger(__name__)
 
 TRAINER_STATE = "trainer_state.json"
 
@@ -38,6 +41,8 @@ class Run:
         if self.is_one_model and not numbered:
             return None
         state = read_json(checkpoint / TRAINER_STATE)
+        if not state and (checkpoint / TRAINER_STATE).exists():
+            log.warning("%s is damaged, so there is no eval_loss.", checkpoint / TRAINER_STATE)
         step = _step(checkpoint, state)
         run = numbered.parent if numbered else max(checkpoint.parent, self.folder)
         name = run.parent.name if run.name == "checkpoints" else run.name
