@@ -12,6 +12,7 @@ from modelyard.services.gateway.routes import ROUTES
 from modelyard.services.gateway.routing import application
 from modelyard.services.gateway.service import open_gateway
 from tests.gateway.harness import ADMIN, HELLO, server_events
+from tests.records import ARTIFACT
 from tests.waiting import eventually
 
 PUBLIC = {"GET /", "GET /console/{file}", "GET /openapi.json", "POST /sign-in"}
@@ -77,6 +78,7 @@ async def walk(site):
     battle = await site.alice.post("/battles", HELLO)
     names = {"submission_id": "hers", "battle_id": battle["battle_id"], "file": "index.html"}
     names |= {"upload_id": (await site.alice.post("/uploads", OFFER))["upload_id"], "piece": 0}
+    names["digest"] = ARTIFACT.digest
     comparison = await site.alice.post("/comparisons", BODIES["/comparisons"])
     names["comparison_id"] = comparison["comparison_id"]
 

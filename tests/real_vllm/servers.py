@@ -53,10 +53,13 @@ class Vllm(Predictor):
 
 
 @contextlib.contextmanager
-def start_vllm(folder, facts=FACTS):
-    """A vLLM that is ready to answer as NAME."""
+def start_vllm(folder, facts=FACTS, *, plain=False):
+    """A vLLM that is ready to answer as NAME. A `plain` one has none of modelyard's flags."""
     port = free_port()
     command, variables = pod_command(folder, port, facts)
+    if plain:
+        command = ["vllm", "serve", str(folder), "--served-model-name", NAME, *_ON_A_CPU]
+        command += ["--host", "127.0.0.1", "--port", str(port)]
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(

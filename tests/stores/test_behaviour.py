@@ -5,6 +5,8 @@ import random
 import pytest
 
 from modelyard import Settings
+from modelyard.errors import TemporaryError
+from modelyard.stores import CHUNK_BYTES
 from modelyard.stores.opening import open_store
 
 MIB = 2**20
@@ -26,6 +28,8 @@ async def test_an_empty_store_has_nothing_and_deletes_without_complaint(store):
     await store.delete("m")
     await store.remove("m", "config.json")
     assert await store.read("m", "config.json") is None
+    with pytest.raises(TemporaryError):
+        await anext(store.stream("m", "config.json", 0))
     assert (await store.keys(), await store.files("m"), await store.exists("m")) == (
         set(),
         {},
@@ -53,6 +57,10 @@ async def test_a_file_that_is_moved_in_comes_back_the_same(store, tmp_path, size
     assert await store.files("m") == {"model.safetensors": size}
     folder = await store.fetch("m", tmp_path / "fetched")
     assert (folder / "model.safetensors").read_bytes() == content
+    for offset in {0, size // 3}:
+        chunks = [chunk async for chunk in store.stream("m", "model.safetensors", offset)]
+        assert b"".join(chunks) == content[offset:]
+        assert all(len(chunk) <= CHUNK_BYTES for chunk in chunks)
 
 
 async def test_m_v1_never_touches_m_v10(store):

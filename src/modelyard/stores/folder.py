@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
 from typing import TypeVar
 
+from modelyard.errors import TemporaryError
 from modelyard.stores import CHUNK_BYTES, Access
 from modelyard.system.disk import using_folder
 from modelyard.system.threads import off_loop
@@ -40,7 +41,12 @@ class FolderStore:
         return None
 
     async def stream(self, key: str, name: str, offset: int) -> AsyncGenerator[bytes]:
-        with await self._run(lambda: (self.root / key / name).open("rb")) as file:
+        try:
+            file = await self._run(lambda: (self.root / key / name).open("rb"))
+        except FileNotFoundError as error:
+            message = f"{name} has just been removed from the store, as by a teardown."
+            raise TemporaryError("artifact_gone", message) from error
+        with file:
             file.seek(offset)
             while chunk := await self._run(lambda: file.read(CHUNK_BYTES)):
                 yield chunk

@@ -83,7 +83,7 @@ def _source(formatter: Formatter, bos: str, gap: str) -> str:
 
 def _expression(template: str) -> str:
     """A formatter's placeholders have the names of the template's variables."""
-    parts = []
+    parts: list[str] = []
     for text, name, _, _ in string.Formatter().parse(template):
         parts += filter(None, [text and _literal(text), name])
     return " ~ ".join(parts) or '""'

@@ -79,7 +79,15 @@ def _sampling(request: CompletionRequest, tokenizer: ChatTokenizer) -> dict[str,
 
 def _limits(record: Record, request: CompletionRequest, config: dict[str, Any]) -> Iterator[str]:
     if not request.body()["temperature"]:
-        yield "Decoding was greedy, which is written as a top_k of 1. To sample, raise top_k."
+        yield (
+            "Decoding was greedy, which is written as a top_k of 1. transformers then chooses at "
+            "random between tied tokens, unless it is given do_sample=False."
+        )
+    if record.model and record.model.has_tower:
+        yield (
+            "Only its text was served, and the folder has no processor for images or sound. Give "
+            "vllm serve --language-model-only, or copy the processor's files from the source."
+        )
     if request.samples > 1:
         by = "a reward model" if record.reward_repo else "the server's ranking"
         yield (
@@ -88,8 +96,8 @@ def _limits(record: Record, request: CompletionRequest, config: dict[str, Any]) 
         )
     if "stop_strings" in config:
         yield (
-            "For the stop strings, transformers' generate needs tokenizer=tokenizer. vLLM does not "
-            "read them from the file, so send them as stop."
+            "For the stop strings, each call of transformers' generate or of a pipeline needs "
+            "tokenizer=tokenizer. vLLM does not read them from the file, so send them as stop."
         )
     if penalties := [key for key in _ONLY_IN_VLLM if key in config]:
         yield f"vLLM applies {' and '.join(penalties)}, and transformers does not."

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import cast, get_args
+from typing import BinaryIO, cast, get_args
 
 import xxhash
 
@@ -168,7 +168,7 @@ class WeightSource:
         meter = Meter("copy", manifest.bytes)
         for name, stored in manifest.files.items():
             hasher, chunks = xxhash.xxh3_128(), self._artifacts.read(self._record, artifact, name)
-            with await off_loop(partial((folder / name).open, "wb")) as file:
+            with await off_loop(partial(_create, folder / name)) as file:
                 async with contextlib.aclosing(chunks):
                     async for chunk in chunks:
                         await off_loop(partial(file.write, chunk))
@@ -182,6 +182,10 @@ class WeightSource:
                     "it, and redeploy this one, which makes it again from its source.",
                 )
         return folder
+
+
+def _create(file: Path) -> BinaryIO:
+    return file.open("wb")
 
 
 def _make_room(folder: Path, manifest: Manifest) -> None:
