@@ -193,8 +193,8 @@ def _judged(asked: Verdicts) -> Verdicts:
 def _running(rates: WinRates) -> list[int]:
     """Those that are not clearly behind another, the best first."""
     bars = _early_bar(np.minimum.outer(rates.prompts, rates.prompts))
-    is_behind = (rates.leads() >= bars).any(axis=0)
-    return [index for index in rates.ranking.tolist() if not is_behind[index]]
+    behind = set(np.nonzero(rates.leads() >= bars)[1].tolist())
+    return [index for index in rates.ranking.tolist() if index not in behind]
 
 
 def _early_bar(prompts: ArrayLike) -> Floats:

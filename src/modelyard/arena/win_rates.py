@@ -88,8 +88,8 @@ class WinRates:
         return np.asarray(gaps / errors)
 
     def is_blurred_by_length(self, best: int, rivals: list[int]) -> bool:
-        """Whether most of the doubt about some rival is doubt about what length is worth."""
-        count, precision = self._count, self._information + self._prior
+        """Whether, whatever the verdicts, most of the doubt on a rival is what length is worth."""
+        count, precision = self._count, self._outer(np.full(len(self._a), 0.25)) + self._prior
         gaps = np.eye(count)[rivals] - np.eye(count)[best]
         free, fixed = (
             (gaps @ covariance * gaps).sum(axis=1)
