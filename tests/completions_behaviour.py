@@ -5,7 +5,7 @@ A test class inherits from one of these and supplies the fixture `served`.
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jsonschema
 import pytest
@@ -147,6 +147,11 @@ class EveryServer:
         assert (choice["text"], choice["finish_reason"]) == ("", "stop")
         [logprob] = choice["logprobs"]["token_logprobs"]
         assert (logprob < 0, answer["usage"]["completion_tokens"]) == (True, 1)
+
+    async def test_a_special_token_amid_a_reply_shows_only_in_its_tokens(self, client, served):
+        request = replace(ask(max_output_tokens=3), more=served.saying(TURN_END_ID))
+        [said] = (await client.complete(request)).candidates
+        assert (said.text, said.tokens) == ("", [TURN_END] * 3)
 
     async def test_a_reply_ends_before_its_stop_word(self, client):
         word = await early_word(client)
@@ -379,6 +384,14 @@ class EveryModel(EveryServer):
     @pytest.mark.parametrize("route", ["/tokenize", "/detokenize"])
     async def test_another_model_s_tokens_are_not_given(self, post, route):
         assert (await post(route, model="other", prompt="Hi", tokens=[5]))[0] == 404
+
+    async def test_how_sure_a_model_was_does_not_depend_on_what_was_drawn(self, client):
+        [greedy] = (await client.complete(ask(max_output_tokens=1))).candidates
+        hot = ask(max_output_tokens=1, temperature=2, top_k=0, best_of=4, seed=1)
+        drawn = (await client.complete(hot)).candidates
+        assert min(each.mean_logprob for each in drawn) < greedy.mean_logprob - 0.1
+        tops = [each.mean_top_logprob for each in drawn]
+        assert tops == pytest.approx([greedy.mean_logprob] * 4, abs=0.05)
 
 
 class LikeVllm(EveryServer):

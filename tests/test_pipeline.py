@@ -31,6 +31,7 @@ async def test_a_redeployed_model_is_not_harmed_by_its_earlier_generations_event
 
     record = await yard.client.redeploy(name, wait=True)
     assert (record.status, record.generation, record.artifact.reused) == ("deployed", 2, True)
+    assert "gibberish" in record.flags  # its weights are random
     [predictor] = predictors(yard)
     about = {"submission_id": name, "generation": 1}
     failed = {"subject": "stage.failed", "stage": "check", "code": "late", "message": "Late."}

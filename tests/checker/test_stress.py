@@ -44,7 +44,7 @@ async def test_a_sound_model_passes_with_its_figures():
     assert (result.burst.requests, result.burst.failures) == (4, 0)
     assert 0.5 <= result.burst.mean <= result.burst.slowest <= result.burst.seconds
     assert server.peak_concurrency > 1
-    assert result.sample_reply == server.reply
+    assert (result.sample_reply, result.flags, result.notes) == (server.reply, (), [])
     assert seen == [(done, 10) for done in range(1, 11)]
     assert StressCheck.model_validate_json(result.model_dump_json()) == result
 
@@ -141,6 +141,7 @@ async def test_only_empty_or_repeated_replies_fail(reply, tokens):
     result = await check(server, {"max_output_tokens": tokens, "max_input_tokens": 64})
     assert (result.passed, result.code, result.failures) == (False, "stress_bad_replies", 0)
     assert "All 5 replies were empty" in result.reason
+    assert {*result.flags} & {"empty", "loops"}
 
 
 @pytest.mark.parametrize(
@@ -156,7 +157,21 @@ async def test_only_empty_or_repeated_replies_fail(reply, tokens):
 )
 async def test_short_replies_and_one_empty_reply_pass(reply, tokens):
     params = {"max_output_tokens": tokens, "max_input_tokens": 64}
-    assert (await check(VllmStandin(reply=reply), params)).passed
+    result = await check(VllmStandin(reply=reply), params)
+    assert (result.passed, result.flags) == (True, ())
+
+
+async def test_a_model_that_babbles_passes_and_is_marked_with_a_cure():
+    result = await check(VllmStandin(reply=Sample("of the a was to it", logprob=-4)))
+    assert (result.passed, result.flags) == (True, ("gibberish",))
+    [note] = result.notes
+    assert note.startswith("Flagged for gibberish, in 10 of 10 replies. Check that training")
+
+
+async def test_a_model_that_falls_silent_in_its_last_round_is_marked():
+    server = VllmStandin(reply=lambda number, _: "Hello there" * (number <= 20), latency=0.002)
+    result = await check(server, {"max_input_tokens": 64}, gate_seconds=0.001, max_rounds=5)
+    assert (result.code, result.rounds, result.flags) == ("stress_bad_replies", 5, ("empty",))
 
 
 async def test_a_model_that_thinks_past_its_budget_passes_with_a_note_unless_it_babbles():

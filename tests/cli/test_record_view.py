@@ -1,4 +1,7 @@
+import json
+
 from modelyard.schemas.events import AdapterUse
+from modelyard.schemas.stress import StressCheck
 from tests.gateway.harness import shared_record
 from tests.records import ARTIFACT
 
@@ -19,3 +22,18 @@ async def test_status_and_list_show_sharing_sleep_the_adapter_and_the_cost(comma
     ):
         assert part in shown
     assert "deployed, asleep" in (await command("list")).stdout
+
+
+async def test_status_list_and_the_leaderboard_show_flags_even_of_a_later_release(command, yard):
+    await yard.state.records.create(shared_record("sound"))
+    assert "flag" not in (await command("list")).stdout + (await command("leaderboard")).stdout
+    stress = StressCheck(passed=True, gate_seconds=4, flags=("loops", "rhymes"))
+    await yard.state.records.create(shared_record("m", changes={"stress": stress}))
+
+    shown = " ".join((await command("status", "m")).stdout.split())
+    assert "flagged repetition loops, rhymes" in shown
+    for name in ("list", "leaderboard"):
+        assert (await command(name)).stdout.count("loops") == 1
+        rows = json.loads((await command(name, "--json")).stdout)
+        flags = {row["submission_id"]: row["flags"] for row in rows}
+        assert flags == {"sound": [], "m": ["loops", "rhymes"]}

@@ -9,6 +9,7 @@ from modelyard.schemas.events import AdapterUse
 from modelyard.schemas.profile import LatencyLevel, Profile
 from modelyard.schemas.score import Score, UnfitReply
 from modelyard.schemas.stages import Rated
+from modelyard.schemas.stress import StressCheck
 from modelyard.state.journal import LogLine
 from tests.gateway.browser import MARKUP, go, press, shows_markup_as_text
 from tests.gateway.harness import deployed_record, shared_record
@@ -195,3 +196,19 @@ async def test_sharing_sleep_adapters_and_costs_are_shown_and_can_be_asked_for(p
     asked = (await site.yard.state.records.get("org-model_v1")).submission
     assert (asked.adapter, asked.alone, asked.sweep_id) == ("attach", True, None)
     assert asked.preset == "assistant"
+
+
+async def test_a_flagged_model_is_marked_in_both_tables_and_on_its_page(page, site):
+    stress = StressCheck(passed=True, gate_seconds=4, flags=("never_ends", MARKUP), notes=[MARKUP])
+    for name, changes in {"ruined": {"stress": stress}, "sound": {}}.items():
+        record = shared_record(name, developer_uid="alice", changes=changes)
+        await site.yard.state.records.create(record)
+    await page.goto(site.url)
+    await page.get_by_label("Key").fill(site.alice.key)
+    await press(page, "Sign in")
+    for name in ("Submissions", "Leaderboard"):
+        await go(page, name)
+        await expect(page.get_by_role("link", name="sound")).to_be_visible()
+        await expect(page.locator("td .flags .tag")).to_have_text(["never ends", MARKUP])
+    await page.get_by_role("link", name="ruined").click()
+    await shows_markup_as_text(page, "dt:text-is('Flags') + dd", "p.notice")

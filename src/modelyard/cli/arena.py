@@ -119,6 +119,7 @@ def _show(rows: Sequence["Row"]) -> None:
     headers = ["rank", "model", "rating", "95% interval", "battles", "won"]
     if any(row.status for row in rows):
         headers += ["status", "requests/s", "friendly"]
+        headers += ["flags"] * any(row.flags for row in rows)
     show_table(headers, (cells[: len(headers)] for cells in _lines(rows)))
     if len({(row.ranking_group, row.pool) for row in rows if row.rank}) > 1:
         say("Models of different pools have never met, so their ratings cannot be compared.")
@@ -149,4 +150,5 @@ def _lines(rows: Sequence["Row"]) -> Iterator[tuple[object, ...]]:
             row.status,
             shown(row.throughput_at_slo or row.throughput_3p7s, ".2f"),
             shown(row.family_friendly_score, ".2f"),
+            ", ".join(row.flags),
         )
