@@ -111,7 +111,7 @@ def _compared(record: Record, comparison: Comparison | None) -> Iterator[_Fact]:
     if _is_remade_since(record, comparison):
         yield "Since then", "Its weights were made again from their source, which may have changed"
     if row.loss is not None:
-        interval = _interval(row.loss_interval, ".4f", "95% interval, paired with the best")
+        interval = _interval(row.loss_interval, ".4f", "paired 95% interval")
         yield "Held-out loss", f"{row.loss:.4f} {comparison.loss_unit}{interval}"
     if row.win_rate is not None:
         yield "Win rate", f"{row.win_rate:.1%}{_interval(row.win_interval, '.1%')}"
