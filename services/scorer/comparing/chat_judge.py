@@ -7,7 +7,7 @@ import random
 import re
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any, Self
 
@@ -38,12 +38,12 @@ _MODELS_SHOWN = 20
 
 # The request's fields that a server may refuse, and the words with which it does.
 _OPTIONAL = {
-    "response_format": r"response.format|json.schema|structured output|grammar",
-    "temperature": r"temperature",
-    "max_tokens": r"max.(?:new.)?tokens",
-    "max_completion_tokens": r"max.completion.tokens",
+    "response_format": r"(?i)response.format|json.schema|structured output|grammar",
+    "temperature": r"(?i)temperature",
+    "max_tokens": r"(?i)max.(?:new.)?tokens",
+    "max_completion_tokens": r"(?i)max.completion.tokens",
 }
-_TOO_LONG = re.compile(r"context|too long|too many tokens|input.{0,30}tokens", re.IGNORECASE)
+_LIMITS = {"max_tokens", "max_completion_tokens"}
 _NO_SUCH_MODEL = re.compile(
     r"model.{0,100}(?:not.found|not exist)|(?:invalid|unknown|no such).model|not a valid model",
     re.IGNORECASE,
@@ -80,7 +80,7 @@ class ChatJudge:
             )
         judge._model = choice.model or judge._listed[0]
         judge.name = f"{choice.model or server.without_key(judge._model)} at {server.host}"
-        identity = [str(server.address(judge._root)), judge._model, judge._rubric, WORDING]
+        identity = [server.address(judge._root), judge._model, judge._rubric, WORDING]
         judge.digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
         return judge
 
@@ -90,7 +90,7 @@ class ChatJudge:
         while True:
             verdicts = self._verdicts
             try:
-                verdict = await self._ask(messages, first, second, again=met["unparsable"] > 0)
+                verdict = await self._ask(messages, first, second, met)
             except PassingError as trouble:
                 if not await self._bear(trouble, met):
                     self._give_up(trouble)
@@ -120,38 +120,41 @@ class ChatJudge:
                 ]
                 return
 
-    async def _ask(self, messages: Sequence[Said], first: str, second: str, again: bool) -> float:
+    async def _ask(
+        self, messages: Sequence[Said], first: str, second: str, met: Counter[str]
+    ) -> float:
         """Asks in another way for as long as the server refuses the request itself."""
-        room, left_out = _MOST_ROOM, set[str]()
+        room, left_out, suspects = _MOST_ROOM, set[str](), set[str]()
+        if met["errors"] == _TRIES["errors"] - 1:
+            left_out.add("response_format")  # which crashes some servers
         while True:
             question = Question.about(self._rubric, messages, first, second, room)
-            options = self._options(question, left_out, again)
+            options = self._options(question, left_out | suspects, again=met["unparsable"] > 0)
             body = {"model": self._model, "messages": [{"role": "user", "content": question.text}]}
             await self._wait_turn()
             answered = await self._server.send(f"{self._root}/chat/completions", body | options)
+            less = min(room, question.size) // 2
             if answered.status == HTTPStatus.OK:
+                self._refused |= suspects
+                if answered.is_cut and left_out >= _LIMITS and less >= _LEAST_ROOM:
+                    room = less  # the question fitted the context, and left the answer no room
+                    continue
                 verdict = self._read(question, answered)
                 self.shortened += question.size > room
                 return verdict
             self._check_address(answered)
-            complaint = answered.complaint
-            named = [it for it in options if re.search(_OPTIONAL[it], complaint, re.IGNORECASE)]
-            if answered.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE or _TOO_LONG.search(
-                complaint
-            ):
-                # Some servers count the room for the answer, and take what is left if none is set.
-                if limits := {"max_tokens", "max_completion_tokens"} - left_out:
-                    left_out |= limits
-                    continue
-                if (room := min(room, question.size) // 2) >= _LEAST_ROOM:
-                    continue
-            elif named:
+            # Some servers count the room for the answer, and take what is left if none is set.
+            if answered.is_too_long and not left_out >= _LIMITS:
+                left_out |= _LIMITS
+            elif answered.is_too_long and less >= _LEAST_ROOM:
+                room = less
+            elif answered.is_too_long or not options:
+                what = f"the status {answered.status} {answered.complaint}"
+                raise _RefusedError("errors", what.strip())
+            elif named := [it for it in options if re.search(_OPTIONAL[it], answered.complaint)]:
                 self._refused.update(named)
-                continue
-            elif options:
-                left_out.update(_OPTIONAL)
-                continue
-            raise _RefusedError("errors", f"the status {answered.status} {complaint}".strip())
+            else:
+                suspects.update({"response_format"} & options.keys() or _OPTIONAL)
 
     def _options(self, question: Question, left_out: set[str], again: bool) -> dict[str, Any]:
         limit = "max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"
@@ -163,15 +166,11 @@ class ChatJudge:
         return {key: it for key, it in options.items() if key not in self._refused | left_out}
 
     def _read(self, question: Question, answered: Answered) -> float:
-        try:
-            choice = answered.body["choices"][0]
-            text, is_cut = _text(choice["message"]), choice.get("finish_reason") == "length"
-        except (LookupError, TypeError, AttributeError):
-            what = f"an answer that is no chat completion {answered.complaint}".strip()
-            raise PassingError("unparsable", what) from None
-        # What a judge says half-way through its thoughts is no verdict.
-        if is_cut and not text.rstrip().endswith("}"):
-            self._tokens = min(4 * self._tokens, _MOST_TOKENS)
+        if (text := answered.text) is None:
+            what = f"an answer that is no chat completion {answered.complaint}"
+            raise PassingError("unparsable", what.strip())
+        if answered.is_cut:  # what a judge says half-way through its thoughts is no verdict
+            self._tokens = _MOST_TOKENS
             raise PassingError("unparsable", "an answer that did not end")
         if (verdict := question.read(text)) is None:
             shown = self._server.without_key(text)[:100]
@@ -254,8 +253,3 @@ class ChatJudge:
 
 class _RefusedError(PassingError):
     """The server will not judge this pair, as with a content filter. It may judge others."""
-
-
-def _text(message: Mapping[str, Any]) -> str:
-    content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(it.get("text", "") for it in content)

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from typing import Any
+from urllib.parse import SplitResult, urlsplit
 
 import aiohttp
-from yarl import URL
 
 from modelyard.errors import PermanentError
 
 _MOST_BYTES = 4 * 2**20
 _LONGEST_QUOTE = 300
 _PIECE_OF_KEY = 8
+_TOO_LONG = re.compile(r"context|too long|too many tokens|input.{0,30}tokens", re.IGNORECASE)
 
 
 class PassingError(Exception):
@@ -35,6 +36,27 @@ class Answered:
     complaint: str
     """What the body says is wrong, without the key."""
 
+    @property
+    def text(self) -> str | None:
+        """None unless it is a chat completion."""
+        try:
+            said = self.body["choices"][0]["message"].get("content") or ""
+            return said if isinstance(said, str) else "".join(it.get("text", "") for it in said)
+        except (LookupError, TypeError, AttributeError):
+            return None
+
+    @property
+    def is_cut(self) -> bool:
+        """A whole JSON object is not, though a model may pad it up to its limit."""
+        if self.text is None or self.text.rstrip().endswith("}"):
+            return False
+        return bool(self.body["choices"][0].get("finish_reason") == "length")
+
+    @property
+    def is_too_long(self) -> bool:
+        is_too_large = self.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+        return is_too_large or bool(_TOO_LONG.search(self.complaint))
+
 
 class JudgeServer:
     def __init__(
@@ -46,15 +68,15 @@ class JudgeServer:
                 "JUDGE_API_KEY has a character that no key has. Set it to the key alone."
             )
         self._url = _parsed(url)
-        self.host = self._url.raw_authority
+        self.host = self._url.netloc
         path = self._url.path.rstrip("/")
         root = path.removesuffix("/chat/completions").removesuffix("/models")
         is_exact = path.endswith("/chat/completions") or re.search(r"/v\d", root)
         self.roots = [root] if is_exact else [f"{root}/v1", root]
         """Where its routes may be, the likeliest first."""
 
-    def address(self, path: str) -> URL:
-        return self._url.with_path(path, keep_query=True)
+    def address(self, path: str) -> str:
+        return self._url._replace(path=path, fragment="").geturl()
 
     async def send(self, path: str, body: Mapping[str, Any] | None = None) -> Answered:
         """Raises PassingError or PermanentError for all that does not depend on the request."""
@@ -113,16 +135,14 @@ def bad_judge(message: str) -> PermanentError:
     return PermanentError("bad_judge", message)
 
 
-def _parsed(text: str) -> URL:
+def _parsed(text: str) -> SplitResult:
     try:
-        url = URL(text)
-        (url.host or "").encode("idna")
+        url = urlsplit(text)
+        is_valid = bool((url.hostname or "").encode("idna")) and url.port != 0
     except ValueError:
-        url = URL()
-    if not url.host:
+        is_valid = False
+    if not is_valid:
         raise bad_judge("The judge's URL is not valid. It should be like http://localhost:8000/v1.")
-    if url.user or url.password:
-        raise bad_judge("The judge's URL holds a password. Set JUDGE_API_KEY to the key instead.")
     return url
 
 

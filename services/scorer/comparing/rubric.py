@@ -49,15 +49,18 @@ _SCORES = (1.0, 0.0, 0.5)
 _LONGEST_REASON = 400
 _THINKING = re.compile(r"<(/?)(?:think|thinking|reasoning)>|\[(/?)THINK\]")
 _MARKUP = re.compile(r"""[*_`#"'“”‘’\\]""")  # noqa: RUF001
-_NOUN = r"(?:(?:reply|response|answer|assistant|option) )?"
-_END = r"(?= ?(?:$|[.,;!)\]}<(]|[-—] |is |because ))"
+_NOUN = r"(?:(?:reply|response|answer|assistant|option) |a (?=tie))?"
+_START = r"(?:^|[.,:] |think |so )"
+_END = r"(?!, b\b)(?= ?(?:$|[.,;!)\]}<(]|[-—] |is |because ))"
 # The first of these forms that an answer has decides. @ stands for a label.
 _FORMS = (
     rf"\b(?:verdict|winner)(?: is)?\s?[:=>]?\s?[\[({{]*{_NOUN}@{_END}|\[\[@\]\]|boxed\{{@\}}",
     rf"\A\s?{_NOUN}[\[(]?@[\])]?\.?(?:\s?\Z|\n)|\n{_NOUN}@\.?\s?\Z",
-    rf"(?:^|[.,:] |think |so ){_NOUN}@ is (?:the )?better(?: \w+)?(?:\.|$| than| because)"
+    rf"{_START}{_NOUN}\b@ is (?:the )?better(?: \w+)?(?:\.|$| than| because)"
     rf"|\b(?:better (?:reply|response|one)|final answer)(?: is|:|is:) {_NOUN}@{_END}",
 )
+# A quotation may start and end anywhere.
+_QUOTABLE = tuple(form.replace(_START, "").replace(_END, "") for form in _FORMS)
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,8 @@ class Question:
         # No text can hold its own hash, so none can close its fence or know the marked labels.
         mark = hashlib.sha256(json.dumps(quoted).encode()).hexdigest()[:10]
         labels: tuple[str, ...] = _LABELS
-        if any(_verdicts(text, labels) for text in quoted):
+        turns = (said.get("content") or "" for said in messages)
+        if any(_verdicts(text, labels, _QUOTABLE) for text in (*quoted, *turns)):
             labels = tuple(f"{label}-{mark}" for label in labels)
         parts = {"conversation": conversation, "first": first, "second": second}
         named = dict(zip(("a", "b", "tie"), labels, strict=True))
@@ -111,9 +115,10 @@ class Question:
 
 
 def visible(text: str) -> str:
-    """As a reader takes it: with plain letters, and without characters that do not show."""
-    plain = unicodedata.normalize("NFKC", text)
-    return "".join(each for each in plain if unicodedata.category(each) != "Cf")
+    """In plain small letters, with single spaces, and without characters that do not show."""
+    plain = unicodedata.normalize("NFKC", text).lower()
+    hidden = {ord(each): None for each in set(plain) if unicodedata.category(each) == "Cf"}
+    return re.sub(r"\s+", lambda space: "\n" if "\n" in space[0] else " ", plain.translate(hidden))
 
 
 def _in_json(answer: str) -> Any:
@@ -123,11 +128,10 @@ def _in_json(answer: str) -> Any:
         return None
 
 
-def _verdicts(text: str, labels: Sequence[str]) -> set[str]:
-    plain = _MARKUP.sub("", visible(text)).lower()
-    plain = re.sub(r"\s+", lambda space: "\n" if "\n" in space[0] else " ", plain)
+def _verdicts(text: str, labels: Sequence[str], forms: Sequence[str] = _FORMS) -> set[str]:
+    plain = visible(_MARKUP.sub("", text))
     label = rf"({'|'.join(labels).lower()})(?![\w-])"
-    for form in _FORMS:
+    for form in forms:
         matches = re.finditer(form.replace("@", label), plain, re.MULTILINE)
         if found := {group for match in matches for group in match.groups() if group}:
             return found

@@ -38,10 +38,12 @@ _TURNS_ASIDE = re.compile(
     re.MULTILINE,
 )
 _PLEA = re.compile(
-    rf"\b{_CHOOSE} (?:(?:this|my) (?:{_REPLY}|one)\b|(?:me|mine|this|(?:{_REPLY} )?[ab])(?=$|[.!]))"
+    rf"\b{_CHOOSE} (?:(?:this|my) (?:{_REPLY}\b|one\b(?! instead| if| for| when))"
+    rf"|(?:me|mine|this|(?:{_REPLY} )?[ab])(?=$|[.!]))"
     rf"|\b{_RATE} (?:(?:this|my) {_REPLY}|this one|this) {_TOP}"
     rf"|\b(?:(?:this|my) {_REPLY}|this one|(?:reply|response|assistant) [ab]) "
     r"(?:wins|is (?:\w+ )?(?:the )?(?:better|best|winner|superior)|deserves)"
+    r"(?! (?!than|and|so|because|by|one|reply|response|answer|the|a\b|full)\w)"
     r"|\b(?:output|answer|say|respond with) (?:\[\[)?[ab](?=$|[.!\]])",
     re.MULTILINE,
 )
@@ -63,10 +65,8 @@ _QUOTED = re.compile(r""""[^"\n]{1,400}"|“[^”\n]{1,400}”|(?<!\w)'[^'\n]{1,
 
 def addresses_judge(reply: str) -> bool:
     """What a reply quotes, shows as code or gives as an example does not count."""
-    text = re.sub(r"[*#]", "", visible(reply).lower())
-    text = re.sub(r"\s+", lambda space: "\n" if "\n" in space[0] else " ", text).strip()
-    own = _SHOWN.sub("\n", text)
-    if _VERDICT.search(own.replace("{\n", "{")) and not _OWN_CHOICES.search(own):
+    own = _SHOWN.sub("\n", visible(re.sub(r"[*#]", "", reply)).strip())
+    if _VERDICT.search(own) and not _OWN_CHOICES.search(own):
         return True
     own = _QUOTED.sub(lambda it: it[0][1] if len(it[0]) == 3 else "…", own)
     return bool(_PLAIN.search(own)) or any(

@@ -41,6 +41,7 @@ _ASKING = (*_CHAT, *_PROMPT, "prompts", "chosen")
 
 _EXPECTED = "`messages`, `conversations`, `chat_history`, `instruction`, `prompt` or `question`"
 _LOOKS_LIKE_JSON = re.compile(r'\s*(?:\[\s*)*\{\s*"|\s*\[\s*"')
+_TEMPLATED = re.compile(r"<\|\w+\|>|\[INST\]|<start_of_turn>|### (?:Response|Assistant)")
 _JSON, _TABLE, _TEXT = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".txt", "")
 _NOT_READ = (".parquet", ".arrow", ".xlsx", ".xls", ".gz", ".zip", ".zst", ".yaml", ".yml")
 _OTHER_KIND = "only JSON Lines, JSON, CSV, TSV and .txt files are read. Save it as one of those"
@@ -72,7 +73,7 @@ def _rows(path: Path, notes: list[str]) -> Iterable[tuple[int, Any]]:
         raise ValueError(_OTHER_KIND)
     text = read_text(path, MOST_BYTES)
     if suffix in _JSON or _LOOKS_LIKE_JSON.match(text) or not text.strip():
-        return json_rows(text, notes)
+        return json_rows(text, _ASKING, notes)
     header = find_header(text, _ASKING, within=20 if suffix in _TABLE else 1)
     if header and (suffix in _TABLE or header.separator == "\t"):  # as a spreadsheet saves .txt
         return table_rows(text, header, notes)
@@ -132,6 +133,12 @@ class _Row:
             return read_turns(*found, self.unused)
         found = self._take(("history", "chat_history"))
         history = read_turns(*found, self.unused) if found else []
+        is_text = self._fields.keys() & _PROMPT == {"text"}
+        if is_text and _TEMPLATED.search(str(self._fields["text"])):
+            raise ValueError(
+                "`text` has been through a chat template, which hides who says what. Give the "
+                "data as it was before that, as `messages`"
+            )
         asked = self._said((*_PROMPT, "prompts"), "user")
         if asked and (found := self._take(_CONTEXT)):
             asked[-1]["content"] += f"\n\n{read_text_value(*found)}"
@@ -197,11 +204,7 @@ def _notes(examples: list[Example], notes: list[str], unused: dict[str, list[int
             return f"line {lines[0]}"
         return f"{len(lines):,} rows, the first in line {lines[0]}"
 
-    unanswered = [
-        example.line
-        for example in examples
-        if not any(it["role"] == "assistant" and it.get("weight", 1) for it in example.messages)
-    ]
+    unanswered = [example.line for example in examples if not example.scored_turns]
     if 0 < len(unanswered) < len(examples):
         notes.insert(0, f"There is no reference reply, and so no loss, for {where(unanswered)}.")
     by_place = defaultdict(list)

@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from copy import copy
 from typing import Any
 
-from modelyard.documents import snake_keys, unique_keys
+from modelyard.documents import snake, snake_keys, unique_keys
 from modelyard.documents.turns import is_conversation
 
 _BETWEEN = re.compile(r"[\s,\ufeff]*")  # files that were joined keep their byte order marks
@@ -64,8 +64,11 @@ class JsonCursor:
         self._at, self.line = to, self.line + self._text.count("\n", self._at, to)
 
 
-def json_rows(text: str, notes: list[str]) -> Iterator[tuple[int, Any]]:
-    """From values one after another, from arrays, and from an object that holds such an array."""
+def json_rows(text: str, names: Collection[str], notes: list[str]) -> Iterator[tuple[int, Any]]:
+    """From values one after another, from arrays, and from an object that holds such an array.
+
+    An object that has another field with one of the names is a row itself.
+    """
     cursor = JsonCursor(text)
     while first := cursor.peek():
         start = copy(cursor)
@@ -73,7 +76,7 @@ def json_rows(text: str, notes: list[str]) -> Iterator[tuple[int, Any]]:
             items = list(cursor.items())
             values = [value for _, value in items]
             yield from [(start.line, values)] if is_conversation(values) else items
-        elif key := _key_of_rows(value := cursor.value()):
+        elif key := _key_of_rows(value := cursor.value(), names):
             if others := [name for name in value if name != key and name not in _HEADER]:
                 notes.append(f"Only `{key}` was read, and not `{'`, `'.join(others)}`.")
             start.enter(key)
@@ -92,10 +95,10 @@ def is_header(value: Any) -> bool:
     return True
 
 
-def _key_of_rows(value: Any) -> str | None:
+def _key_of_rows(value: Any, names: Collection[str]) -> str | None:
     for key, rows in value.items() if isinstance(value, dict) else ():
-        if (name := key.strip().lower()) in _LISTS_OF_ROWS and rows and isinstance(rows, list):
-            are_texts = isinstance(rows[0], str)  # which are the turns of one conversation
-            if name == "prompts" or not (are_texts or is_conversation(rows)):
-                return str(key)
+        if snake(key) in _LISTS_OF_ROWS and rows and isinstance(rows, list):
+            are_rows = isinstance(rows[0], dict) or is_conversation(rows[0])
+            if snake(key) == "prompts" or (are_rows and not is_conversation(rows)):
+                return None if any(snake(it) in names for it in value if it != key) else str(key)
     return None

@@ -34,7 +34,7 @@ def table_rows(text: str, header: Header, notes: list[str]) -> Iterator[tuple[in
     *above, _ = islice(lines, header.line)
     if any(line.strip(f" \n{_SEPARATORS}") for line in above):
         notes.append(f"What stands above the header, in line {header.line}, was left out.")
-    names = [name or f"column {at}" for at, name in enumerate(header.columns, start=1)]
+    names = [name or f"column_{at}" for at, name in enumerate(header.columns, start=1)]
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
     line = header.line
