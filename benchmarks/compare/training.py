@@ -48,7 +48,7 @@ def labelled(tokenizer: Any, messages: Messages) -> dict[str, list[int]]:
     for at, said in enumerate(messages):
         if said["role"] == "assistant":
             start = len(ids(messages[:at], add_generation_prompt=True))
-            end = whole.index(tokenizer.eos_token_id, start) + 1
+            end = whole.index(tokenizer.convert_tokens_to_ids("<|im_end|>"), start) + 1
             labels[start:end] = whole[start:end]
     return {"input_ids": whole, "labels": labels}
 

@@ -21,7 +21,7 @@ from modelyard.services.checker.workload import Workload
 from modelyard.settings import Settings
 from modelyard.state import State
 from modelyard.worker import Job, Service, stage_routes
-from modelyard.worker.turns import in_turn, load_lease, losses_first_lease
+from modelyard.worker.turns import compared_first_lease, in_turn, load_lease
 
 _LIGHT_SLO_SECONDS = 5.0
 _REUSED = "Reused from a submission of the same weights, hardware and request shape."
@@ -50,8 +50,8 @@ class Checker:
     async def check(self, job: Job) -> SubmissionDeployed | StageFailed:
         """Send realistic conversations to the service, and judge its speed and its replies."""
         leases, record = self.state.leases, job.record
-        if await leases.is_held(losses_first_lease(record.submission_id)):
-            raise BusyError("busy", "A comparison is measuring its loss first.")
+        if await leases.is_held(compared_first_lease(record.submission_id)):
+            raise BusyError("busy", "A comparison is measuring it first.")
         return await leases.holding(load_lease(record), partial(self._check, job), busy=_IN_TURN)
 
     async def _check(self, job: Job) -> SubmissionDeployed | StageFailed:

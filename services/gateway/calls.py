@@ -18,7 +18,6 @@ from modelyard.state.battles import Battles
 from modelyard.state.comparisons import Comparisons
 from modelyard.state.feedback import Thumbs
 from modelyard.state.keys import Keys
-from modelyard.state.votes import Votes
 from modelyard.stores import ArtifactStore
 
 
@@ -34,7 +33,6 @@ class Gateway:
     models: ChatModels
     matchmaker: Matchmaker
     battles: Battles
-    votes: Votes
     comparisons: Comparisons
     thumbs: Thumbs
     thumb_counts: ThumbCounts

@@ -30,7 +30,6 @@ from modelyard.state.battles import Battles
 from modelyard.state.comparisons import Comparisons
 from modelyard.state.feedback import Thumbs
 from modelyard.state.keys import Keys
-from modelyard.state.votes import Votes
 from modelyard.stores.opening import open_store
 from modelyard.worker import Chore, Service
 
@@ -85,7 +84,6 @@ async def open_gateway(settings: Settings, state: State) -> AsyncIterator[Gatewa
             models=models,
             matchmaker=Matchmaker(catalog, models, state.records),
             battles=await Battles.open(state.link, state.records),
-            votes=await Votes.open(state.link),
             comparisons=await Comparisons.open(state),
             thumbs=thumbs,
             thumb_counts=ThumbCounts(thumbs, index),

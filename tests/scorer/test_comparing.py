@@ -144,8 +144,7 @@ async def test_the_ruined_the_broken_and_the_failed_come_last_each_with_its_reas
     contest.servers["fair"].fault = Fault()
     await yard.state.records.create(records.pending("late", model_repo="org/late"))
     name = await contest.start("late", "ruined", "fair", "poor", examples=[])
-    waiting = await contest.until(name, lambda it: it.progress and it.progress.done == 3)
-    assert "late is at its quantize stage" in waiting.progress.doing
+    await contest.until(name, lambda it: "Waiting for late, at its quantize" in str(it.progress))
     await yard.state.records.commit("late", records.failure("quantize"))
 
     ended = await contest.until(name)

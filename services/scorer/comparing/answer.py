@@ -6,7 +6,6 @@ from typing import Any
 
 from modelyard.arena.losses import loss_standing
 from modelyard.arena.standing import Standing
-from modelyard.inference.held_out import scored_turns
 from modelyard.schemas.comparison import Comparison, Row
 from modelyard.schemas.examples import Example
 from modelyard.schemas.flags import flags_in_words
@@ -79,7 +78,7 @@ def _by_loss(
 
 
 def _bytes(example: Example) -> int:
-    turns = (example.messages[at] for at in scored_turns(example))
+    turns = (example.messages[at] for at in example.scored_turns)
     parts = (
         said.get(it) for said in turns for it in ("content", "reasoning_content", "tool_calls")
     )

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,7 +11,7 @@ from functools import partial
 from modelyard.errors import BusyError, ModelyardError, PermanentError
 from modelyard.inference.chat import ChatModel
 from modelyard.inference.flags import flags_of, marked
-from modelyard.inference.held_out import loss_of, reply_to, scored_turns
+from modelyard.inference.held_out import loss_of, reply_to
 from modelyard.inference.models import ChatModels
 from modelyard.schemas.comparison import Written
 from modelyard.schemas.examples import Example
@@ -23,10 +24,10 @@ from modelyard.state.findings import Losses, digest
 from modelyard.system.tasks import for_each, stop
 from modelyard.system.threads import off_loop
 from modelyard.worker.setbacks import backoff
-from modelyard.worker.turns import load_lease, losses_first_lease
+from modelyard.worker.turns import compared_first_lease, load_lease
 
 _LOOK_SECONDS = 0.1
-_AT_ONCE, _LIGHT_AT_ONCE = 32, 16
+_AT_ONCE = 32
 _LONGEST_REPLY = 65_536  # characters
 _OF_THE_EXAMPLE = ("too_long", "bad_request", "bad_chat_template")
 
@@ -58,8 +59,7 @@ class Measurer:
     ) -> None:
         self._work, self._examples = work, examples
         self._state, self._settings, self._models = state, settings, models
-        self._at_once = _LIGHT_AT_ONCE if settings.light else _AT_ONCE
-        self._scored = [number for number, each in enumerate(examples) if scored_turns(each)]
+        self._scored = [number for number, each in enumerate(examples) if each.scored_turns]
         # A file may be sorted by topic. The built-in prompts are varied from the first on.
         numbers = list(range(len(examples)))
         if work.entry.comparison.data_name != BUILT_IN:
@@ -75,7 +75,7 @@ class Measurer:
         self._left = {name: _Candidate(record) for name, record in records.items() if record}
         try:
             for each in self._left.values():
-                if self._scored and each.record.status == "pending":
+                if each.record.status == "pending":
                     each.holding_back_its_check = asyncio.create_task(self._hold_back(each.name))
                     holds.append(each.holding_back_its_check)
             while await self._look():
@@ -88,7 +88,7 @@ class Measurer:
             ModelyardError
         ):  # another comparison does, or its check goes first
             for_ever = asyncio.Event().wait
-            await self._state.leases.holding(losses_first_lease(name), for_ever, busy=name)
+            await self._state.leases.holding(compared_first_lease(name), for_ever, busy=name)
 
     async def _look(self) -> bool:
         """Settle those that need nothing more, or can give nothing. False once none is left."""
@@ -99,7 +99,7 @@ class Measurer:
                 each.setups, each.has_losses, each.replies = setups, False, {}
                 if setups is not None:
                     await self._recall(each, setups)
-            if each.setups and each.has_losses and {*self._asked} <= each.replies.keys():
+            if each.setups and each.has_losses and len(each.replies) == len(self._asked):
                 self._finish(each, each.setups)
             elif each.record.status not in ("pending", "deployed"):
                 failed = each.record.status == "failed" and each.record.status_reason
@@ -107,41 +107,50 @@ class Measurer:
         return bool(self._left)
 
     async def _recall(self, each: _Candidate, setups: Setups) -> None:
-        each.replies = await self._work.findings.replies(setups.replies)
+        kept = await self._work.findings.replies(setups.replies)
+        each.replies = {number: kept[number] for number in self._asked if number in kept}
         losses = await self._work.findings.losses(setups.losses)
         each.has_losses = losses is not None or not self._scored
         if losses is not None:
             self._show_loss(each, losses)
 
     async def _take_a_turn(self) -> None:
-        """Losses before replies, and what is awake before what would have to be woken."""
-        left = sorted(self._left.values(), key=lambda each: each.record.is_asleep)
-        reachable = [each for each in left if each.setups and _is_reachable(each.record)]
-        scorable = [each for each in reachable if not each.has_losses]
-        if not scorable:
-            done = (each.holding_back_its_check for each in left if each.has_losses)
-            await stop(filter(None, done))
-        deployed = [each for each in reachable if each.has_losses and each.record.is_serving]
-        turns = [(each, self._score) for each in scorable] + [(it, self._ask) for it in deployed]
-        for each, step in sorted(turns, key=lambda turn: turn[0].record.is_asleep):
+        """On what is awake before what would have to be woken, and for losses before replies."""
+        left = sorted(self._left.values(), key=lambda it: (it.record.is_asleep, it.has_losses))
+        by_service = defaultdict(list)
+        for each in left:
+            if each.setups and _is_reachable(each.record):
+                by_service[load_lease(each.record)].append(each)
+        for lease, users in by_service.items():
             with contextlib.suppress(BusyError):
-                work = partial(self._trying, each, step)
-                return await self._state.leases.holding(load_lease(each.record), work, busy="")
-        waiting = next((each.record for each in left if not each.record.is_serving), left[0].record)
+                return await self._state.leases.holding(lease, partial(self._turn, users), busy="")
+        waiting = left[0].record
         run = waiting.run_of(waiting.stage or "")
-        why = f"is at its {run.label} stage. {run.note or ''}" if run else "waits for its turn."
-        self._progress(f"{waiting.submission_id} {why}".strip())
+        where = f", at its {run.label} stage. {run.note or ''}" if run else "'s service."
+        self._work.progress(f"Waiting for {waiting.submission_id}{where}".strip(), 0, 0)
         return await asyncio.sleep(_LOOK_SECONDS)
 
-    async def _trying(
-        self, each: _Candidate, step: Callable[[_Candidate], Awaitable[None]]
-    ) -> None:
-        try:
-            await step(each)
-        except BusyError:
-            raise
-        except ModelyardError as error:
-            each.setbacks += 1
+    async def _turn(self, users: Sequence[_Candidate]) -> None:
+        """The replies of a service's users are asked for together, so that its batch stays full."""
+        errors: dict[str, ModelyardError] = {}
+
+        async def attempt(step: tuple[_Candidate, Callable[[], Awaitable[None]]]) -> None:
+            try:
+                if step[0].name not in errors:
+                    await step[1]()
+            except BusyError:
+                raise
+            except ModelyardError as error:
+                errors[step[0].name] = error
+
+        if unscored := [each for each in users if not each.has_losses]:
+            await attempt((unscored[0], partial(self._score, unscored[0])))
+        else:
+            asks = [(it, n) for it in users for n in self._asked if n not in it.replies]
+            at_once = max(1, _AT_ONCE // max(each.record.best_of for each in users))
+            await for_each(((it, partial(self._ask, it, n)) for it, n in asks), attempt, at_once)
+        for name, error in errors.items():
+            (each := self._left[name]).setbacks += 1
             if isinstance(error, PermanentError) or each.setbacks >= self._settings.max_attempts:
                 self._give_up(each, error.message)
             else:
@@ -157,9 +166,13 @@ class Measurer:
     async def _losses(self, each: _Candidate) -> Losses:
         model, count = await self._models.acquire(each.record), len(self._examples)
         sums, tokens, left_out, done = [0.0] * count, [0] * count, dict[int, str](), 0
+        candidates = len(self._work.entry.comparison.rows)
+        before = candidates - sum(not it.has_losses for it in self._left.values())
 
         async def score(number: int) -> None:
             nonlocal done
+            rows = len(self._scored)
+            self._work.progress("Held-out loss", before * rows + done, candidates * rows)
             try:
                 loss = await loss_of(self._examples[number], model, each.record.context)
                 sums[number], tokens[number] = loss
@@ -168,26 +181,20 @@ class Measurer:
                     raise
                 left_out[number] = error.message[:200]
             done += 1
-            self._progress(f"{each.name} has scored {done:,} of {len(self._scored):,} rows.")
 
-        await for_each(self._scored, score, self._at_once)
+        await for_each(self._scored, score, _AT_ONCE)
         return Losses(sums=sums, tokens=tokens, left_out=left_out)
 
-    async def _ask(self, each: _Candidate) -> None:
+    async def _ask(self, each: _Candidate, number: int) -> None:
         assert each.setups is not None
-        model, setup = await self._models.acquire(each.record), each.setups.replies
-
-        async def ask(number: int) -> None:
-            self._progress(
-                f"{each.name} has given {len(each.replies)} of {len(self._asked)} replies."
-            )
-            written = await _written(self._examples[number], model, number)
-            await self._work.findings.keep_reply(setup, number, written)
-            each.replies[number], each.setbacks = written, 0
-            self._work.bore_fruit()
-
-        numbers = [number for number in self._asked if number not in each.replies]
-        await for_each(numbers, ask, max(1, self._at_once // each.record.best_of))
+        total = len(self._work.entry.comparison.rows) * len(self._asked)
+        missing = sum(len(self._asked) - len(it.replies) for it in self._left.values())
+        self._work.progress("Replies", total - missing, total)
+        model = await self._models.acquire(each.record)
+        written = await _written(self._examples[number], model, number)
+        await self._work.findings.keep_reply(each.setups.replies, number, written)
+        each.replies[number], each.setbacks = written, 0
+        self._work.bore_fruit()
 
     def _show_loss(self, each: _Candidate, losses: Losses) -> None:
         if tokens := sum(losses.tokens):
@@ -213,10 +220,6 @@ class Measurer:
         if each.holding_back_its_check:
             each.holding_back_its_check.cancel()
         del self._left[each.name]
-
-    def _progress(self, doing: str) -> None:
-        total = len(self._work.entry.comparison.rows)
-        self._work.progress(f"{doing} Candidates done", total - len(self._left), total)
 
 
 async def _written(example: Example, model: ChatModel, seed: int) -> Written:

@@ -102,21 +102,22 @@ async def comparisons(
     if comparison_id is None and (cancel or vote or html):
         raise typer.BadParameter("Say which comparison.", param_hint="ID")
     _check_writable(html)
-    async with some_stack(Settings.load()) as found, Client(settings=found.settings) as client:
+    async with some_stack(Settings.load(), ()) as found, Client(settings=found.settings) as client:
         if comparison_id is None:
             listed = await client.comparisons()
-            show_json([it.model_dump(mode="json") for it in listed]) if as_json else show_list(
-                listed
-            )
-        elif cancel:
+            if as_json:
+                return show_json([each.model_dump(mode="json") for each in listed])
+            return show_list(listed)
+        if cancel:
             ended = await client.cancel_comparison(comparison_id)
             say(f"{comparison_id} is {ended.status}. Its candidates stay as they are.")
-            if as_json:
-                show_json(ended.model_dump(mode="json"))
-        else:
-            if vote:
-                await vote_until_done(client, (await _followed(client, comparison_id)))
-            await _answer(client, await _followed(client, comparison_id), html, as_json)
+            return show_json(ended.model_dump(mode="json")) if as_json else None
+        if found.is_own and not (await client.comparison(comparison_id)).is_over:
+            cure = "It goes on under `modelyard up`, or with the command that began it."
+            raise PermanentError("no_stack", f"{comparison_id} is not over. {cure}")
+        if vote:
+            await vote_until_done(client, await _followed(client, comparison_id))
+        return await _answer(client, await _followed(client, comparison_id), html, as_json)
 
 
 def _judge(name: str | None, rubric: Path | None, **given: Any) -> "JudgeChoice | None":
@@ -158,15 +159,11 @@ async def _compare(
         ids = [record.submission_id for record in records]
         begun = await client.start_comparison(ids, question, os.environ.get(_JUDGE_KEY))
         say(f"Comparing {len(ids)} as {begun.comparison_id}.")
-        ended = await _followed(client, begun.comparison_id)
-        try:
-            await _answer(client, ended, html, as_json)
-        finally:
-            if found.is_own:
-                new = [record for record in records if record.status == "pending"]
-                if evaluate:
-                    await follow_all(client, new, lambda record: record.is_settled)
-                await _deactivate(client, [record.submission_id for record in new])
+        await _answer(client, await _followed(client, begun.comparison_id), html, as_json)
+        if found.is_own and evaluate:
+            await follow_all(client, records, lambda record: record.is_settled)
+    if found.is_own:
+        say("The local stack has stopped. `modelyard up` serves the candidates again.")
 
 
 async def _followed(client: "Client", comparison_id: str) -> "Comparison":
@@ -205,14 +202,3 @@ async def _answer(client: "Client", ended: "Comparison", html: Path | None, as_j
     except OSError as error:
         raise PermanentError("bad_file", f"Cannot write {html}: {error.strerror}.") from error
     say(f"The report is in {html}.")
-
-
-async def _deactivate(client: "Client", submission_ids: list[str]) -> None:
-    """Or the next stack would start them all again."""
-    from modelyard.system.tasks import together
-
-    async def deactivate(submission_id: str) -> None:
-        if (await client.wait(submission_id)).status == "deployed":
-            await client.deactivate(submission_id, wait=True)
-
-    await together(map(deactivate, submission_ids))

@@ -74,7 +74,7 @@ def show_list(comparisons: Sequence[Comparison]) -> None:
 def _doing(comparison: Comparison) -> str:
     if (step := comparison.progress) is None:
         return "Waiting for the scorer." if comparison.status == "queued" else ""
-    return f"{step.doing}: {step.done:,} of {step.total:,}"
+    return f"{step.doing}: {step.done:,} of {step.total:,}" if step.total else step.doing
 
 
 def _estimate(value: float | None, interval: Interval | None, form: str) -> str | None:

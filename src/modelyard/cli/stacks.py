@@ -30,14 +30,17 @@ async def some_stack(
     from modelyard.serving.backends import check_devices
     from modelyard.stack.runs import Runs
     from modelyard.stack.supervisor import local_stack, until_stack_is_up
+    from modelyard.state.endpoints import Endpoints
     from modelyard.system.tasks import stop
 
     if settings.nats_url is not None or find_gateway(settings) is not None:
         yield FoundStack(settings, is_own=False)
         return
     settings = without_gateway()
-    say("Getting the local stack ready.")
-    async with Runs.joined(settings.home) as runs, contextlib.AsyncExitStack() as resources:
+    if not (is_up := Endpoints.read(settings.home) is not None):
+        say("Getting the local stack ready.")
+    joining = Runs.joined(settings.home, alone=services != NAMES and not is_up)
+    async with joining as runs, contextlib.AsyncExitStack() as resources:
         try:
             stack = await resources.enter_async_context(local_stack(settings, services))
         except BusyError:

@@ -25,7 +25,9 @@ from modelyard.client.submissions import (
 from modelyard.client.transport import Transport, open_transport
 from modelyard.errors import PermanentError
 from modelyard.schemas import events
+from modelyard.schemas.artifact import Scheme
 from modelyard.schemas.comparison import Comparison, JudgeChoice
+from modelyard.schemas.export import Exported
 from modelyard.schemas.mistakes import did_you_mean
 from modelyard.schemas.prompting import Conversation, Message
 from modelyard.schemas.record import Record
@@ -205,6 +207,22 @@ class Client(Comparing):
         ids = [record.submission_id for record in records]
         begun = await self.start_comparison(ids, question, judge_key)
         return await self.wait_for_comparison(begun.comparison_id) if wait else begun
+
+    async def export(
+        self,
+        submission_id: str,
+        out: str | os.PathLike[str],
+        *,
+        scheme: Scheme | None = None,
+        base_model: str | None = None,
+    ) -> Exported:
+        """Write its weights, template, sampling and model card into a new or empty folder."""
+        from modelyard.client.exporting import export  # slow, and only this needs it
+
+        transport, record = await self._connected(), await self.status(submission_id)
+        return await export(
+            transport, record, out, self._settings, scheme=scheme, base_model=base_model
+        )
 
     async def members(self, sweep_id: str) -> list[Record]:
         """A sweep's records, in the order of its values."""

@@ -115,6 +115,7 @@ class SyncClient:
     chat = _blocking(Client.chat)
     newest = _blocking(Client.newest)
     list = _blocking(Client.list)
+    export = _blocking(Client.export)
     compare = _blocking(Client.compare)
     start_comparison = _blocking(Client.start_comparison)
     comparison = _blocking(Client.comparison)

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from modelyard.errors import PermanentError, TemporaryError
 from modelyard.inference.chat import Ask, ChatModel, Reply
-from modelyard.inference.messages import SYSTEM_ROLES, Chat, Said, opening, paragraphs
+from modelyard.inference.messages import SYSTEM_ROLES, Chat, Said, paragraphs
 from modelyard.inference.prompts import build_prompt, whole_prompt
 from modelyard.inference.request import CompletionRequest
 from modelyard.schemas.examples import Example
@@ -23,12 +23,6 @@ class _Text:
     token_ids: list[int]
     scored: list[int]
     """The places of the tokens that the assistant writes."""
-
-
-def scored_turns(example: Example) -> list[int]:
-    """The places of the assistant's turns, but for a greeting, which nothing has asked for."""
-    turns = list(enumerate(example.messages))[opening(example.messages) + 1 :]
-    return [at for at, said in turns if said["role"] == "assistant" and said.get("weight") != 0]
 
 
 async def loss_of(example: Example, model: ChatModel, context: int) -> tuple[float, int]:
@@ -73,7 +67,7 @@ def _texts(example: Example, model: ChatModel) -> list[_Text]:
     """One text, unless the template writes a turn otherwise once it is no longer the last."""
     tokenizer, texts = model.tokenizer, list[_Text]()
     ends = {*tokenizer.turn_ends()}
-    for at in scored_turns(example):
+    for at in example.scored_turns:
         asked, whole = (
             whole_prompt(_source(example, some), model.formatter, tokenizer, asks=asks).token_ids
             for some, asks in ((example.messages[:at], True), (example.messages[: at + 1], False))

@@ -29,10 +29,12 @@ class Runs:
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def joined(cls, home: Path) -> AsyncIterator[Self]:
+    async def joined(cls, home: Path, *, alone: bool = False) -> AsyncIterator[Self]:
+        """`alone` keeps others off a stack that lacks the services which they need."""
         with lock_file(home, "runs") as lock:
             runs = cls(lock)
-            await runs._until_locked(fcntl.LOCK_SH)
+            if not (alone and runs._try_lock(fcntl.LOCK_EX)):
+                await runs._until_locked(fcntl.LOCK_SH)
             yield runs
 
     async def others_ended(self, say: Callable[[str], object]) -> None:

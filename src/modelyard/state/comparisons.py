@@ -138,7 +138,11 @@ class Comparisons:
     async def report(self, comparison_id: str) -> Report:
         entry = await self.entry(comparison_id)
         findings = await self.findings(comparison := entry.comparison)
-        examples = await findings.examples(comparison.examples)
+        try:
+            examples = await findings.examples(comparison.examples)
+        except PermanentError as expired:
+            noted = entry.showing(notes=(*comparison.notes, expired.message))
+            return Report(comparison=noted.comparison, samples=[])
         replies = {name: await findings.replies(it.replies) for name, it in entry.setups.items()}
         return Report(comparison=comparison, samples=samples_of(comparison, examples, replies))
 

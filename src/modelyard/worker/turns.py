@@ -18,9 +18,9 @@ def load_lease(record: Record) -> str:
     return f"check.{ServiceId.of(record).place}"
 
 
-def losses_first_lease(submission_id: str) -> str:
-    """Its stress check waits while this is held. Losses take less time, and say more."""
-    return f"losses.{submission_id}"
+def compared_first_lease(submission_id: str) -> str:
+    """Its stress check waits while this is held, so that no answer waits for the check."""
+    return f"compared.{submission_id}"
 
 
 async def in_turn(

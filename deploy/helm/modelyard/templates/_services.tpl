@@ -18,7 +18,7 @@ checker:
 scorer:
   torch: true
   s3: true
-  consumers: [submission_deployed_score, stage_retry_score]
+  consumers: [submission_deployed_score, stage_retry_score, comparison_requested]
 deleter:
   s3: true
   rights:
