@@ -1,6 +1,6 @@
 """Measures a judge at a URL on easy pairs: a right reply, and the reply to another prompt.
 
-    python -m benchmarks.chat_judge URL [--model NAME] [--no-schema]
+    python -m benchmarks.chat_judge URL [--model NAME]
 
 The key is read from JUDGE_API_KEY. The replies are model-written.
 """
@@ -38,11 +38,9 @@ REPLIES = [
 ]
 
 
-async def measure(choice: JudgeChoice, *, schema: bool) -> None:
+async def measure(choice: JudgeChoice) -> None:
     async with aiohttp.ClientSession() as session:
         judge = await ChatJudge.open(session, choice, os.environ.get("JUDGE_API_KEY"), timeout=900)
-        if not schema:
-            judge._refused.add("response_format")
         started, pairs = time.monotonic(), []
         try:
             for at, (example, right) in enumerate(zip(built_in(), REPLIES, strict=False)):
@@ -64,6 +62,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url")
     parser.add_argument("--model")
-    parser.add_argument("--no-schema", action="store_true")
     given = parser.parse_args()
-    asyncio.run(measure(JudgeChoice(name=given.url, model=given.model), schema=not given.no_schema))
+    asyncio.run(measure(JudgeChoice(name=given.url, model=given.model)))
