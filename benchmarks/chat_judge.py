@@ -13,10 +13,10 @@ from collections import Counter
 
 import aiohttp
 
+from modelyard.documents.built_in_prompts import built_in
 from modelyard.errors import ModelyardError
 from modelyard.schemas.comparison import JudgeChoice
 from modelyard.services.scorer.comparing.chat_judge import ChatJudge
-from modelyard.services.scorer.comparing.prompts import built_in
 
 REPLIES = [
     "The capital of Australia is Canberra.",

@@ -131,6 +131,8 @@ def _verdict(
         [row.label for row in rows if row is best or row.submission_id in deciding.rivals]
     )
     would = f"about {deciding.enough:,} would" if deciding.enough else "they may well be equal"
+    if deciding.blurred_by_length:
+        would = "the judge may be going by their lengths, which differ. Try --judge me"
     return f"{tied} cannot be told apart {on}; {would}. {best.label} leads.", False
 
 

@@ -97,7 +97,7 @@ class Comparisons:
         self, request: ComparisonRequest, judge_key: str | None = None, developer: str | None = None
     ) -> Comparison:
         """With no `developer` it is the operator's. One that is under way is not begun again."""
-        from modelyard.services.scorer.comparing.prompts import built_in
+        from modelyard.documents.built_in_prompts import built_in
 
         ids, examples = dict.fromkeys(request.submission_ids), request.examples or built_in()
         comparison = Comparison(

@@ -8,5 +8,5 @@ from modelyard.schemas.examples import Example
 
 def built_in() -> list[Example]:
     """The first 16 are varied, and a small model answers them briefly. Blocks."""
-    examples, _ = read_examples(Path(__file__).with_name("prompts.jsonl"))
+    examples, _ = read_examples(Path(__file__).with_suffix(".jsonl"))
     return examples

@@ -1,4 +1,4 @@
-from modelyard.services.scorer.comparing.prompts import built_in
+from modelyard.documents.built_in_prompts import built_in
 
 
 def test_the_built_in_prompts_differ_and_give_no_loss():
