@@ -24,11 +24,17 @@ class Echo:
         by_id = request.return_tokens_as_token_ids
         self._speller = None if by_id else Detokenizer(vocabulary, [], skip_special=False)
         if request.echo and request.logprobs is not None:
-            self._add(prompt[0], {})
+            for token in prompt[: max(1, request.score_from)]:
+                self._add(token, {})
 
     @property
     def wants_logits(self) -> bool:
         return 0 < len(self.opening.logprobs) < len(self.opening.token_ids)
+
+    @property
+    def first_wanted(self) -> int | None:
+        """The position of the next logits that it needs."""
+        return len(self.opening.logprobs) - 1 if self.wants_logits else None
 
     def read(self, logits: Tensor) -> None:
         """Take the logits of the prompt's next positions. Each scores the token after it."""

@@ -241,7 +241,7 @@ class Engine:
                     return
                 self._waiting.popleft()
             # A prefix has kept its keys and values, but not its logits.
-            cache = self._model.open(prompt, n, slots, job.adapter, reuse=not job.echo.wants_logits)
+            cache = self._model.open(prompt, n, slots, job.adapter, reuse=job.echo.first_wanted)
             cache.is_kept = job.is_kept
             self._running[job] = _Turn(cache, len(job.said) + slots, size)
             if job.turns == 1:
@@ -267,7 +267,7 @@ class Engine:
             budget = min(budget, fit.step_scores)
         for job, count in zip(readers, _divide(budget, [unread[j] for j in readers]), strict=True):
             if count:
-                feeds[job] = Feed.prompt(live[job], count, is_scored=job.echo.wants_logits)
+                feeds[job] = Feed.prompt(live[job], count, scored_from=job.echo.first_wanted)
         # Replies on neighbouring adapters share their products, if no prompt comes between them.
         order = sorted(feeds, key=lambda j: (unread[j] > 0, j.adapter.offset if j.adapter else -1))
         return {job: feeds[job] for job in order}

@@ -35,9 +35,11 @@ class Prefixes(Generic[State]):
     def size(self) -> int:
         return sum(entry.size for entry in self._entries)
 
-    def find(self, prompt: list[int], owner: Hashable = None) -> tuple[int, State | None]:
+    def find(
+        self, prompt: list[int], owner: Hashable = None, most: int | None = None
+    ) -> tuple[int, State | None]:
         """Return how many tokens need no reading, and their state. The last always needs it."""
-        wanted = np.array(prompt[:-1])
+        wanted = np.array(prompt[:-1][:most])
         length, best = 0, None
         for entry in self._entries:
             shared = _shared(entry.tokens, wanted) if entry.owner == owner else 0

@@ -140,6 +140,7 @@ class CompletionRequest(Request):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     echo: bool = False
+    score_from: int = Field(0, ge=0)
     structured_outputs: StructuredOutputs | None = None
     response_format: StructuredOutputs | None = None
 

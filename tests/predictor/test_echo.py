@@ -45,6 +45,22 @@ def test_a_prompt_is_scored_in_chunks_as_a_plain_pass_scores_it(case, tmp_path):
     assert heights == [11, 11, 11, 11, 1]
 
 
+@pytest.mark.parametrize("case", [*EACH_PASS, "mamba"])
+def test_what_is_not_to_be_scored_gets_no_logits_and_may_come_from_the_cache(case, tmp_path):
+    stepper, prompt = Stepper(build_case(case, tmp_path)), some_tokens(45)
+    whole = stepper.complete(prompt, **SCORED).choices[0]["logprobs"]["token_logprobs"]
+    heights = scoring_at_most(11, stepper)
+    for cached in (True, False):
+        if not cached:
+            stepper.model._prefixes._entries.clear()
+        call = stepper.complete(prompt, score_from=30, **SCORED)
+        found = call.choices[0]["logprobs"]["token_logprobs"]
+        assert found == [None] * 30 + [pytest.approx(it, abs=2e-4) for it in whole[30:]]
+        is_divisible = "shared cache" in str(stepper.model)
+        assert call.jobs[0].reused == 29 * (cached and is_divisible)
+    assert sum(heights) == 2 * 16
+
+
 @pytest.mark.parametrize("case", EACH_PASS)
 def test_one_step_scores_prompts_for_an_adapter_and_the_base_beside_a_reply(case, tmp_path):
     base, prompt = build_case(case, tmp_path), some_tokens(30)

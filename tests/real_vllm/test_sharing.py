@@ -1,14 +1,17 @@
 """Variants and adapters of one model on one real vLLM, through the local stack."""
 
 import asyncio
+import json
 from pathlib import Path
 
 import aiohttp
 import peft
 import pytest
 import torch
+import transformers
 
 from modelyard import Client, Settings
+from tests.cli.test_compare import TALKS, loss_by_transformers
 from tests.predictor.harness import plain_model, some_tokens
 from tests.stack_process import Home
 from tests.tiny_models import build_adapter
@@ -85,6 +88,15 @@ async def test_variants_and_adapters_share_a_server_and_answer_as_themselves_aft
         for name, lora in loras.items():
             models[name] = peft.PeftModel.from_pretrained(plain_model(weights), lora)
         assert await who_answers() == [["one"], ["two"], ["base"], ["base"]]
+
+        (data := tmp_path / "held.json").write_text(json.dumps([{"messages": it} for it in TALKS]))
+        ids = [record.submission_id for record in (one, two, base)]
+        compared = await client.compare(*ids, data=data, wait=True)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_llama)
+        losses = [loss_by_transformers(models[it], tokenizer) for it in ("one", "two", "base")]
+        found = {row.submission_id: row.loss for row in compared.rows}
+        assert found == pytest.approx(dict(zip(ids, losses, strict=True)), abs=TOLERANCE)
+        assert all("gibberish" in row.flags for row in compared.rows)  # the weights are random
 
         async def restored():
             now = [await client.status(record.submission_id) for record in records]

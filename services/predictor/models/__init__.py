@@ -35,11 +35,12 @@ class Feed(Generic[C]):
     logit_rows: int
 
     @classmethod
-    def prompt(cls, cache: C, count: int, *, is_scored: bool = False) -> Self:
-        """Read on in the prompt. Unless it `is_scored`, only its last token yields logits."""
+    def prompt(cls, cache: C, count: int, *, scored_from: int | None = None) -> Self:
+        """Read on in the prompt. Its last token yields logits, as do all that are `scored_from`."""
         end = cache.filled + count
         tokens = cache.prompt[cache.filled : end]
-        return cls(cache, tokens, [], len(tokens) if is_scored else int(end >= len(cache.prompt)))
+        first = len(cache.prompt) - 1 if scored_from is None else scored_from
+        return cls(cache, tokens, [], max(0, min(len(tokens), cache.filled + len(tokens) - first)))
 
     @classmethod
     def reply(cls, cache: C, tokens: dict[int, int]) -> Self:
@@ -66,9 +67,12 @@ class LanguageModel(Protocol[C]):
         max_tokens: int,
         adapter: Adapter | None = None,
         *,
-        reuse: bool = True,
+        reuse: int | None = None,
     ) -> C:
-        """Start a cache, already filled as far as an earlier request on this adapter allows."""
+        """Start a cache, already filled as far as an earlier request on this adapter allows.
+
+        It takes over at most `reuse` tokens, if that is given.
+        """
 
     def grow(self, cache: C, samples: list[int], max_tokens: int) -> None:
         """Make room for this many tokens of each of these samples. The others have ended."""

@@ -85,9 +85,9 @@ class CopiedModel:
         max_tokens: int,
         adapter: Adapter | None = None,
         *,
-        reuse: bool = True,
+        reuse: int | None = None,
     ) -> CopiedCache:
-        length, state = self._prefixes.find(prompt, adapter) if reuse else (0, None)
+        length, state = self._prefixes.find(prompt, adapter, reuse)
         return CopiedCache(prompt, length, length, copy.deepcopy(state), adapter=adapter)
 
     def grow(self, cache: CopiedCache, samples: list[int], max_tokens: int) -> None:

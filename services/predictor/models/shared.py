@@ -47,9 +47,9 @@ class SharedModel:
         max_tokens: int,
         adapter: Adapter | None = None,
         *,
-        reuse: bool = True,
+        reuse: int | None = None,
     ) -> SharedCache:
-        length, earlier = self._prefixes.find(prompt, adapter) if reuse else (0, None)
+        length, earlier = self._prefixes.find(prompt, adapter, reuse)
         layers, heads, channels = self._network.cache_shape
         empty = torch.empty(2, heads, 0, channels, dtype=self._dtype, device=self.device)
         cache = SharedCache(prompt, list(earlier or [empty] * layers), length, adapter)

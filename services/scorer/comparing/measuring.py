@@ -182,7 +182,8 @@ class Measurer:
                 left_out[number] = error.message[:200]
             done += 1
 
-        await for_each(self._scored, score, _AT_ONCE)
+        await score(self._scored[0])  # alone, so that the rest find their common start in the cache
+        await for_each(self._scored[1:], score, _AT_ONCE)
         return Losses(sums=sums, tokens=tokens, left_out=left_out)
 
     async def _ask(self, each: _Candidate, number: int) -> None:

@@ -86,8 +86,8 @@ def _starts(whole: list[int], part: list[int]) -> bool:
 
 
 async def _logprobs(text: _Text, model: ChatModel) -> list[float]:
-    by_id = {"return_tokens_as_token_ids": True}  # which spares the server spelling each
-    request = CompletionRequest(text.token_ids, _NO_REPLY, top_logprobs=0, echo=True, more=by_id)
+    sparing = {"return_tokens_as_token_ids": True, "score_from": text.scored[0]}
+    request = CompletionRequest(text.token_ids, _NO_REPLY, top_logprobs=0, echo=True, more=sparing)
     scores = (await model.client.complete(request)).candidates[0].scores
     found = [scores[at].logprob if at < len(scores) else None for at in text.scored]
     if None in found:
