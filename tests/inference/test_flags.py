@@ -46,7 +46,7 @@ async def test_other_languages_code_and_drawings_are_sound_whole_or_cut(kind):
         "I see. " + "It is what it is. " * 6,
         "好的。" + "我不知道，" * 12,  # noqa: RUF001
         "The answer is 1" + "0," * 200,
-        "Well" + "\n" * 40,
+        "Well" + "\n" * 400,
         "a a they a they they nor a a of a they a a of they a a they nor a they a",
         ESSAY[:600] + " And so we come back to where we began, my friend." * 7,
     ],
@@ -59,6 +59,14 @@ async def test_the_same_words_are_gibberish_if_the_model_had_no_idea_what_comes_
     assert await flags(Sample(STORY, -1.2)) == ()
     assert await flags(Sample(STORY, -2.5)) == ("gibberish",)
     assert await flags(Sample("Perhaps", -2.5), tokens=1) == ()
+
+
+async def test_echoes_and_scraps_are_gibberish_from_an_unsure_model_and_verse_is_not():
+    for scraps in ("a\n\nof\n\nB\n\n\nis (\n\n-\n\nv", "so a a nor they they bore a a of of he"):
+        assert await flags(Sample(scraps, -0.3)) == ()
+        assert await flags(Sample(scraps, -1.2)) == ("gibberish",)
+    verse = "Rain stirs the earth,\nA whisper of water,\nAnd all is quiet now."
+    assert await flags(Sample(verse, -1.2)) == ()
 
 
 @pytest.mark.parametrize("kind", KINDS)

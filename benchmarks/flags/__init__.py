@@ -1,0 +1,1 @@
+"""How well the flags tell ruined models from sound ones, on real weights."""
