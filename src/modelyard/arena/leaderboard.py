@@ -31,7 +31,7 @@ class Row(BaseModel, frozen=True):
     throughput_at_slo: float | None = None
     """Requests a second at the latency target of its profile."""
     family_friendly_score: float | None = None
-    flags: tuple[str, ...] = ()
+    flags: tuple[str, ...] | None = None
     """What the stress check found wrong with its replies."""
 
 
@@ -51,7 +51,7 @@ def row_of(record: Record) -> Row:
         throughput_3p7s=record.throughput_3p7s,
         throughput_at_slo=record.profile.throughput_at_slo if record.profile else None,
         family_friendly_score=record.family_friendly_score,
-        flags=record.flags,
+        flags=record.flags if record.stress else None,
         **_standing(record.rating),
     )
 

@@ -150,5 +150,5 @@ def _lines(rows: Sequence["Row"]) -> Iterator[tuple[object, ...]]:
             row.status,
             shown(row.throughput_at_slo or row.throughput_3p7s, ".2f"),
             shown(row.family_friendly_score, ".2f"),
-            ", ".join(row.flags),
+            ", ".join(row.flags or ()),
         )
