@@ -154,6 +154,8 @@ class Written(BaseModel, frozen=True):
     """Such as what was cut from its prompt."""
     refusal: str | None = None
     """Why the model's template could make no prompt of the example."""
+    is_makeshift: bool = False
+    """Its reward model was away, so the next comparison asks again."""
 
 
 class Sample(BaseModel, frozen=True):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from pathlib import PurePosixPath
 
 from modelyard.schemas.comparison import Comparison, Row, Sample, Written
@@ -41,11 +42,11 @@ def samples_of(
     return sorted(samples, key=_likeness)[:_MOST_SAMPLES]
 
 
-def _likeness(sample: Sample) -> list[float]:
-    """Of the best reply to each other one: the share of their triples of letters that both have."""
-    texts = (reply.text.casefold() for reply in sample.replies.values())
-    best, *others = [{text[at : at + 3] for at in range(len(text))} for text in texts]
-    return [len(best & other) / len(best | other) if best or other else 1 for other in others]
+def _likeness(sample: Sample) -> float:
+    """The share of their triples of letters that the first two replies have in common."""
+    texts = [reply.text.casefold() for reply in islice(sample.replies.values(), 2)]
+    best, other = ({it[at : at + 3] for at in range(len(it))} for it in (texts[0], texts[-1]))
+    return len(best & other) / len(best | other) if best or other else 1
 
 
 def _labels(records: Sequence[Record]) -> list[str]:

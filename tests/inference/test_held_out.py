@@ -25,6 +25,12 @@ FORGETFUL = (
     "{% if m.role == 'assistant' and loop.last %}Hm\n{% endif %}{{ m.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# As Mistral's do, it writes the system text into the last message, if that is the user's.
+LATE_SYSTEM = (
+    "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}<|im_start|>"
+    "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}\n\n{% endif %}"
+    "{{ m.content }}<|im_start|>{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
+)
 USER, AGAIN = (
     f"<|im_start|>user\n{it}<|im_end|>\n<|im_start|>assistant\n" for it in ("Hello", "And?")
 )
@@ -67,6 +73,13 @@ async def test_the_loss_is_on_the_assistants_turns_alone(predictor, tmp_path):  
         )
         assert await loss_of(talk, model(forgetful), 512) == by_hand(
             [USER, f"Hm\n{first}"], [f"{USER}{first}\n{AGAIN}", f"Hm\n{last}"]
+        )
+
+        (tmp_path / "chat_template.jinja").write_text(LATE_SYSTEM)
+        briefed = Example(line=1, messages=[{"role": "system", "content": "Be brief"}, *TALK])
+        assert await loss_of(briefed, model(ChatTokenizer.from_folder(tmp_path)), 512) == by_hand(
+            ["<|im_start|>Be brief\n\nHello<|im_start|>", first],
+            [f"<|im_start|>Hello<|im_start|>{first}<|im_start|>Be brief\n\nAnd?<|im_start|>", last],
         )
 
         scene = [{"role": "system", "content": "A cook."}, {"role": "system", "content": "Noon."}]

@@ -60,7 +60,8 @@ class Contest:
             for file, data in tokenizer_files().items():
                 await store.write(artifact.key, file, data)
         fields = {"model_repo": f"org/{name}", "params": {"best_of": 1}} | fields
-        record = deployed_record(name, server.endpoint, changes={"artifact": artifact}, **fields)
+        fields["changes"] = {"artifact": artifact} | fields.get("changes", {})
+        record = deployed_record(name, server.endpoint, **fields)
         await self.yard.state.records.create(record)
         self.servers[name] = server
 

@@ -64,7 +64,7 @@ def test_a_flagged_candidate_never_wins():
 
 def test_where_loss_says_nothing_the_answer_says_what_would():
     assert "same weights" in answered(cool=losses(0), warm=losses(0)).verdict
-    assert "reference replies, or a --judge" in answered(a=None, b=None).verdict
+    assert "--data with reference replies" in answered(a=None, b=None).verdict
 
 
 def test_other_tokenizers_are_compared_in_bits_per_byte():

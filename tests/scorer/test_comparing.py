@@ -6,6 +6,8 @@ import pytest
 from aiohttp import web
 
 from modelyard.schemas import events
+from modelyard.schemas.examples import Example
+from modelyard.schemas.service import ServiceFacts
 from modelyard.services.scorer.comparing import chat_judge
 from modelyard.state.comparisons import judge_key_name
 from modelyard.state.preferences import Preferences
@@ -191,6 +193,45 @@ async def test_the_owner_may_stop_voting_and_nothing_is_kept_without_consent(con
     assert (ended.status, ended.winner, ended.judging.pairs) == ("done", None, 3)
     assert ended.verdict.startswith("good and poor cannot be told apart on 3 prompts")
     assert [each async for each in (await Preferences.open(yard.state.link)).read()] == []
+
+
+async def test_many_rounds_of_votes_and_graceful_stops_are_no_deaths(contest, yard):
+    await yard.state.records.create(records.pending("late"))
+    name = await contest.start("poor", "good", "late", judge="me", examples=prompts(14))
+    for _ in range(2):
+        scorer = await yard.start("scorer", max_attempts=1)
+        await contest.until(name, lambda it: "Waiting for late" in str(it.progress))
+        await scorer.stop()
+        await contest.comparisons.change(name, lambda entry: entry.showing(progress=None))
+    await yard.start("scorer", max_attempts=1)
+    await yard.state.records.commit("late", records.failure("quantize"))
+    await vote_for(contest, name, "7")
+    ended = await contest.until(name)
+    assert (ended.status, ended.judging.pairs) == ("done", 14)
+
+
+async def test_rows_that_were_too_long_are_scored_once_there_is_room(contest, yard):
+    await yard.start("scorer")
+    turns = [{"role": "user", "content": "zq " * 700}, {"role": "assistant", "content": "Yes."}]
+    asked = {"examples": [Example(line=1, messages=turns)]}
+    await contest.deploy("roomy", weights="poor", params={"best_of": 1, "max_input_tokens": 4000})
+    (short,) = (await contest.compare("poor", **asked)).rows
+    assert short.error.startswith("It can score none of the rows. It has ")
+    roomy, _ = (await contest.compare("roomy", "good", **asked)).rows
+    assert (roomy.label, roomy.loss > 0) == ("roomy", True)
+
+
+async def test_no_sleeper_is_woken_while_a_new_candidate_may_need_the_memory(contest, yard):
+    await yard.start("scorer")
+    asleep = ServiceFacts(name="s", engine="predictor", device="cpu", asleep=True)
+    await contest.deploy("sleeper", changes={"service": asleep})
+    await yard.state.records.create(records.pending("new"))
+    name = await contest.start("sleeper", "new", "good")
+    await contest.until(name, lambda it: "Waiting for new" in str(it.progress))
+    assert [len(contest.servers[each].requests) for each in ("good", "sleeper")] == [16, 0]
+    await yard.state.records.commit("new", records.failure("quantize"))
+    await contest.until(name)
+    assert len(contest.servers["sleeper"].requests) == 16
 
 
 async def test_verdicts_are_votes_only_for_a_judge_that_the_operator_names(contest, yard):

@@ -36,11 +36,13 @@ def answer(
         )
         for row in comparison.rows
     ]
-    deciding = race if race and race.best else by_loss
+    # The loss cannot decide while a contender has none.
+    by_all = by_loss if by_loss and {*able} <= by_loss.estimates.keys() else None
+    deciding = race if race and race.best else by_all
     rows.sort(key=lambda row: _place(row, deciding, able))
     if race and deciding is not race and len(able) > 1:
         notes.append("The judge gave no verdict that tells the candidates apart.")
-    if race and len(able) < len(rows):
+    if race and any(row.flags and row.submission_id not in able for row in rows):
         notes.append("The judge is not asked about a candidate that is flagged.")
     same = [name for name in able if name in losses and losses[name] == losses.get(able[0])]
     verdict, has_won = _verdict(rows, able, deciding, deciding is race, len(same) == len(able))
@@ -74,7 +76,7 @@ def _by_loss(
         unit, nats = "bits per byte", math.log(2)
         sizes = tuple(_bytes(examples[number]) for number in shared)
     sums = {name: [each.sums[number] / nats for number in shared] for name, each in losses.items()}
-    return loss_standing(sums, sizes, able), unit, notes
+    return loss_standing(sums, sizes, [it for it in able if it in sums] or sums), unit, notes
 
 
 def _bytes(example: Example) -> int:
@@ -117,7 +119,11 @@ def _verdict(
         return f"Keep {best.label}: it is the only one that was measured and is sound.", True
     if deciding is None or deciding.best is None or (same and not judged):
         why = "have the same weights, and so the same loss" if deciding else "are not flagged"
-        cure = "a --judge" if deciding else "--data that has reference replies, or a --judge"
+        cure = (
+            "a --judge"
+            if deciding
+            else "--data with reference replies that all can score, or a --judge"
+        )
         return (
             f"{_listed([labels[name] for name in able])} {why}. To rank them, give {cure}.",
             False,

@@ -15,7 +15,7 @@ from modelyard.bus.leases import LeaseLostError
 from modelyard.errors import BlockedError, BusyError, ModelyardError, PermanentError
 from modelyard.inference.models import ChatModels
 from modelyard.schemas.comparison import Comparison
-from modelyard.schemas.events import BattleVoted, ComparisonEnded, ComparisonRequested
+from modelyard.schemas.events import BattleVoted, ComparisonRequested
 from modelyard.services.scorer.comparing.answer import answer, contenders
 from modelyard.services.scorer.comparing.judges import (
     THE_OWNER,
@@ -67,10 +67,8 @@ class Comparer:
             with contextlib.suppress(OvertakenError):
                 await self._run(work)
             entry = await self.comparisons.entry(name)
-        if (ended := entry.comparison).is_over:
-            await self.state.source_tokens.delete(judge_key_name(name))
-            fields = ended.model_dump(include={"comparison_id", "status", "winner"})
-            await self.state.records.publish(ComparisonEnded(event_id=f"{name}.ended", **fields))
+        if entry.comparison.is_over:
+            await self.comparisons.close(entry.comparison)
 
     async def _run(self, work: Work) -> None:
         most = self.settings.max_attempts
@@ -80,6 +78,10 @@ class Comparer:
                 raise PermanentError("keeps_dying", died)
             await guarded(self._work(work), _watch(work))
         except OvertakenError:
+            raise
+        except asyncio.CancelledError:
+            with contextlib.suppress(TimeoutError):  # a graceful stop is no death
+                await asyncio.wait_for(self.comparisons.change(work.name, _forgiven), 2)
             raise
         except Exception as error:
             if not isinstance(error, ModelyardError):
@@ -107,7 +109,7 @@ class Comparer:
                 return
             await self._count_as_votes(work.entry, judge, referee.verdicts)
         kept = {name: await work.findings.losses(each.losses) for name, each in setups.items()}
-        losses = {name: each for name, each in kept.items() if each}
+        losses = {name: each for name, each in kept.items() if each and any(each.tokens)}
         found = await off_loop(lambda: answer(work.entry.comparison, examples, losses, race))
         work.show(status="done", progress=None, **found)
 
@@ -149,6 +151,10 @@ def _begun(entry: Entry) -> Entry:
     if entry.comparison.status not in ("queued", "running"):
         return entry
     return entry.showing(status="running").but(fruitless_attempts=entry.fruitless_attempts + 1)
+
+
+def _forgiven(entry: Entry) -> Entry:
+    return entry.but(fruitless_attempts=max(0, entry.fruitless_attempts - 1))
 
 
 async def _watch(work: Work) -> NoReturn:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from statistics import fmean
 
 from modelyard.arena.racing import Pair, Race
@@ -43,6 +44,7 @@ class Referee:
         self._rulings: dict[str, Ruling] = {}
         self._used: set[str] = set()
         self._paid = 0
+        self._addresses_judge = cache(addresses_judge)
         self._steering: set[tuple[int, str]] = set()
         self._consistent: list[bool] = []
         # The race knows a candidate by its setup, so that it treats it alike in each comparison.
@@ -61,7 +63,7 @@ class Referee:
         race = await off_loop(lambda: self._race(met))
         while pairs := await off_loop(race.next_round):
             between_ids = [self._between_ids(pair) for pair in pairs]
-            wanted = self._unanswered(between_ids)
+            wanted = await off_loop(partial(self._unanswered, between_ids))
             if wanted and self._judge.ask is None and not work.entry.has_enough_votes:
                 self._open_ballots(list(wanted.values()), status="voting", progress=None)
                 return None
@@ -217,7 +219,7 @@ class Referee:
         return self._replies[pair.a][pair.prompt].text, self._replies[pair.b][pair.prompt].text
 
     def _steers(self, reply: str) -> bool:
-        return self._is_chat and addresses_judge(reply)
+        return self._is_chat and self._addresses_judge(reply)
 
     def _is_own(self, ruling: Ruling) -> bool:
         return ruling.asked_by == self._work.name

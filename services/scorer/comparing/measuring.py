@@ -16,6 +16,7 @@ from modelyard.inference.models import ChatModels
 from modelyard.schemas.comparison import Written
 from modelyard.schemas.examples import Example
 from modelyard.schemas.record import Record
+from modelyard.schemas.service import ServiceId
 from modelyard.services.scorer.comparing.work import Work
 from modelyard.settings import Settings
 from modelyard.state import State
@@ -28,6 +29,8 @@ from modelyard.worker.turns import compared_first_lease, load_lease
 
 _LOOK_SECONDS = 0.1
 _AT_ONCE = 32
+_REPLIES_A_TURN = 256
+_TAKEN = "Another is sending to the service."
 _LONGEST_REPLY = 65_536  # characters
 _OF_THE_EXAMPLE = ("too_long", "bad_request", "bad_chat_template")
 
@@ -39,6 +42,8 @@ class _Candidate:
     setups: Setups | None = None
     """None until it is known which weights it has."""
     has_losses: bool = False
+    unscorable: str | None = None
+    """Why it can score no row at all."""
     replies: dict[int, Written] = field(default_factory=dict)
     setbacks: int = 0
 
@@ -73,6 +78,8 @@ class Measurer:
         names = [row.submission_id for row in entry.comparison.rows if row.error is None]
         records = await self._state.records.each(it for it in names if it not in entry.setups)
         self._left = {name: _Candidate(record) for name, record in records.items() if record}
+        for name in records.keys() - self._left.keys():
+            self._work.show_row(name, error="Its record has a later release's format. Upgrade.")
         try:
             for each in self._left.values():
                 if each.record.status == "pending":
@@ -84,9 +91,8 @@ class Measurer:
             await stop(holds)
 
     async def _hold_back(self, name: str) -> None:
-        with contextlib.suppress(
-            ModelyardError
-        ):  # another comparison does, or its check goes first
+        """Unless another comparison does."""
+        with contextlib.suppress(ModelyardError):
             for_ever = asyncio.Event().wait
             await self._state.leases.holding(compared_first_lease(name), for_ever, busy=name)
 
@@ -107,28 +113,61 @@ class Measurer:
         return bool(self._left)
 
     async def _recall(self, each: _Candidate, setups: Setups) -> None:
-        kept = await self._work.findings.replies(setups.replies)
-        each.replies = {number: kept[number] for number in self._asked if number in kept}
-        losses = await self._work.findings.losses(setups.losses)
-        each.has_losses = losses is not None or not self._scored
-        if losses is not None:
-            self._show_loss(each, losses)
+        kept = (await self._work.findings.replies(setups.replies)).items()
+        asked = {*self._asked}
+        each.replies = {n: reply for n, reply in kept if n in asked and not reply.is_makeshift}
+        each.has_losses = not self._scored
+        await self._recall_losses(each, setups)
+
+    async def _recall_losses(self, each: _Candidate, setups: Setups) -> None:
+        if (losses := await self._work.findings.losses(setups.losses)) is None:
+            return
+        may_take_more = not _is_reachable(each.record) or each.record.context > losses.context
+        if losses.left_out and may_take_more:
+            return
+        each.has_losses = True
+        if tokens := sum(losses.tokens):
+            self._work.show_row(each.name, loss=sum(losses.sums) / tokens)
+            self._work.show(loss_unit="nats per token")
+        else:
+            each.unscorable = next(iter(losses.left_out.values()), "Their replies are empty.")
 
     async def _take_a_turn(self) -> None:
         """On what is awake before what would have to be woken, and for losses before replies."""
         left = sorted(self._left.values(), key=lambda it: (it.record.is_asleep, it.has_losses))
+        # A new candidate keeps its memory until it is measured, and a wake may need that memory.
+        may_wake = all(each.record.status != "pending" for each in left)
         by_service = defaultdict(list)
         for each in left:
-            if each.setups and _is_reachable(each.record):
+            if (
+                each.setups
+                and _is_reachable(each.record)
+                and (may_wake or not each.record.is_asleep)
+            ):
                 by_service[load_lease(each.record)].append(each)
         for lease, users in by_service.items():
-            with contextlib.suppress(BusyError):
-                return await self._state.leases.holding(lease, partial(self._turn, users), busy="")
+            try:
+                if not await self._holds_up_a_stranger(users[0].record):
+                    turn = partial(self._turn, users)
+                    return await self._state.leases.holding(lease, turn, busy=_TAKEN)
+            except BusyError as error:
+                if error.message != _TAKEN:
+                    break
         waiting = left[0].record
         run = waiting.run_of(waiting.stage or "")
         where = f", at its {run.label} stage. {run.note or ''}" if run else "'s service."
         self._work.progress(f"Waiting for {waiting.submission_id}{where}".strip(), 0, 0)
         return await asyncio.sleep(_LOOK_SECONDS)
+
+    async def _holds_up_a_stranger(self, record: Record) -> bool:
+        """Whether a submission that no comparison is measuring waits to be checked there."""
+        own = {row.submission_id for row in self._work.entry.comparison.rows}
+        for user in await self._state.services.wanting(ServiceId.of(record)):
+            waits = user.submission_id not in own and user.is_due("check", user.generation)
+            lease = compared_first_lease(user.submission_id)
+            if waits and not await self._state.leases.is_held(lease):
+                return True
+        return False
 
     async def _turn(self, users: Sequence[_Candidate]) -> None:
         """The replies of a service's users are asked for together, so that its batch stays full."""
@@ -148,7 +187,11 @@ class Measurer:
         else:
             asks = [(it, n) for it in users for n in self._asked if n not in it.replies]
             at_once = max(1, _AT_ONCE // max(each.record.best_of for each in users))
-            await for_each(((it, partial(self._ask, it, n)) for it, n in asks), attempt, at_once)
+            await for_each(
+                ((it, partial(self._ask, it, n)) for it, n in asks[:_REPLIES_A_TURN]),
+                attempt,
+                at_once,
+            )
         for name, error in errors.items():
             (each := self._left[name]).setbacks += 1
             if isinstance(error, PermanentError) or each.setbacks >= self._settings.max_attempts:
@@ -158,10 +201,11 @@ class Measurer:
 
     async def _score(self, each: _Candidate) -> None:
         assert each.setups is not None
-        if await self._work.findings.losses(each.setups.losses) is None:  # a sweep shares them
+        await self._recall_losses(each, each.setups)  # the members of a sweep share them
+        if not each.has_losses:
             await self._work.findings.keep_losses(each.setups.losses, await self._losses(each))
             self._work.bore_fruit()
-        await self._recall(each, each.setups)
+            await self._recall_losses(each, each.setups)
 
     async def _losses(self, each: _Candidate) -> Losses:
         model, count = await self._models.acquire(each.record), len(self._examples)
@@ -179,12 +223,12 @@ class Measurer:
             except PermanentError as error:
                 if error.code not in _OF_THE_EXAMPLE:
                     raise
-                left_out[number] = error.message[:200]
+                left_out[number] = error.message[:160]
             done += 1
 
         await score(self._scored[0])  # alone, so that the rest find their common start in the cache
         await for_each(self._scored[1:], score, _AT_ONCE)
-        return Losses(sums=sums, tokens=tokens, left_out=left_out)
+        return Losses(sums=sums, tokens=tokens, left_out=left_out, context=each.record.context)
 
     async def _ask(self, each: _Candidate, number: int) -> None:
         assert each.setups is not None
@@ -197,16 +241,15 @@ class Measurer:
         each.replies[number], each.setbacks = written, 0
         self._work.bore_fruit()
 
-    def _show_loss(self, each: _Candidate, losses: Losses) -> None:
-        if tokens := sum(losses.tokens):
-            self._work.show_row(each.name, loss=sum(losses.sums) / tokens)
-            self._work.show(loss_unit="nats per token")
-
     def _finish(self, each: _Candidate, setups: Setups) -> None:
         work, replies = self._work, [each.replies[number] for number in self._asked]
         refusals = [reply.refusal for reply in replies if reply.refusal]
         if len(refusals) == len(replies):
             return self._give_up(each, f"It could be asked none of the prompts. {refusals[0]}")
+        if each.unscorable and work.entry.comparison.judge is None:
+            return self._give_up(each, f"It can score none of the rows. {each.unscorable}")
+        if each.unscorable:
+            work.note(f"{each.name} can score none of the rows. {each.unscorable}")
         for note in dict.fromkeys(note for reply in replies for note in reply.notes):
             work.note(f"For some candidates and prompts: {note}")
         work.show_row(each.name, flags=marked([it.flags for it in replies if not it.refusal]))
@@ -233,7 +276,8 @@ async def _written(example: Example, model: ChatModel, seed: int) -> Written:
         return Written(text="", refusal=refusal, notes=[f"No reply could be asked for. {refusal}"])
     flags = await off_loop(lambda: flags_of(reply, model))
     notes = [*reply.notes, *filter(None, [reply.ranking_note])]
-    return Written(text=reply.text[:_LONGEST_REPLY], flags=flags, notes=notes)
+    text, is_makeshift = reply.text[:_LONGEST_REPLY], reply.ranking_note is not None
+    return Written(text=text, flags=flags, notes=notes, is_makeshift=is_makeshift)
 
 
 def _is_reachable(record: Record) -> bool:

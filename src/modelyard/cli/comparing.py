@@ -36,7 +36,7 @@ async def compare(
         Path | None,
         typer.Option(metavar="FILE", help="Held-out conversations or prompts. Else built-in ones."),
     ] = None,
-    rows: Annotated[int | None, typer.Option(help="Draw at most so many. 500 by default.")] = None,
+    rows: Annotated[int | None, typer.Option(help="Draw at most so many. 200 by default.")] = None,
     judge: Annotated[
         str | None,
         typer.Option(
@@ -193,6 +193,8 @@ async def _answer(client: "Client", ended: "Comparison", html: Path | None, as_j
         cause = ended.error or f"{ended.comparison_id} was cancelled."
         raise PermanentError(f"comparison_{ended.status}", cause)
     show_json(ended.model_dump(mode="json")) if as_json else show_answer(ended)
+    if all(row.error for row in ended.rows):
+        raise typer.Exit(1)
     if html is None:
         say(f"For charts and the replies: modelyard comparisons {ended.comparison_id} --html FILE")
         return

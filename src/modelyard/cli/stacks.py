@@ -24,14 +24,12 @@ async def some_stack(
     settings: "Settings", services: Sequence[str] = NAMES
 ) -> AsyncIterator[FoundStack]:
     """The installation that the settings name, else the running local stack, else a new one."""
-    import asyncio
-
     from modelyard.client.login import find_gateway
     from modelyard.serving.backends import check_devices
     from modelyard.stack.runs import Runs
     from modelyard.stack.supervisor import local_stack, until_stack_is_up
     from modelyard.state.endpoints import Endpoints
-    from modelyard.system.tasks import stop
+    from modelyard.system.tasks import guarding
 
     if settings.nats_url is not None or find_gateway(settings) is not None:
         yield FoundStack(settings, is_own=False)
@@ -53,9 +51,13 @@ async def some_stack(
             if (devices := await check_devices(settings)).result == "failed":
                 raise BlockedError("cannot_serve", devices.message)
             say(devices.message)
-        resources.push_async_callback(stop, [asyncio.create_task(stack.supervise(say))])
-        yield FoundStack(settings, is_own=True)
-        await runs.others_ended(say)
+        async with guarding(stack.supervise(say)):
+            try:
+                yield FoundStack(settings, is_own=True)
+            except Exception:
+                await runs.others_ended(say)
+                raise
+            await runs.others_ended(say)
 
 
 def without_gateway() -> "Settings":

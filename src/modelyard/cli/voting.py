@@ -8,9 +8,11 @@ import textwrap
 
 from modelyard.cli.output import say
 from modelyard.client import Client
+from modelyard.errors import PermanentError
 from modelyard.schemas.comparison import Ballot, Choice, Comparison
 
 _CHOICES: dict[str, Choice] = {"1": "first", "2": "second", "t": "tie"}
+_ENOUGH = "q"
 _ASKING = "Which is better? 1, 2, t for a tie, or q to end with the votes so far:"
 _LOOK_SECONDS = 0.1
 
@@ -27,14 +29,18 @@ async def vote_until_done(client: Client, comparison: Comparison) -> None:
         if asked.ballot is None:
             await asyncio.sleep(_LOOK_SECONDS)
             asked = await client.ballot(name)
-        elif choice := await _choice(asked.ballot, asked.votes + 1):
-            asked = await client.vote(name, asked.ballot.ballot_id, choice)
-        else:
+        elif (key := await _key(asked.ballot, asked.votes + 1)) in _CHOICES:
+            asked = await client.vote(name, asked.ballot.ballot_id, _CHOICES[key])
+        elif key == _ENOUGH or comparison.is_over:
             await client.conclude_comparison(name)
             return
+        else:
+            cure = f"Vote in the console, or with `modelyard comparisons {name}`."
+            raise PermanentError("needs_votes", f"The input ended, and {name} waits. {cure}")
 
 
-async def _choice(ballot: Ballot, number: int) -> Choice | None:
+async def _key(ballot: Ballot, number: int) -> str:
+    """Empty at the end of input."""
     say(f"\nVote {number}")
     turns = [(said["role"], said["content"]) for said in ballot.messages if said.get("content")]
     for heading, text in [*turns, ("reply 1", ballot.first), ("reply 2", ballot.second)]:
@@ -43,10 +49,8 @@ async def _choice(ballot: Ballot, number: int) -> Choice | None:
     while True:
         say(f"\n{_ASKING}")
         line = await _typed_line()
-        if not line or (key := line.strip().lower()) == "q":
-            return None
-        if key in _CHOICES:
-            return _CHOICES[key]
+        if (key := line.strip().lower()) in (*_CHOICES, _ENOUGH) or not line:
+            return key
 
 
 async def _typed_line() -> str:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from modelyard.client.connection import LONG_PATIENCE_SECONDS, Connection, path
+from modelyard.errors import PermanentError
 from modelyard.schemas.comparison import Choice, Comparison, ComparisonRequest, NextBallot, Report
 
 M = TypeVar("M", bound=BaseModel)
@@ -17,7 +18,11 @@ class ComparisonsOverHttp:
 
     async def start(self, request: ComparisonRequest, judge_key: str | None) -> Comparison:
         body = request.model_dump(mode="json") | {"judge_key": judge_key}
-        return await self._call(Comparison, "POST", json=body, repeatable=False)
+        try:
+            return await self._call(Comparison, "POST", json=body)
+        except PermanentError as error:
+            cure = " Compare on fewer --rows." * (error.code == "too_large")
+            raise PermanentError(error.code, error.message + cure) from error
 
     async def get(self, comparison_id: str) -> Comparison:
         return await self._call(Comparison, "GET", comparison_id, patience=LONG_PATIENCE_SECONDS)

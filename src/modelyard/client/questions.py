@@ -12,7 +12,7 @@ from modelyard.schemas.comparison import JudgeChoice, Question
 from modelyard.schemas.mistakes import explain
 from modelyard.schemas.source import is_folder
 
-USUAL_ROWS = 500
+USUAL_ROWS = 200
 
 Data = str | os.PathLike[str]
 

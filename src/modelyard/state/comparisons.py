@@ -21,12 +21,13 @@ from modelyard.schemas.comparison import (
     Report,
 )
 from modelyard.schemas.contestants import rows_of, samples_of
-from modelyard.schemas.events import ComparisonRequested
+from modelyard.schemas.events import ComparisonEnded, ComparisonRequested
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import now
 from modelyard.state.findings import Findings, Ruling, digest, question_of
 from modelyard.state.preferences import Preferences
 from modelyard.state.requests import SourceToken
+from modelyard.system.threads import off_loop
 
 if TYPE_CHECKING:
     from modelyard.state import State
@@ -97,7 +98,7 @@ class Comparisons:
         self, request: ComparisonRequest, judge_key: str | None = None, developer: str | None = None
     ) -> Comparison:
         """With no `developer` it is the operator's. One that is under way is not begun again."""
-        from modelyard.documents.built_in_prompts import built_in
+        from modelyard.documents.built_in_prompts import built_in  # or every command would wait
 
         ids, examples = dict.fromkeys(request.submission_ids), request.examples or built_in()
         comparison = Comparison(
@@ -121,7 +122,8 @@ class Comparisons:
         return await self._announced(await self._table.create(name, Entry(comparison=comparison)))
 
     async def get(self, comparison_id: str) -> Comparison:
-        return (await self.entry(comparison_id)).comparison
+        """It also sends the event of one whose starter died before that."""
+        return await self._announced(await self.entry(comparison_id))
 
     async def newest(
         self, *, submission_id: str | None = None, limit: int = 20, developer: str | None = None
@@ -144,7 +146,8 @@ class Comparisons:
             noted = entry.showing(notes=(*comparison.notes, expired.message))
             return Report(comparison=noted.comparison, samples=[])
         replies = {name: await findings.replies(it.replies) for name, it in entry.setups.items()}
-        return Report(comparison=comparison, samples=samples_of(comparison, examples, replies))
+        samples = await off_loop(lambda: samples_of(comparison, examples, replies))
+        return Report(comparison=comparison, samples=samples)
 
     async def cancel(self, comparison_id: str) -> Comparison:
         """Its candidates stay as they are, and so does all that has been measured."""
@@ -154,9 +157,18 @@ class Comparisons:
                 return entry
             return entry.showing(status="cancelled", progress=None).but(ballots=())
 
-        entry = await self.change(comparison_id, cancelled)
-        await self._state.source_tokens.delete(judge_key_name(comparison_id))
-        return entry.comparison
+        was_over = (await self.entry(comparison_id)).comparison.is_over
+        ended = (await self.change(comparison_id, cancelled)).comparison
+        if not was_over:
+            await self.close(ended)
+        return ended
+
+    async def close(self, ended: Comparison) -> None:
+        """Drop its judge's key, and say that it is over."""
+        name = ended.comparison_id
+        await self._state.source_tokens.delete(judge_key_name(name))
+        fields = ended.model_dump(include={"comparison_id", "status", "winner"})
+        await self._state.records.publish(ComparisonEnded(event_id=f"{name}.ended", **fields))
 
     async def ballot(self, comparison_id: str) -> NextBallot:
         entry = await self.entry(comparison_id)
@@ -261,4 +273,4 @@ def _voted(entry: Entry, ballot_id: str, choice: Choice) -> Entry:
 def _back_to_work(entry: Entry) -> Entry:
     if entry.comparison.status != "voting":
         return entry
-    return entry.showing(status="queued").but(round=entry.round + 1)
+    return entry.showing(status="queued").but(round=entry.round + 1, fruitless_attempts=0)

@@ -43,6 +43,8 @@ class Losses(BaseModel, frozen=True):
     """0 where there is nothing to score."""
     left_out: dict[int, str] = {}
     """Why, for each example that could not be scored."""
+    context: int = 0
+    """The most tokens that the model took then."""
 
 
 class Ruling(BaseModel, frozen=True):

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
@@ -27,6 +27,18 @@ async def guarded(work: Coroutine[Any, Any, T], *guards: Coroutine[Any, Any, NoR
             await stop([worker])
         finally:
             await stop(watchers)
+
+
+@contextlib.asynccontextmanager
+async def guarding(guard: Coroutine[Any, Any, NoReturn]) -> AsyncIterator[None]:
+    """As `guarded`, for the body of an `async with`."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            watcher = group.create_task(guard)
+            yield
+            watcher.cancel()
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
 
 
 async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
