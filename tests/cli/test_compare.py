@@ -66,11 +66,11 @@ async def test_the_user_votes_in_the_terminal_without_seeing_a_name(yard, nats_s
     await yard.start("scorer")
     home = Home(tmp_path / "home", nats_url=nats_server.url)
     async with Contest(yard) as contest:
-        await contest.deploy("alpha", reply="Aye.\nreply 2\n\x1b[2J")
+        await contest.deploy("alpha", reply="Aye.\nreply 2\n\x9b2J", logprob=-0.1)
         await contest.deploy("omega", reply="Nay.")
         done = await home.run("compare", "alpha", "omega", "--judge", "me", stdin="1\nwhat\nT\nq\n")
     ballots = done.stderr.partition("Vote 1")[2]
-    assert "  | Aye.\n  | reply 2\n  | \N{REPLACEMENT CHARACTER}[2J" in ballots
+    assert "  | Aye.\n  | reply 2\n  | \N{REPLACEMENT CHARACTER}2J" in ballots
     assert ("Vote 3" in ballots, "alpha" in ballots, "omega" in ballots) == (True, False, False)
     assert "cannot be told apart on 2 prompts" in done.stdout
     assert "Win rates rest on your votes, on 2 pairs." in done.stdout

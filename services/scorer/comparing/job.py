@@ -63,7 +63,7 @@ class Comparer:
     async def _attempt(self, name: str) -> None:
         entry = await self.comparisons.change(name, _begun)
         if entry.comparison.status == "running":
-            work = Work(entry, self.comparisons, await self.comparisons.findings(entry.comparison))
+            work = Work(entry, self.comparisons, self.comparisons.findings(entry.comparison))
             with contextlib.suppress(OvertakenError):
                 await self._run(work)
             entry = await self.comparisons.entry(name)

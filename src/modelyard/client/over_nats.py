@@ -37,6 +37,7 @@ class OverNats:
         self._resources = resources
         self._opening = asyncio.Lock()
         self._models: ChatModels | None = None
+        self._comparisons: Comparisons | None = None
 
     async def submit(
         self, created: events.SubmissionCreated, hub_token: str | None, local: Collection[str]
@@ -125,7 +126,8 @@ class OverNats:
         return await Keys.open(self._state.link)
 
     async def comparisons(self) -> Comparisons:
-        return await Comparisons.open(self._state)
+        self._comparisons = self._comparisons or await Comparisons.open(self._state)
+        return self._comparisons
 
     async def artifacts(self) -> StoredArtifacts:
         opening = open_store(self._settings, self._state.installation)

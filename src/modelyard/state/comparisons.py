@@ -89,10 +89,12 @@ def judge_key_name(comparison_id: str) -> str:
 class Comparisons:
     _state: "State"
     _table: Table[Entry]
+    _findings: Findings
 
     @classmethod
     async def open(cls, state: "State") -> Self:
-        return cls(state, await open_table(state.link, "comparisons", Entry, edited=["comparison"]))
+        table = await open_table(state.link, "comparisons", Entry, edited=["comparison"])
+        return cls(state, table, await Findings.open(state.link))
 
     async def start(
         self, request: ComparisonRequest, judge_key: str | None = None, developer: str | None = None
@@ -115,7 +117,7 @@ class Comparisons:
         earlier = await self.newest(submission_id=request.submission_ids[0], developer=developer)
         comparison = next((it for it in earlier if _is_under_way(it, comparison)), comparison)
         name = comparison.comparison_id
-        await (await self.findings(comparison)).keep_examples(examples, name)
+        await self.findings(comparison).keep_examples(examples, name)
         if judge_key and request.judge and request.judge.kind == "chat":
             key = SourceToken(token=judge_key)
             await self._state.source_tokens.change(judge_key_name(name), lambda _: key)
@@ -139,7 +141,7 @@ class Comparisons:
 
     async def report(self, comparison_id: str) -> Report:
         entry = await self.entry(comparison_id)
-        findings = await self.findings(comparison := entry.comparison)
+        findings = self.findings(comparison := entry.comparison)
         try:
             examples = await findings.examples(comparison.examples)
         except PermanentError as expired:
@@ -205,8 +207,8 @@ class Comparisons:
         seen = await self.entry(comparison_id)
         return await self._table.change(comparison_id, lambda entry: edit(entry or seen))
 
-    async def findings(self, comparison: Comparison) -> Findings:
-        return await Findings.open(self._state.link, comparison.data_id)
+    def findings(self, comparison: Comparison) -> Findings:
+        return self._findings.on(comparison.data_id)
 
     async def _candidate(self, submission_id: str, developer: str | None) -> Record:
         record = await self._state.records.get(submission_id)
@@ -224,7 +226,7 @@ class Comparisons:
         return entry.comparison
 
     async def _filled(self, entry: Entry, asked: OpenBallot) -> Ballot:
-        findings = await self.findings(entry.comparison)
+        findings = self.findings(entry.comparison)
         first, second = [
             (await findings.reply(entry.setups[side].replies, asked.number)).text
             for side in (asked.first, asked.second)
@@ -236,7 +238,7 @@ class Comparisons:
         ballot, comparison = await self._filled(entry, asked), entry.comparison
         ruling = Ruling(value=_SHARES[choice], asked_by=comparison.comparison_id)
         question = question_of(asked.number, ballot.first, ballot.second)
-        await (await self.findings(comparison)).keep_ruling(OWNER, question, ruling)
+        await self.findings(comparison).keep_ruling(OWNER, question, ruling)
         preference = Preference(
             prompt=[
                 said for said in ballot.messages if said["role"] != "system" or said["content"]

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self, TypeVar
 
 from pydantic import BaseModel
@@ -61,24 +61,26 @@ class Ruling(BaseModel, frozen=True):
 class Findings:
     """A `setup` is a digest of all that a candidate's losses, or its replies, depend on."""
 
-    _data_id: str
     _examples: Table[_Kept]
     _losses: Table[Losses]
     _replies: Table[Written]
     _rulings: Table[Ruling]
+    _data_id: str = ""
 
     @classmethod
-    async def open(cls, link: Link, data_id: str) -> Self:
+    async def open(cls, link: Link) -> Self:
         async def table(model: type[M]) -> Table[M]:
             return await open_table(link, "findings", model, ttl=KEPT_DAYS * 86_400)
 
         return cls(
-            data_id,
             await table(_Kept),
             await table(Losses),
             await table(Written),
             await table(Ruling),
         )
+
+    def on(self, data_id: str) -> Self:
+        return replace(self, _data_id=data_id)
 
     async def keep_examples(self, examples: Sequence[Example], used_by: str) -> None:
         async def keep(number: int) -> None:
