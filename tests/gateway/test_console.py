@@ -206,9 +206,10 @@ async def test_a_flagged_model_is_marked_in_both_tables_and_on_its_page(page, si
     await page.goto(site.url)
     await page.get_by_label("Key").fill(site.alice.key)
     await press(page, "Sign in")
+    words = ["replies that never end", MARKUP]
     for name in ("Submissions", "Leaderboard"):
         await go(page, name)
         await expect(page.get_by_role("link", name="sound")).to_be_visible()
-        await expect(page.locator("td .flags .tag")).to_have_text(["never ends", MARKUP])
+        await expect(page.locator("td .flags .tag")).to_have_text(words)
     await page.get_by_role("link", name="ruined").click()
     await shows_markup_as_text(page, "dt:text-is('Flags') + dd", "p.notice")

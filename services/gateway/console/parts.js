@@ -1,6 +1,7 @@
 // The pieces that several pages share.
 
 import { fill, h, icon } from "./dom.js";
+import FLAG_WORDS from "./flag-words.js";
 
 export const heading = (title, lead, ...actions) =>
   h("div.heading", h("div", h("h1", title), lead && h("p.lead", lead)), h("div.actions", actions));
@@ -13,13 +14,16 @@ export const pill = (status, label = status) => h(`span.pill.${status}`, label);
 export const sleep = (asleep, waking) =>
   waking ? pill("pending", "waking") : asleep && h("span.tag.asleep", "asleep");
 
+export const flagTags = (flags) =>
+  flags.map((flag) => h("span.tag.flaw", FLAG_WORDS[flag] ?? flag));
+
 /** What the stress check found wrong with a model's replies. */
 export const flags = (names) =>
   names?.length > 0 &&
   h(
     "div.flags",
     { title: "The stress check found this in many of its replies." },
-    names.map((name) => h("span.tag", name.replaceAll("_", " "))),
+    flagTags(names),
   );
 
 export const problem = (message) => h("p.notice.bad", { role: "alert" }, message);

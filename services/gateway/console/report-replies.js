@@ -1,14 +1,11 @@
 // What was asked, and the replies of the chosen candidates side by side.
 
 import { fill, h } from "./dom.js";
-import FLAG_WORDS from "./flag-words.js";
 import * as format from "./format.js";
+import { flagTags } from "./parts.js";
 
 const PAGE = 10;
 const MOST_COLUMNS = 4;
-
-export const flagTags = (flags) =>
-  flags.map((flag) => h("span.tag.flaw", FLAG_WORDS[flag] ?? flag));
 
 const said = ({ role, content, tool_calls }) =>
   h(

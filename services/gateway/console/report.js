@@ -2,9 +2,9 @@
 
 import { h } from "./dom.js";
 import * as format from "./format.js";
-import { card, heading, pill, problem, table } from "./parts.js";
+import { card, flagTags, heading, pill, problem, table } from "./parts.js";
 import { plots } from "./report-plots.js";
-import { flagTags, replies } from "./report-replies.js";
+import { replies } from "./report-replies.js";
 
 const TONES = { done: "deployed", failed: "failed", cancelled: "inactive" };
 
