@@ -12,6 +12,7 @@ import structlog
 from modelyard.arena.pairing import choose_pair
 from modelyard.errors import ModelyardError, PermanentError, TemporaryError
 from modelyard.inference.chat import Ask, ChatModel
+from modelyard.inference.messages import bad_request
 from modelyard.inference.models import ChatModels
 from modelyard.inference.prompts import build_prompt
 from modelyard.schemas.events import ServiceWanted
@@ -58,14 +59,22 @@ class Matchmaker:
             raise PermanentError(
                 "too_few_models", f"A battle needs two deployed models in {group}. Submit more."
             )
+        refusing: set[str] = set()
         for _ in range(_TRIES):
             pair = self._pair(contenders)
             try:
-                return await together(self._side(record, conversation) for record in pair)
+                return await together(self._side(record, conversation, refusing) for record in pair)
             except ModelyardError:
-                contenders = self._rested(contenders)
+                contenders = self._rested(
+                    [record for record in contenders if record.submission_id not in refusing]
+                )
                 if len(contenders) < 2:
                     break
+        if refusing:
+            raise bad_request(
+                "A model's chat template refuses these messages, so there is no battle. Send "
+                "plain turns of the user and the assistant."
+            )
         raise TemporaryError(
             "no_battle", "A model gave no reply, so there is no battle. Try again."
         )
@@ -133,12 +142,16 @@ class Matchmaker:
         moment = time.monotonic()
         return [r for r in records if self._resting_until.get(r.submission_id, moment) <= moment]
 
-    async def _side(self, record: Record, conversation: Asked) -> Side:
+    async def _side(self, record: Record, conversation: Asked, refusing: set[str]) -> Side:
         asked = time.monotonic()
         try:
             text = await self._reply(record, conversation)
         except ModelyardError as error:
-            self._rest(record, error.message)
+            # Messages can be written to be refused, by which anyone could bench a model.
+            if error.code == "bad_request" and isinstance(conversation, Messages):
+                refusing.add(record.submission_id)
+            else:
+                self._rest(record, error.message)
             raise
         except asyncio.CancelledError:
             if time.monotonic() - asked > _GIVEN_UP_SECONDS:

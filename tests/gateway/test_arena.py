@@ -10,8 +10,9 @@ from modelyard.schemas.prompting import Formatter
 from modelyard.schemas.stages import Rated, now
 from modelyard.state.battles import Battles
 from modelyard.state.votes import Votes
+from tests.gateway import harness
 from tests.gateway.harness import HELLO
-from tests.inference.tiny_tokenizers import tiny_tokenizer
+from tests.inference.tiny_tokenizers import CHATML, tiny_tokenizer, tokenizer_files
 from tests.records import deployed
 from tests.vllm_standin import Fault
 from tests.waiting import eventually
@@ -90,6 +91,25 @@ async def test_a_battle_gives_openai_messages_to_each_model_under_its_own_parame
     decode = tiny_tokenizer().decode
     assert "system\nBe brief." in decode(one["prompt"])
     assert decode(other["prompt"]).endswith("Be brief.\n####\n\n<START>\nYou: Hello\nBot:")
+
+
+async def test_messages_that_a_template_refuses_bench_no_model(site, monkeypatch):
+    picky = "{% for m in messages if m.content == 'Arr' %}{{ raise_exception('no') }}{% endfor %}"
+    files = tokenizer_files(template=picky + CHATML)
+    monkeypatch.setattr(harness, "tokenizer_files", lambda: files)
+    alpha = await site.deploy("alpha")
+    await site.deploy("beta", formatter=Formatter())
+    refused = {"messages": [{"role": "user", "content": "Arr"}]}
+    answer = await site.vera.send("POST", "/battles", refused)
+    assert (answer.status, "alpha" in answer.message) == (400, False)
+
+    await site.deploy("gamma", formatter=Formatter())
+    await site.vera.post("/battles", refused)
+    for _ in range(40):
+        await begin(site.vera)
+        if alpha.requests:
+            break
+    assert alpha.requests
 
 
 async def test_a_battle_that_is_asked_for_wrongly_is_refused_by_name(site, pair):
