@@ -96,6 +96,36 @@ async def test_an_id_is_never_given_the_weights_that_have_replaced_its_own(site,
     assert "weights are gone" in (await refusal(ids(client, "pirate-200_v1")))[1]
 
 
+async def test_a_copy_of_a_submission_with_other_weights_is_not_taken_for_it(site, run, tmp_path):
+    client = site.yard.client
+    first, _ = await client.submit_run(run)
+    await client.submit(first.submission, model_repo=save_adapter(tmp_path / "other"))
+    assert await ids(client, run) == ["pirate-100_v1", "pirate-200_v1"]
+
+
+async def test_another_developer_cannot_slip_in_under_a_sweeps_or_a_folders_name(
+    site, run, caplog, monkeypatch
+):
+    client = site.yard.client
+    await client.submit_sweep("org/a", {"top_k": [1, 2]}, submission_id="try")
+    theirs = {"model_repo": "org/b", "submission_id": "pirate", "sweep_id": "sweep-try"}
+    await site.bob.post("/models/submit", theirs)
+    assert await ids(client, "sweep-try") == ["try-1", "try-2"]
+    assert "Left pirate out of sweep-try" in caplog.text
+    monkeypatch.chdir(run.parent)
+    assert await ids(client, "pirate") == ["pirate"]
+    assert "For the folder, write ./pirate." in caplog.text
+    assert await ids(client, "./pirate") == ["pirate-100_v1", "pirate-200_v1"]
+
+
+async def test_a_developer_cannot_inherit_the_artifact_of_the_operators_folder(site, run):
+    first, _ = await site.yard.client.submit_run(run)
+    copied = {"resubmits": first.submission_id, "stamp": first.submission.stamp}
+    for model, status in [(first.model_repo, 403), ("org/b", 400)]:
+        answer = await site.bob.send("POST", "/models/submit", copied | {"model_repo": model})
+        assert answer.status == status
+
+
 async def test_a_change_to_an_adapters_base_makes_a_new_submission(site, tmp_path):
     base = save_adapter(tmp_path / "base")
     adapter = save_adapter(tmp_path / "lora", base)

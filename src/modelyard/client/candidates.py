@@ -138,6 +138,9 @@ async def _records_named(client: "Client", name: str) -> list[Record]:
     transport = await client._connected()
     try:
         if record := await transport.get(name):
+            if os.path.isdir(name):
+                message = "%s is taken as a submission's id. For the folder, write ./%s."
+                log.warning(message, name, name)
             return [record]
     except PermanentError as error:
         if error.code != "forbidden" or not os.path.isdir(name):
@@ -145,16 +148,23 @@ async def _records_named(client: "Client", name: str) -> list[Record]:
     if os.path.isdir(name):
         return []
     if name.startswith(SWEEP_PREFIX):
-        members = await client.members(name)
-        kept = [member for member in members if not _is_removed(member)]
-        if kept and (gone := [each.submission_id for each in members if each not in kept]):
-            log.warning("Left out of %s, as torn down: %s.", name, ", ".join(gone))
-        return kept or members
+        return _candidates_among(name, await client.members(name))
     try:
         return [await client.status(name)]
     except PermanentError as error:
         cure = f"Nor is it a folder. For the Hub's model of that name, write {name}@main."
         raise PermanentError(error.code, f"{error.message} {cure}") from error
+
+
+def _candidates_among(sweep_id: str, named: list[Record]) -> list[Record]:
+    """Anyone can give a submission a sweep's id, so the sweep is its first member's owner's."""
+    members = [each for each in named if each.developer_uid == named[0].developer_uid]
+    kept = [each for each in members if not _is_removed(each)] or members
+    for each in named:
+        if each not in kept:
+            why = "torn down" if each in members else "another developer's"
+            log.warning("Left %s out of %s, as it is %s.", each.submission_id, sweep_id, why)
+    return kept
 
 
 async def _earlier(transport: Transport, wanted: Sequence[_Wanted]) -> list[Record]:

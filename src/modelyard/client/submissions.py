@@ -126,10 +126,12 @@ def _with_snake_keys(fields: dict[str, Any], tables: tuple[str, ...]) -> dict[st
 
 def _validated(fields: Mapping[str, Any]) -> Submission:
     try:
-        return Submission.model_validate(fields)
+        made = Submission.model_validate(fields)
     except ValidationError as error:
         mistakes = explain(error, Submission)
         raise PermanentError("bad_submission", f"Bad submission: {mistakes}") from error
+    # With a stamp that was copied from a record, this would be taken for that record's files.
+    return made.model_copy(update={"stamp": None}) if has_changed(made) else made
 
 
 def fields_of(model: Model) -> dict[str, Any]:
