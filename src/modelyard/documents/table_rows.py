@@ -20,12 +20,18 @@ class Header(NamedTuple):
 
 
 def find_header(text: str, names: Collection[str], within: int) -> Header | None:
-    """The first of some lines that has a column with one of the names."""
+    """The first of some lines that has a column with one of the names, if only titles precede it.
+
+    Below a line that is as wide, such a name is a row's cell, as `user` is under `role`.
+    """
+    widest = dict.fromkeys(_SEPARATORS, 1)
     for line, written in enumerate(islice(io.StringIO(text[:65_536]), within), start=1):
         for separator in _SEPARATORS:
             columns = _names(next(csv.reader([written], delimiter=separator)))
+            width = sum(map(bool, columns))
             if any(name in names for name in columns):
-                return Header(line, separator, columns)
+                return None if 1 < width <= widest[separator] else Header(line, separator, columns)
+            widest[separator] = max(widest[separator], width)
     return None
 
 
