@@ -29,20 +29,15 @@ async def export(
     as_json: options.Json = False,
 ) -> None:
     """Write a submission's weights, template, sampling and model card, ready to publish."""
-    from modelyard.client import Client, exporting
-    from modelyard.client.transport import open_transport
+    from modelyard.client import Client
     from modelyard.settings import Settings
 
     async def work() -> None:
         async with (
             some_stack(Settings.load(), services=()) as found,
             Client(settings=found.settings) as client,
-            open_transport(found.settings) as transport,
         ):
-            record = await client.status(submission_id)
-            made = await exporting.export(
-                transport, record, out, found.settings, scheme=scheme, base_model=base_model
-            )
+            made = await client.export(submission_id, out, scheme=scheme, base_model=base_model)
         if as_json:
             show_json(made.model_dump(mode="json"))
             return
