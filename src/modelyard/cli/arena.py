@@ -12,6 +12,7 @@ import typer
 from modelyard.cli import options
 from modelyard.cli.options import asynchronous
 from modelyard.cli.output import printable, say, show_json, show_table
+from modelyard.schemas.flags import flags_in_words
 
 if TYPE_CHECKING:
     from modelyard.arena.leaderboard import Row
@@ -150,5 +151,5 @@ def _lines(rows: Sequence["Row"]) -> Iterator[tuple[object, ...]]:
             row.status,
             shown(row.throughput_at_slo or row.throughput_3p7s, ".2f"),
             shown(row.family_friendly_score, ".2f"),
-            ", ".join(row.flags or ()),
+            flags_in_words(row.flags or ()),
         )

@@ -9,6 +9,7 @@ import typer
 from modelyard.cli import options
 from modelyard.cli.options import asynchronous
 from modelyard.cli.output import say, show_json, show_table, status_in_words
+from modelyard.schemas.flags import flags_in_words
 
 if TYPE_CHECKING:
     from modelyard.schemas.record import Record
@@ -77,7 +78,7 @@ def _show(records: list["Record"]) -> None:
             r.stage,
             f"{r.timestamp.astimezone():%F %R}",
             r.model_repo,
-            ", ".join(r.flags),
+            flags_in_words(r.flags),
         )[: len(headers)]
         for r in records
     )

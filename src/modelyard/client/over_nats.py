@@ -11,7 +11,7 @@ from modelyard.schemas import events
 from modelyard.schemas.arena import VoteFormat
 from modelyard.schemas.prompting import Conversation
 from modelyard.schemas.record import Record
-from modelyard.schemas.sweep import MOST_IN_A_SWEEP, Sweep
+from modelyard.schemas.sweep import Sweep
 from modelyard.services.gateway.artifact_files import StoredArtifacts
 from modelyard.services.gateway.sweeps import submit_sweep
 from modelyard.settings import Settings
@@ -51,15 +51,6 @@ class OverNats:
         return await submit_sweep(self._state, members, hub_token)
 
     async def members(self, sweep_id: str) -> list[Record]:
-        # Unless its ids were chosen, one command made it, so a recent sweep lies among the newest.
-        recent, _ = await self.newest(4 * MOST_IN_A_SWEEP, 0)
-        places = [n for n, each in enumerate(recent) if each.submission.sweep_id == sweep_id]
-        if (
-            places
-            and places[-1] < 2 * MOST_IN_A_SWEEP
-            and not recent[places[0]].submission.submission_id
-        ):
-            return [recent[n] for n in places]
         found = (each async for each in self.records() if each.submission.sweep_id == sweep_id)
         return list({record.submission_id: record async for record in found}.values())
 
