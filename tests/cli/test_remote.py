@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import stat
 import subprocess
 
@@ -9,6 +10,7 @@ from tests.quantizer.checkpoints import copy_of
 from tests.stack_process import Home
 
 ID = "checkpoint_v1"
+COST = re.compile(r"^cost .*\n", re.MULTILINE)
 
 
 async def test_a_developer_takes_a_local_folder_from_login_to_teardown(tiny_llama, tmp_path):
@@ -41,7 +43,8 @@ async def test_a_developer_takes_a_local_folder_from_login_to_teardown(tiny_llam
             mine, direct = user.run(*command), operator.run("--nats-url", bus, *command)
             mine, direct = await asyncio.gather(mine, direct)
             assert ID in mine.stdout
-            assert mine.stdout == direct.stdout
+            # Its cost may have been charged between the two.
+            assert COST.sub("", mine.stdout) == COST.sub("", direct.stdout)
         assert "needs an admin's key" in (await user.run("votes", status=1)).stderr
         assert "does not go through a gateway" in (await user.run("doctor", status=1)).stderr
 

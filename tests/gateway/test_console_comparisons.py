@@ -33,7 +33,7 @@ class Staged:
         )
         comparison = await self._comparisons.start(request, developer="alice")
         self.id = comparison.comparison_id
-        findings = await self._comparisons.findings(comparison)
+        findings = self._comparisons.findings(comparison)
         for name, reply in REPLIES.items():
             for number in (0, 1):
                 await findings.keep_reply(name, number, Written(text=f"{reply} {MARKUP}"))
