@@ -111,7 +111,7 @@ async def test_progress_is_live_the_voter_is_told_and_may_stop_or_cancel_on_a_ph
     await shows_markup_as_text(page, "tbody .name", ".sample .reply")
     await go(page, "Comparisons")
     await shows_markup_as_text(page, "tbody .name")
-    assert (await site.bob.send("GET", f"/comparisons/{staged.id}/report.html")).status == 404
+    assert (await site.bob.send("GET", f"/comparisons/{staged.id}/report.html")).status == 403
 
 
 async def test_the_owner_checks_a_model_judge_with_the_answer_out_of_sight(page, site):

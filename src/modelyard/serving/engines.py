@@ -20,6 +20,9 @@ from modelyard.system.gpus import Gpu, find_gpus
 OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
 ANY_NAME_VARIABLE = "VLLM_SKIP_MODEL_NAME_VALIDATION"
 """With it, vLLM's bare base would answer for an adapter that is not loaded."""
+# No attached adapter changes the head. If vLLM is ready for one that does, then on a CPU it dies
+# of scoring two prompts at once.
+_ADAPTED_LAYERS = ("qkv_proj", "o_proj", "gate_up_proj", "down_proj")
 VLLM_FLAGS = (
     *("--generation-config", "vllm"),
     # The predictor's grammar library. Given white space, a small model may write nothing else.
@@ -91,7 +94,8 @@ def vllm_tower_flags(spec: ServiceSpec) -> list[str]:
 def vllm_adapter_flags(spec: ServiceSpec, slots: int) -> list[str]:
     if not spec.adapter_rank:
         return []
-    return ["--enable-lora", "--max-lora-rank", str(spec.adapter_rank), "--max-loras", str(slots)]
+    sizes = ["--max-lora-rank", str(spec.adapter_rank), "--max-loras", str(slots)]
+    return ["--lora-target-modules", *_ADAPTED_LAYERS, "--enable-lora", *sizes]
 
 
 def vllm_adapter_variables(folder: str) -> dict[str, str]:
