@@ -28,6 +28,7 @@ from modelyard.system.threads import off_loop
 _SHARDS_IN_FLIGHT = 2
 
 Progress = Callable[[int, int], None]
+LayerProgress = Callable[[str, int, int], None]
 
 
 async def build_artifact(
@@ -38,11 +39,13 @@ async def build_artifact(
     device: Device = "auto",
     verify: bool | None = None,
     progress: Progress | None = None,
+    on_layer: LayerProgress | None = None,
 ) -> Manifest:
     """Build the artifact under `key`, going on from the shards that an earlier job stored.
 
     `verify` measures KL against the original; None means only for w4a16. `progress` gets the
-    source bytes done and their total, on the event loop.
+    source bytes done and their total, on the event loop. While a plan is calibrated, `on_layer`
+    gets what is being done there too, with the steps of that done and their total.
     """
     # Rounding alone is as fast as the disk on any device.
     picked = await off_loop(lambda: pick_device(device, gains_from_gpu=plan.merges))
