@@ -5,6 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from modelyard.schemas.calibration import Calibrated
+
 Scheme = Literal["w8a8", "fp8", "w4a16", "none"]
 
 MANIFEST_NAME = "modelyard-manifest.json"
@@ -58,6 +60,7 @@ class Manifest(BaseModel, frozen=True):
     """`cpu` or `cuda`, for each of `merge`, `round` and `verify` that was done."""
     base_model: str | None = Field(default=None, exclude_if=not_)
     """A LoRA's base, as `id@commit`. Only an attached adapter's manifest may name a folder."""
+    calibration: Calibrated | None = Field(default=None, exclude_if=not_)
 
     @property
     def bytes(self) -> int:

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import ARTIFACT_FORMAT_VERSION, ModelFacts, Scheme
+from modelyard.schemas.calibration import Calibrated, CalibrationData, Chat
 from modelyard.schemas.checkpoint_files import GENERATION_CONFIG, WEIGHT_FILES
 from modelyard.schemas.rope import scaled_context
 from modelyard.schemas.upload import UPLOAD_PREFIX
@@ -17,6 +18,7 @@ from modelyard.services.quantizer.adapter_configs import (
     other_ends,
     untaken_values,
 )
+from modelyard.services.quantizer.calibration import METHOD
 from modelyard.services.quantizer.checkpoint import read_tensors
 from modelyard.services.quantizer.configs import check_generation_config, vllm_objection
 from modelyard.services.quantizer.layout import Layout
@@ -42,6 +44,27 @@ DIGEST_LENGTH = 24
 
 
 @dataclass(frozen=True)
+class Calibration:
+    """What to calibrate on. With no data, the model writes its own text."""
+
+    seed: int = 0
+    data: CalibrationData | None = field(default=None, repr=False)
+
+    @property
+    def conversations(self) -> list[Chat]:
+        return self.data.conversations if self.data else []
+
+    @property
+    def texts(self) -> list[str]:
+        return self.data.texts if self.data else []
+
+    @property
+    def recorded(self) -> Calibrated:
+        """For `Manifest.calibration`."""
+        return Calibrated(method=METHOD, seed=self.seed, data=self.data and self.data.digest)
+
+
+@dataclass(frozen=True)
 class Plan:
     """Everything about an artifact that is known before any weight moves."""
 
@@ -61,6 +84,7 @@ class Plan:
     adapter: Changes | None = field(repr=False)
     """The LoRA that is merged into `weights`."""
     vllm_objection: str | None = None
+    calibration: Calibration | None = None
 
     @property
     def merges(self) -> bool:
@@ -84,6 +108,7 @@ async def make_plan(
     max_bytes: int | None = None,
     allow_folders: bool = True,
     base_model: str | None = None,
+    calibration: Calibration | None = None,
 ) -> Plan:
     """Plan the artifact of a Hub id, `id@revision`, Hub URL or folder, or of an open source.
 
@@ -116,7 +141,7 @@ async def make_plan(
         configs = {"config.json": dump_json(checked.config)} | configs
 
         weights = list(checked.weights.values())
-        digest = await _digest(scheme_made, weights, configs | tokenizer.recipe)
+        digest = await _digest(scheme_made, weights, configs | tokenizer.recipe, calibration)
     positions, objection = checked.layout.context_length, vllm_objection(checked.config)
     facts = ModelFacts(
         architecture=checked.layout.architecture,
@@ -141,6 +166,7 @@ async def make_plan(
         tokenizer=tokenizer,
         adapter=adapter,
         vllm_objection=objection,
+        calibration=calibration,
     )
 
 
@@ -214,7 +240,12 @@ def _apply_scheme(model: ArtifactDraft, scheme: Scheme) -> str:
     return scheme
 
 
-async def _digest(scheme: str, weights: list[Weight], small_files: dict[str, bytes]) -> str:
+async def _digest(
+    scheme: str,
+    weights: list[Weight],
+    small_files: dict[str, bytes],
+    calibration: Calibration | None,
+) -> str:
     """A hash of all that decides the artifact's bytes, and of no name of a repo or folder."""
     files = [weight.stored.file for weight in weights]
     files += [weight.delta.a.file for weight in weights if weight.delta]
@@ -233,6 +264,7 @@ async def _digest(scheme: str, weights: list[Weight], small_files: dict[str, byt
             scheme,
             {name: hashlib.sha256(data).hexdigest() for name, data in small_files.items()},
             {weight.name: origin(weight) for weight in weights},
+            *([calibration.recorded.model_dump()] if calibration else []),
         ]
         return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
 
