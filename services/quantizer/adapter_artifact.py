@@ -13,14 +13,10 @@ import numpy as np
 from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import ARTIFACT_FORMAT_VERSION, Fidelity, Manifest
 from modelyard.schemas.checkpoint_files import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES
-from modelyard.services.quantizer.build import (
-    check_disk,
-    describe_file,
-    workplace,
-    write_small_files,
-)
+from modelyard.services.quantizer.build import workplace, write_small_files
 from modelyard.services.quantizer.codes import as_bits, as_floats, is_finite
 from modelyard.services.quantizer.headers import Shape, Stored, write_header
+from modelyard.services.quantizer.pipeline import check_disk, describe_file
 from modelyard.services.quantizer.plan import DIGEST_LENGTH, Plan
 from modelyard.services.quantizer.sources import dump_json, read_stretch, write_at
 from modelyard.stores import ArtifactStore
@@ -100,6 +96,7 @@ async def build_adapter_artifact(plan: AdapterPlan, store: ArtifactStore, key: s
         files=dict(sorted(files.items())),
         fidelity=Fidelity(),
         base_model=plan.merged.hub_base or plan.merged.sources[-1].name,
+        calibration=plan.merged.calibration and plan.merged.calibration.recorded,
     )
     await write_manifest(store, key, manifest)
     return manifest

@@ -1,34 +1,33 @@
-"""Builds a planned artifact: downloading, quantizing and storing shards at the same time."""
+"""Builds a planned artifact: its shards, plain or calibrated, its small files and its manifest."""
 
-import asyncio
 import contextlib
 import importlib
+import json
 import shutil
 import statistics
-import threading
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from pathlib import Path
 
-from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import MANIFEST_NAME, Fidelity, Manifest, StoredFile
+from modelyard.schemas.calibration import CALIBRATED_SCHEMES
 from modelyard.services.quantizer.devices import Device, pick_device, working_on
-from modelyard.services.quantizer.factors import Stacks, read_factors
 from modelyard.services.quantizer.journal import JOURNAL_NAME, StoredShards, resume
+from modelyard.services.quantizer.pipeline import (
+    LayerProgress,
+    Meter,
+    Pipeline,
+    Progress,
+    check_disk,
+    disk_needed,
+)
 from modelyard.services.quantizer.plan import Plan
-from modelyard.services.quantizer.shards import INDEX_NAME, Shard, ShardWriter, divide, make_index
-from modelyard.services.quantizer.sources import dump_json, hash_bytes, hash_file
+from modelyard.services.quantizer.shards import INDEX_NAME, Shard, divide, make_index
+from modelyard.services.quantizer.sources import dump_json, hash_bytes
 from modelyard.stores import ArtifactStore
 from modelyard.stores.manifests import write_manifest
 from modelyard.system.disk import using_folder
-from modelyard.system.tasks import together
 from modelyard.system.threads import off_loop
-
-# Per leg: one shard being filled, and one being drained by the next leg.
-_SHARDS_IN_FLIGHT = 2
-
-Progress = Callable[[int, int], None]
-LayerProgress = Callable[[str, int, int], None]
 
 
 async def build_artifact(
@@ -47,16 +46,18 @@ async def build_artifact(
     source bytes done and their total, on the event loop. While a plan is calibrated, `on_layer`
     gets what is being done there too, with the steps of that done and their total.
     """
+    objection = await off_loop(lambda: _objection(plan))
+    calibrates = plan.calibration is not None and objection is None
     # Rounding alone is as fast as the disk on any device.
-    picked = await off_loop(lambda: pick_device(device, gains_from_gpu=plan.merges))
-    shards = await off_loop(lambda: divide(plan.weights))
+    picked = await off_loop(lambda: pick_device(device, gains_from_gpu=plan.merges or calibrates))
     async with workplace(plan, store, key) as scratch:
-        journal = await resume(plan, store, key, shards, picked)
-        left = [shard for shard in shards if shard.name not in journal.files]
-        await off_loop(lambda: check_disk(_disk_needed(left, store.uri(key)), scratch))
-        meter = _Meter(plan.source_bytes, left, progress)
-        async with working_on(picked):
-            await _Pipeline(store, key, scratch, picked, journal, meter).run(left)
+        if calibrates:
+            from modelyard.services.quantizer.calibration.job import CalibrationJob
+
+            job = CalibrationJob(plan, store, key, scratch, picked, progress, on_layer)
+            shards, journal = await job.run()
+        else:
+            shards, journal = await _round(plan, store, key, scratch, picked, progress)
 
         small_files = dict(plan.small_files)
         if len(shards) > 1:
@@ -64,7 +65,8 @@ async def build_artifact(
         files = journal.files | await write_small_files(store, key, small_files)
         for stale in (await store.files(key)).keys() - {*files, JOURNAL_NAME, MANIFEST_NAME}:
             await store.remove(key, stale)
-        done = {"merge": plan.merges, "round": bool(journal.errors)}
+        done = {"merge": plan.merges, "calibrate" if calibrates else "round": bool(journal.errors)}
+        notes = [f"Not calibrated, since {objection}."] if objection else journal.notes
         manifest = Manifest(
             digest=plan.digest,
             scheme=plan.scheme,
@@ -72,15 +74,46 @@ async def build_artifact(
             files=dict(sorted(files.items())),
             fidelity=_fidelity(journal.errors),
             relative_errors=dict(sorted(journal.errors.items())),
-            notes=plan.notes,
+            notes=plan.notes + notes,
             devices={work: picked for work in done if done[work]},
             base_model=plan.hub_base,
+            calibration=plan.calibration.recorded if plan.calibration and calibrates else None,
         )
         if verifies(plan, verify):
             manifest = await _verified(plan, store, key, manifest, scratch, device)
     await write_manifest(store, key, manifest)
     await store.remove(key, JOURNAL_NAME)
     return manifest
+
+
+def _objection(plan: Plan) -> str | None:
+    """Why a plan that asks for calibration gets none."""
+    if plan.calibration is None:
+        return None
+    if plan.scheme not in CALIBRATED_SCHEMES or not any(w.encoding for w in plan.weights):
+        return "no weight is rounded to integers"
+    importlib.import_module(f"{__package__}.calibration.job")  # slow, and here off the loop
+    from modelyard.services.quantizer.calibration.streamed import objection
+
+    return objection(json.loads(plan.small_files["config.json"]))
+
+
+async def _round(
+    plan: Plan,
+    store: ArtifactStore,
+    key: str,
+    scratch: Path,
+    device: str,
+    progress: Progress | None,
+) -> tuple[list[Shard], StoredShards]:
+    shards = await off_loop(lambda: divide(plan.weights))
+    journal = await resume(plan, store, key, shards, device)
+    left = [shard for shard in shards if shard.name not in journal.files]
+    await off_loop(lambda: check_disk(disk_needed(left, store.uri(key)), scratch))
+    meter = Meter(plan.source_bytes, left, progress)
+    async with working_on(device):
+        await Pipeline(store, key, scratch, device, journal, meter).run(left)
+    return shards, journal
 
 
 async def write_small_files(
@@ -114,101 +147,6 @@ async def ensure_verified(
     return manifest
 
 
-class _Meter:
-    """Counts a downloaded shard half on its way in and half as it is quantized."""
-
-    def __init__(self, total: int, left: list[Shard], progress: Progress | None) -> None:
-        self._total, self._progress = total, progress
-        self._done: dict[str, float] = {shard.name: 0.0 for shard in left}
-        self._resumed = total - sum(shard.source_bytes for shard in left)
-        self._report()
-
-    def downloaded(self, shard: Shard, count: int) -> None:
-        self._done[shard.name] += count / len(shard.span) * shard.source_bytes / 2
-        self._report()
-
-    def quantized(self, shard: Shard, count: int) -> None:
-        self._done[shard.name] += count if shard.file.path else count / 2
-        self._report()
-
-    def _report(self) -> None:
-        if self._progress:
-            done = self._resumed + round(sum(self._done.values()))
-            self._progress(min(done, self._total), self._total)
-
-
-class _Pipeline:
-    """Three legs, each taking the shards in order. A leg waits when it is too far ahead."""
-
-    def __init__(
-        self,
-        store: ArtifactStore,
-        key: str,
-        scratch: Path,
-        device: str,
-        journal: StoredShards,
-        meter: _Meter,
-    ) -> None:
-        self._store, self._key, self._scratch = store, key, scratch
-        self._device, self._journal, self._meter = device, journal, meter
-        self._downloaded: asyncio.Queue[tuple[Path, int]] = asyncio.Queue()
-        self._quantized: asyncio.Queue[dict[str, float]] = asyncio.Queue()
-        self._room_for_sources = asyncio.Semaphore(_SHARDS_IN_FLIGHT)
-        self._room_for_outputs = asyncio.Semaphore(_SHARDS_IN_FLIGHT)
-
-    async def run(self, shards: list[Shard]) -> None:
-        await together([self._download(shards), self._quantize(shards), self._keep(shards)])
-
-    async def _download(self, shards: list[Shard]) -> None:
-        for shard in shards:
-            await self._room_for_sources.acquire()
-            self._downloaded.put_nowait(await self._download_one(shard))
-
-    async def _download_one(self, shard: Shard) -> tuple[Path, int]:
-        """A local file with the shard's source, and the source offset at which it starts."""
-        if shard.file.path:
-            return shard.file.path, 0
-        copy = self._scratch / f"{shard.name}.source"
-        await shard.file.download(shard.span, copy, lambda n: self._meter.downloaded(shard, n))
-        return copy, shard.span.start
-
-    async def _quantize(self, shards: list[Shard]) -> None:
-        for shard in shards:
-            source, origin = await self._downloaded.get()
-            await self._room_for_outputs.acquire()
-            self._quantized.put_nowait(await self._quantize_one(shard, source, origin))
-            if source != shard.file.path:
-                await off_loop(source.unlink)
-            self._room_for_sources.release()
-
-    async def _quantize_one(self, shard: Shard, source: Path, origin: int) -> dict[str, float]:
-        loop, stop = asyncio.get_running_loop(), threading.Event()
-
-        def advance(count: int) -> None:
-            loop.call_soon_threadsafe(self._meter.quantized, shard, count)
-
-        stacks = Stacks()
-        changed = {weight.name: weight for weight in shard.weights if weight.delta}
-        read = await together(read_factors(weight, stacks) for weight in changed.values())
-        factors = dict(zip(changed, read, strict=True))
-        writer = ShardWriter(shard, factors, self._device, stop, advance)
-        return await off_loop(
-            lambda: writer.write(source, origin, self._scratch / shard.name), stop
-        )
-
-    async def _keep(self, shards: list[Shard]) -> None:
-        for shard in shards:
-            errors = await self._quantized.get()
-            file = self._scratch / shard.name
-            self._journal.files[shard.name] = await describe_file(file)
-            self._journal.errors |= errors
-            await self._store.move_in(self._key, shard.name, file)
-            self._room_for_outputs.release()
-            await self._store.write(
-                self._key, JOURNAL_NAME, self._journal.model_dump_json().encode()
-            )
-
-
 @contextlib.asynccontextmanager
 async def workplace(plan: Plan, store: ArtifactStore, key: str) -> AsyncIterator[Path]:
     """An empty scratch folder, with the plan's sources connected."""
@@ -231,30 +169,6 @@ def _remove_scratch(scratch: Path) -> None:
     shutil.rmtree(scratch, ignore_errors=True)
     with contextlib.suppress(OSError):
         scratch.parent.rmdir()
-
-
-def _disk_needed(shards: list[Shard], uri: str) -> int:
-    downloads = sorted(len(shard.span) for shard in shards if shard.file.path is None)
-    outputs = sorted(shard.output_bytes for shard in shards)
-    stays_here = uri.startswith("file:")
-    needed = sum(downloads[-_SHARDS_IN_FLIGHT:])
-    return needed + sum(outputs if stays_here else outputs[-_SHARDS_IN_FLIGHT:])
-
-
-def check_disk(needed: int, scratch: Path) -> None:
-    if needed > (free := shutil.disk_usage(scratch).free):
-        raise PermanentError(
-            "disk_full",
-            f"This model needs {needed:,} bytes of disk in {scratch.parents[2]}, which has "
-            f"{free:,} free. Free some space, or use a smaller model or scheme.",
-        )
-
-
-async def describe_file(file: Path) -> StoredFile:
-    stop = threading.Event()
-    return await off_loop(
-        lambda: StoredFile(bytes=file.stat().st_size, hash=hash_file(file, stop)), stop
-    )
 
 
 def _fidelity(errors: dict[str, float]) -> Fidelity:

@@ -11,7 +11,12 @@ from modelyard.services.quantizer.schemes import Encoding
 
 Device = Literal["auto", "cpu", "cuda"]
 
-_DONE = {"merge": "merged the adapter", "round": "rounded the weights", "verify": "verified"}
+_DONE = {
+    "merge": "merged the adapter",
+    "round": "rounded the weights",
+    "calibrate": "calibrated",
+    "verify": "verified",
+}
 
 
 class Kernel(Protocol):

@@ -17,6 +17,26 @@ class StoredShards(pydantic.BaseModel):
     device: str = "cpu"
     files: dict[str, StoredFile] = {}
     errors: dict[str, float] = {}
+    layers: int | None = None
+    """How many decoder layers are calibrated. None until the text for that is stored."""
+    text_notes: list[str] = []
+    plain: list[str] = []
+    unsmoothed: list[str] = []
+
+    @property
+    def notes(self) -> list[str]:
+        """What calibration could not do."""
+        causes = {
+            "Rounded {} matrices plainly, such as {}: too few calibration tokens reached their "
+            "experts.": self.plain,
+            "Did not smooth the inputs of {} matrices, such as {}: no weight before them can take "
+            "the factors exactly.": self.unsmoothed,
+        }
+        found = [note.format(len(names), names[0]) for note, names in causes.items() if names]
+        return self.text_notes + found
+
+    async def write(self, store: ArtifactStore, key: str) -> None:
+        await store.write(key, JOURNAL_NAME, self.model_dump_json().encode())
 
 
 async def resume(
@@ -27,7 +47,7 @@ async def resume(
         journal = StoredShards.model_validate_json(await store.read(key, JOURNAL_NAME) or b"")
     except pydantic.ValidationError:
         return fresh
-    # Devices round alike, but may sum a merge's products in different orders.
+    # Devices round alike, but may sum products in different orders.
     if journal.digest != plan.digest or (plan.merges and journal.device != device):
         return fresh
     sizes, names = await store.files(key), {shard.name for shard in shards}

@@ -71,6 +71,10 @@ def divide(weights: list[Weight]) -> list[Shard]:
         ):
             runs.append([])
         runs[-1].append(weight)
+    return numbered(runs)
+
+
+def numbered(runs: list[list[Weight]]) -> list[Shard]:
     if len(runs) == 1:
         return [Shard("model.safetensors", runs[0])]
     return [
@@ -217,9 +221,13 @@ def _as_matrix(weight: Weight) -> tuple[int, int]:
 
 def _check_finite(weight: Weight, bits: Bits) -> None:
     if not is_finite(bits, weight.stored.dtype):
-        merged = ", once the adapter is merged," if weight.delta else ""
-        raise PermanentError(
-            "not_finite",
-            f"{weight.name} in {weight.stored.file.name}{merged} holds NaN or infinity. Training "
-            "has probably diverged or overflowed fp16: submit an earlier checkpoint, or use bf16.",
-        )
+        raise not_finite(weight)
+
+
+def not_finite(weight: Weight) -> PermanentError:
+    merged = ", once the adapter is merged," if weight.delta else ""
+    return PermanentError(
+        "not_finite",
+        f"{weight.name} in {weight.stored.file.name}{merged} holds NaN or infinity. Training "
+        "has probably diverged or overflowed fp16: submit an earlier checkpoint, or use bf16.",
+    )

@@ -74,6 +74,13 @@ class Skeleton:
         with _building:
             self.model.initialize_weights()
 
+    def compute_buffers(self, device: str) -> None:
+        """Those that no checkpoint holds, such as rotations."""
+        for module in self.model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, torch.zeros_like(buffer, device=device))
+        self.initialize()
+
     def needing_plain_weights(self, weights: set[str]) -> set[str]:
         """Those of these that the model's own set-up reads, and so cannot be loaded packed."""
         modules = {self.model.get_submodule(name.rpartition(".")[0]): name for name in weights}

@@ -22,15 +22,17 @@ def quantize(weights: torch.Tensor, encoding: Encoding) -> tuple[torch.Tensor, t
     scales.masked_fill_(scales == 0, torch.finfo(scales.dtype).eps)
     low, high = encoding.limits
     values = (groups / scales).view(weights.shape).clamp_(low, high)
+    return pack(values, encoding), scales.squeeze(-1)
+
+
+def pack(values: torch.Tensor, encoding: Encoding) -> torch.Tensor:
+    """The code bytes of the nearest codes to these values within the limits, which it spoils."""
     if encoding.kind == "float":
-        codes = values.add_(0.0).to(torch.float8_e4m3fn).view(torch.uint8)  # -0 + 0 is 0
-    elif not encoding.packed:
-        codes = values.round_().to(torch.int8).view(torch.uint8)
-    else:
-        codes = values.round_().sub_(low).to(torch.uint8)
-        if encoding.bits == 4:
-            codes = codes[:, 0::2] | codes[:, 1::2] << 4
-    return codes, scales.squeeze(-1)
+        return values.add_(0.0).to(torch.float8_e4m3fn).view(torch.uint8)  # -0 + 0 is 0
+    if not encoding.packed:
+        return values.round_().to(torch.int8).view(torch.uint8)
+    codes = values.round_().sub_(encoding.limits[0]).to(torch.uint8)
+    return codes[:, 0::2] | codes[:, 1::2] << 4 if encoding.bits == 4 else codes
 
 
 def dequantize(codes: torch.Tensor, scales: torch.Tensor, encoding: Encoding) -> torch.Tensor:
@@ -84,6 +86,12 @@ def as_tensor(bits: Bits, dtype: str) -> torch.Tensor:
 def has_gpu() -> bool:
     with warnings.catch_warnings(action="ignore"):  # about a driver that the caller may not need
         return torch.cuda.is_available()
+
+
+def round_tokens(inputs: torch.Tensor, encoding: Encoding) -> torch.Tensor:
+    """A layer's input, rounded with one scale for each token, as the serving kernels do."""
+    codes, scales = quantize(inputs.reshape(-1, inputs.shape[-1]).contiguous(), encoding)
+    return dequantize(codes, scales, encoding).view(inputs.shape)
 
 
 class TorchKernel:

@@ -26,10 +26,9 @@ from modelyard.services.quantizer.devices import working_on
 from modelyard.services.quantizer.factors import Stacks
 from modelyard.services.quantizer.gpu_memory import require_room
 from modelyard.services.quantizer.plan import Plan
-from modelyard.services.quantizer.schemes import Encoding
 from modelyard.services.quantizer.skeleton import Skeleton
 from modelyard.services.quantizer.sources import open_folder
-from modelyard.services.quantizer.torch_kernel import dequantize, quantize
+from modelyard.services.quantizer.torch_kernel import round_tokens
 from modelyard.services.quantizer.weights import Weight
 from modelyard.services.quantizer.widening import read_original, read_written
 from modelyard.system.tasks import together
@@ -129,7 +128,7 @@ class _Streamed:
                 self._model.get_submodule(
                     slot.parameter.removesuffix(".weight")
                 ).register_forward_pre_hook(
-                    lambda _, inputs, encoding=weight.encoding: _rounded(inputs[0], encoding)
+                    lambda _, inputs, encoding=weight.encoding: round_tokens(inputs[0], encoding)
                 )
 
     def peak_bytes(self, tokens: int) -> int:
@@ -146,9 +145,7 @@ class _Streamed:
         model = self._model
         for module in model.modules():
             module.register_forward_pre_hook(lambda *_: self._bridge.check_stop())
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, torch.zeros_like(buffer, device=self._device))
-        self._skeleton.initialize()  # computes the buffers that are not saved, such as rotations
+        self._skeleton.compute_buffers(self._device)
 
         by_layer = self._weights_by_layer()
         self._load(by_layer.pop("", []))
@@ -196,8 +193,3 @@ def _unload(layer: torch.nn.Module) -> None:
     for module in layer.modules():
         for name, parameter in module.named_parameters(recurse=False):
             setattr(module, name, torch.nn.Parameter(parameter.to("meta"), requires_grad=False))
-
-
-def _rounded(inputs: torch.Tensor, encoding: Encoding) -> torch.Tensor:
-    codes, scales = quantize(inputs.reshape(-1, inputs.shape[-1]).contiguous(), encoding)
-    return dequantize(codes, scales, encoding).view(inputs.shape)

@@ -6,6 +6,7 @@ import pytest
 
 from modelyard.schemas.artifact import MANIFEST_NAME, Manifest
 from tests.predictor.harness import Stepper, quantize, some_tokens
+from tests.quantizer.calibration.calibrated import calibrate
 from tests.real_vllm.servers import start_vllm
 from tests.tiny_models import build_model, build_seeing_model
 
@@ -25,9 +26,16 @@ async def test_vllm_answers_like_the_predictor(scheme, architecture, tolerance, 
     compare(await quantize(source, scheme, tmp_path / "store"), tolerance)
 
 
-async def test_vllm_serves_the_text_of_a_model_that_keeps_its_tower(tmp_path):
+async def test_vllm_serves_the_calibrated_text_of_a_model_that_keeps_its_tower(tmp_path):
     source = build_seeing_model(tmp_path / "source", "gemma3", "gemma3_text")
-    compare(await quantize(source, "w4a16", tmp_path / "store"), 0.04)
+    assert (await calibrate(source, tmp_path / "artifact")).calibration
+    compare(tmp_path / "artifact", 0.04)
+
+
+async def test_vllm_serves_smoothed_weights(tmp_path):
+    source = build_model(tmp_path / "source", "qwen2")
+    assert (await calibrate(source, tmp_path / "artifact", "w8a8")).calibration
+    compare(tmp_path / "artifact", 0.06)
 
 
 async def test_vllm_serves_a_decoder_that_has_left_its_tower_with_the_context_of_yarn(tmp_path):

@@ -2,3 +2,7 @@
 
 METHOD = "layerwise-1"
 """In every calibrated artifact's digest. A change that alters the bytes needs a new name."""
+
+FETCHING, WRITING, CALIBRATING = "fetching weights", "writing text", "calibrating"
+UNITS = {FETCHING: "bytes", WRITING: "steps", CALIBRATING: "layers"}
+"""What a calibration does, in order, and what each part counts."""

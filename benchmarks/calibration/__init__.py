@@ -1,0 +1,1 @@
+"""Calibrated quantizing beside plain rounding and llm-compressor."""

@@ -1,0 +1,70 @@
+"""The attention that a streamed model runs with, and a cache for it that lies on disk."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from modelyard.services.quantizer.sources import write_at
+
+_CACHED = torch.bfloat16
+
+
+class DiskCache:
+    """The keys and values of rows that grow in step, since in memory they would grow with depth."""
+
+    def __init__(self, descriptor: int, length: int) -> None:
+        self._descriptor, self._length = descriptor, length
+        self._buffer = torch.empty(0)
+        self.position = 0
+
+    def extend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Add one token's, and return all so far. Each is [row, head, token, channel]."""
+        new = torch.cat([key, value], dim=2).to("cpu", _CACHED)
+        if not len(self._buffer):
+            self._buffer = new.new_empty(self._length, *new.shape)
+        self._buffer[self.position] = new
+        stored = self._buffer.view(torch.uint8).flatten(1).numpy()
+        start = layer * stored.nbytes
+        if self.position:
+            os.preadv(self._descriptor, [stored[: self.position].data], start)
+        write_at(self._descriptor, stored[self.position].data, start + self.position * new.nbytes)
+        known = self._buffer[: self.position + 1].to(key.device).float()
+        keys, values = known.permute(3, 1, 2, 0, 4)
+        return keys, values
+
+
+def attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    disk_cache: DiskCache | None = None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    sliding_window: int | None = None,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    """transformers' attention interface, for whole rows or for one new token of each."""
+    if disk_cache:
+        key, value = disk_cache.extend(module.layer_idx, key, value)
+    (rows, heads, new, channels), known = query.shape, key.shape[2]
+    scaling, window = scaling or channels**-0.5, sliding_window or known
+    if not softcap and window >= known:
+        if new == 1:  # heads that share their keys then read them once
+            query = query.reshape(rows, key.shape[1], -1, channels)
+        mixed = torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, is_causal=new > 1, scale=scaling, enable_gqa=new > 1
+        )
+    else:
+        positions = torch.arange(known, device=key.device)
+        ages = positions[-new:, None] - positions
+        scores = query.unflatten(1, (key.shape[1], -1)) @ key[:, :, None].mT * scaling
+        if softcap:
+            scores.div_(softcap).tanh_().mul_(softcap)
+        scores.masked_fill_((ages < 0) | (ages >= window), -torch.inf)
+        mixed = scores.softmax(-1) @ value[:, :, None]
+    return mixed.reshape(rows, heads, new, -1).transpose(1, 2).contiguous(), None

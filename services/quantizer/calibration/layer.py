@@ -1,0 +1,220 @@
+"""Quantizes one decoder layer, on inputs that came through the layers already quantized."""
+
+import contextlib
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from modelyard.services.quantizer.calibration.rounding import (
+    Codes,
+    gram,
+    refit,
+    round_with_feedback,
+)
+from modelyard.services.quantizer.calibration.smoothing import balance, input_sizes
+from modelyard.services.quantizer.calibration.streamed import Run, Streamed, float_type
+from modelyard.services.quantizer.calibration.wiring import Readers, trace
+from modelyard.services.quantizer.schemes import Encoding
+from modelyard.services.quantizer.torch_kernel import dequantize, quantize, round_tokens
+from modelyard.services.quantizer.weights import Weight
+
+FEWEST_EXPERT_TOKENS = 64
+_TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 8192}
+
+
+class Streams(NamedTuple):
+    """The residual stream of the original model and of the quantized, as [row, token, channel]."""
+
+    original: Tensor
+    quantized: Tensor
+
+
+@dataclass
+class Outcome:
+    codes: dict[str, Codes] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)
+    plain: list[str] = field(default_factory=list)
+    """The weights that saw too few tokens, and were rounded to their nearest codes."""
+    unsmoothed: list[str] = field(default_factory=list)
+    """Those whose inputs will be rounded, and could not be evened out."""
+
+
+class LayerCalibration:
+    """Runs the original layer and notes what each matrix did. Then the quantized stream passes,
+    and each matrix is fitted and rounded just as its input arrives.
+    """
+
+    def __init__(self, model: Streamed, index: int, run: Run) -> None:
+        self._model, self._layer, self._run = model, model.layers[index], run
+        self._weights = model.weights[index]
+        self._by_module: dict[Any, list[Weight]] = defaultdict(list)
+        for weight in self._weights:
+            if weight.encoding:
+                self._by_module[model.module_of(weight)].append(weight)
+        self._experts = [module for module in self._by_module if not hasattr(module, "weight")]
+        self._at_once = _TOKENS_AT_ONCE[model.device.type]
+        # By a group's first module: the original's outputs for a writer, and otherwise its inputs.
+        self._seen: dict[Any, list[Tensor]] = defaultdict(list)
+        self._sizes: dict[Any, Any] = defaultdict(float)
+        self.outcome = Outcome()
+
+    def calibrate(self, streams: Streams, probe: Tensor, run_probe: Run) -> Streams:
+        """The streams after this layer, which stays loaded as it is to be stored."""
+        self._model.load(self._weights)
+        self._model.check_finite(self._weights)
+        dtypes = {self._model.module_of(weight): float_type(weight) for weight in self._weights}
+        dense = {*self._by_module} - {*self._experts}
+        groups, self._additive = trace(self._layer, run_probe, probe, dense, dtypes)
+        original = self._observe(groups, streams.original)
+        self._smooth(groups)
+
+        self._residuals = Streams(*(stream.flatten(0, 1) for stream in streams))
+        with contextlib.ExitStack() as hooks:
+            for readers in groups:
+                for module in readers.modules:
+                    hooks.enter_context(
+                        module.register_forward_pre_hook(partial(self._enter, readers))
+                    )
+                if readers.writes and self._additive:
+                    hooks.enter_context(readers.modules[0].register_forward_hook(self._add))
+            for module in self._experts:
+                hooks.enter_context(module.register_forward_pre_hook(self._fit_experts))
+            return Streams(original, self._run(streams.quantized))
+
+    def _observe(self, groups: list[Readers], rows: Tensor) -> Tensor:
+        def note(readers: Readers | None, module: Any, inputs: Any, outputs: Tensor) -> None:
+            writes = readers and readers.writes
+            self._seen[module].append((outputs if writes else inputs[0]).flatten(0, -2))
+            if readers and readers.source:
+                self._sizes[module] += input_sizes(inputs[0].flatten(0, -2), self._encoding(module))
+
+        watched = {readers.modules[0]: readers for readers in groups} | dict.fromkeys(self._experts)
+        after, step = torch.empty_like(rows), max(1, self._at_once // rows.shape[1])
+        with contextlib.ExitStack() as hooks:
+            for module, readers in watched.items():
+                hooks.enter_context(module.register_forward_hook(partial(note, readers)))
+            for some, outputs in zip(rows.split(step), after.split(step), strict=True):
+                self._model.check_stop()
+                outputs.copy_(self._run(some))
+        return after
+
+    def _smooth(self, groups: list[Readers]) -> None:
+        for readers in groups:
+            first = readers.modules[0]
+            encoding = self._encoding(first)
+            if readers.source:
+                weights = torch.cat([module.weight for module in readers.modules])
+                factors = balance(self._sizes[first], weights, readers.source.channels, encoding)
+                columns = readers.smooth(factors)
+                if not readers.writes:
+                    self._seen[first] = [inputs / columns for inputs in self._seen[first]]
+            elif encoding.quantizes_activations:
+                self.outcome.unsmoothed += [weight.name for weight in self._matrices(readers)]
+
+    def _enter(self, readers: Readers, module: Any, arguments: tuple[Tensor]) -> Tensor:
+        (inputs,), encoding = arguments, self._encoding(module)
+        if encoding.quantizes_activations:
+            parts = inputs.flatten(0, -2).split(self._at_once)
+            inputs = torch.cat([round_tokens(part, encoding) for part in parts]).view_as(inputs)
+        if module is readers.modules[0]:
+            self._fit_dense(readers, inputs.flatten(0, -2))
+        return inputs
+
+    def _add(self, module: Any, inputs: Any, outputs: Tensor) -> None:
+        original, quantized = self._residuals
+        self._residuals = Streams(original, quantized + outputs.flatten(0, -2))
+
+    def _fit_dense(self, readers: Readers, inputs: Tensor) -> None:
+        first, matrices = readers.modules[0], self._matrices(readers)
+        seen, importance = torch.cat(self._seen.pop(first)), None
+        if not readers.writes:
+            hessian, cross = self._moments(inputs, seen)
+            self._fit(matrices, hessian, self._stacked(matrices) @ cross)
+            return
+        wanted = seen if first.bias is None else seen - first.bias
+        if self._additive:
+            # It is also to undo the stream's drift. The next norm divides each token by its
+            # length, so an error counts in proportion to that.
+            original, quantized = self._residuals
+            self._residuals = Streams(original + seen, quantized)
+            wanted = wanted + (original - quantized)
+            lengths = self._residuals.original.norm(dim=-1, keepdim=True)
+            importance = lengths.median() / lengths.clamp(min=0.1 * float(lengths.median()))
+        self._fit(matrices, *self._moments(inputs, wanted, importance))
+
+    def _fit_experts(self, module: Any, arguments: tuple[Tensor, Tensor, Tensor]) -> None:
+        """Each expert is fitted on the tokens that the quantized model sends to it."""
+        (inputs, choices, shares), seen = arguments, torch.cat(self._seen.pop(module))
+        at = {self._model.place(weight).data_ptr(): weight for weight in self._by_module[module]}
+        for expert, (gate_up, down) in enumerate(
+            zip(module.gate_up_proj, module.down_proj, strict=True)
+        ):
+            first, last = [at[half.data_ptr()] for half in gate_up.chunk(2)], [at[down.data_ptr()]]
+            tokens, rank = torch.where(choices == expert)
+            if len(tokens) < FEWEST_EXPERT_TOKENS:
+                for weight in first + last:
+                    self._round_plainly(weight)
+                continue
+            importance, wanted = shares[tokens, rank, None], linear(seen[tokens], gate_up)
+            self._fit(first, *self._moments(inputs[tokens], wanted, importance))
+            wanted = linear(module._apply_gate(wanted), down)
+            between = module._apply_gate(linear(inputs[tokens], gate_up))
+            self._fit(last, *self._moments(between, wanted, importance))
+
+    def _moments(
+        self, inputs: Tensor, wanted: Tensor, importance: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`inputs.T @ inputs` and `wanted.T @ inputs`, with each token scaled by its importance."""
+        width = inputs.shape[1]
+        hessian, cross = inputs.new_zeros(width, width), inputs.new_zeros(wanted.shape[1], width)
+        for start in range(0, len(inputs), self._at_once):
+            self._model.check_stop()
+            some = slice(start, start + self._at_once)
+            given, aimed = inputs[some], wanted[some]
+            if importance is not None:
+                given, aimed = given * importance[some], aimed * importance[some]
+            hessian += gram(given)
+            cross.addmm_(aimed.T, given)
+        if not (hessian.sum() + cross.sum()).isfinite():
+            raise ArithmeticError("its activations are NaN or infinite")
+        return hessian, cross
+
+    def _fit(self, matrices: list[Weight], hessian: Tensor, cross: Tensor) -> None:
+        encoding, heights = matrices[0].encoding, [weight.stored.shape[0] for weight in matrices]
+        assert encoding is not None
+        aimed = refit(self._stacked(matrices), hessian, cross)
+        codes, scales = round_with_feedback(aimed, hessian, encoding, float_type(matrices[0]))
+        for weight, *own in zip(matrices, codes.split(heights), scales.split(heights), strict=True):
+            self._keep(weight, Codes(*own))
+
+    def _round_plainly(self, weight: Weight) -> None:
+        assert weight.encoding is not None
+        stored = self._model.place(weight).to(float_type(weight))
+        self._keep(weight, Codes(*quantize(stored, weight.encoding)))
+        self.outcome.plain.append(weight.name)
+
+    def _keep(self, weight: Weight, rounded: Codes) -> None:
+        assert weight.encoding is not None
+        rounded = Codes(rounded.codes, rounded.scales.to(float_type(weight)))
+        values, decoded = self._model.place(weight), dequantize(*rounded, weight.encoding)
+        self.outcome.errors[weight.name] = float((decoded - values).norm()) / (
+            float(values.norm()) or 1
+        )
+        self.outcome.codes[weight.name] = Codes(*(part.to("cpu", copy=True) for part in rounded))
+        values.copy_(decoded)
+
+    def _matrices(self, readers: Readers) -> list[Weight]:
+        return [self._by_module[module][0] for module in readers.modules]
+
+    def _stacked(self, matrices: list[Weight]) -> Tensor:
+        return torch.cat([self._model.place(weight) for weight in matrices])
+
+    def _encoding(self, module: Any) -> Encoding:
+        encoding = self._by_module[module][0].encoding
+        assert encoding is not None
+        return encoding

@@ -1,0 +1,82 @@
+import pytest
+import torch
+
+from modelyard.services.quantizer.calibration.rounding import (
+    cholesky,
+    gram,
+    refit,
+    round_with_feedback,
+    search_scales,
+)
+from modelyard.services.quantizer.schemes import Encoding
+from modelyard.services.quantizer.torch_kernel import dequantize, quantize
+from tests.predictor.harness import DEVICES
+
+W4, W8 = Encoding("int", 4, packed=True, group=32), Encoding("int", 8)
+
+
+def random(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def correlated(tokens, width):
+    return random(tokens, 16, seed=1) @ random(16, width, seed=2) + random(tokens, width, seed=3)
+
+
+def rounded(weights, inputs, encoding):
+    found = round_with_feedback(weights, gram(inputs), encoding, torch.bfloat16)
+    return dequantize(*found, encoding)
+
+
+def nearest(weights, encoding):
+    return dequantize(*quantize(weights.bfloat16(), encoding), encoding)
+
+
+def test_the_gram_matrix_from_one_triangle_is_the_whole_product():
+    inputs = random(50, 450)
+    torch.testing.assert_close(gram(inputs), inputs.T @ inputs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("encoding", [W4, W8], ids=["w4a16", "w8a8"])
+def test_feedback_halves_the_error_of_the_outputs_on_inputs_it_has_not_seen(encoding, device):
+    weights, (seen, unseen) = random(48, 160), correlated(2000, 160).chunk(2)
+    ours = rounded(weights.to(device), seen.to(device), encoding).cpu()
+    errors = [(unseen @ (each - weights).T).norm() for each in (ours, nearest(weights, encoding))]
+    assert errors[0] < 0.5 * errors[1]
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        torch.zeros(100, 64),
+        random(3, 64),
+        random(100, 1).expand(-1, 64),
+        random(100, 64) * (torch.arange(64) % 2),
+    ],
+    ids=["all dead", "few tokens", "all alike", "half dead"],
+)
+def test_weights_whose_inputs_say_nothing_stay_near_what_they_were(inputs):
+    weights, hessian = random(16, 64), gram(inputs)
+    found = rounded(refit(weights, hessian, weights @ hessian), inputs, W4)
+    assert (found - weights).norm() < 1.5 * (nearest(weights, W4) - weights).norm()
+
+
+def test_a_hessian_that_rounding_has_made_indefinite_gets_more_damping():
+    lower = cholesky(torch.tensor([[1.0, 1.5], [1.5, 1.0]]), 0.01)
+    torch.testing.assert_close(lower @ lower.T, torch.tensor([[2.0, 1.5], [1.5, 2.0]]))
+
+
+def test_refitting_undoes_some_of_what_earlier_layers_did_to_the_inputs():
+    weights, original = random(16, 64), random(2000, 64, seed=1)
+    inputs, wanted = original + 0.05 * original @ random(64, 64, seed=2), original @ weights.T
+    fitted = refit(weights, gram(inputs), wanted.T @ inputs)
+    assert (inputs @ fitted.T - wanted).norm() < 0.6 * (inputs @ weights.T - wanted).norm()
+
+
+def test_a_groups_largest_weight_gets_the_side_with_the_extra_code():
+    weights = torch.arange(-7.0, 9).repeat(2)[None] * torch.tensor([[1.0], [-1.0], [0.0]])
+    scales = search_scales(weights, torch.ones(32), W4, torch.float16)
+    assert scales[:2, 0].tolist() == [-1, 1]
+    assert scales[2] > 0
+    assert torch.equal(rounded(weights, torch.eye(32), W4), weights)
