@@ -1,12 +1,14 @@
 """The events on the bus: flat JSON, each kind on a subject of its own."""
 
 import json
+from operator import not_
 from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
 from modelyard.schemas.arena import Winner
 from modelyard.schemas.artifact import Fidelity, ModelFacts
+from modelyard.schemas.calibration import Calibrated
 from modelyard.schemas.extent import check_extent
 from modelyard.schemas.ids import SubmissionId
 from modelyard.schemas.mistakes import explain
@@ -103,6 +105,11 @@ class Artifact(BaseModel, frozen=True):
     digest: str
     key: str
     fidelity: Fidelity
+    calibration: Calibrated | None = Field(default=None, exclude_if=not_)
+
+    @property
+    def kind(self) -> str:
+        return f"calibrated {self.scheme}" if self.calibration else self.scheme
 
 
 class AdapterUse(BaseModel, frozen=True):
@@ -127,7 +134,7 @@ class ModelQuantized(Event, frozen=True):
 
     def describe(self) -> str:
         verb = "Reusing" if self.artifact.reused else "Made"
-        said = f"{verb} a {self.artifact.scheme} artifact of {self.artifact.bytes / 1e6:,.1f} MB."
+        said = f"{verb} a {self.artifact.kind} artifact of {self.artifact.bytes / 1e6:,.1f} MB."
         if self.adapter is None:
             return said
         return f"{said} The adapter is {self.adapter.how}. {self.adapter.why}"

@@ -39,6 +39,11 @@ class Turn(BaseModel, extra="forbid"):
 _TURNS = TypeAdapter(list[Turn])
 
 
+def as_turns(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    given = [{key: it for key, it in said.items() if it is not None} for said in messages]
+    return [turn.model_dump(exclude_none=True) for turn in _TURNS.validate_python(given)]
+
+
 class Example(BaseModel, frozen=True, extra="forbid"):
     line: int = Field(ge=1, description="Where it starts in its file.")
     messages: list[dict[str, Any]] = Field(
@@ -75,11 +80,7 @@ class Example(BaseModel, frozen=True, extra="forbid"):
             if at > start and said["role"] == "assistant" and said.get("weight", 1)
         ]
 
-    @field_validator("messages")
-    @classmethod
-    def _are_turns(cls, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        given = [{key: it for key, it in said.items() if it is not None} for said in messages]
-        return [turn.model_dump(exclude_none=True) for turn in _TURNS.validate_python(given)]
+    _are_turns = field_validator("messages")(as_turns)
 
     @model_validator(mode="after")
     def _can_be_asked(self) -> Self:

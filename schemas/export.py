@@ -9,6 +9,7 @@ class Exported(BaseModel, frozen=True):
     submission_id: str
     path: Path
     scheme: str
+    calibrated: bool = False
     files: dict[str, int]
     """The size of each, by name."""
     comparison_id: str | None

@@ -15,6 +15,8 @@ def why_folder_is_needed(asked: Submission, earlier: Record | None) -> str | Non
     ways = {"auto", had.adapter, "attach" if earlier.attached else "merge"}
     same = {
         "scheme": asked.scheme in (had.scheme, earlier.weights.scheme),
+        "calibrate": asked.calibrates in (had.calibrates, bool(earlier.weights.calibration)),
+        "calibration_data": asked.calibration_data == had.calibration_data,
         "adapter": asked.adapter in ways,
         "base_model": asked.base_model == had.base_model,
         "revision": asked.revision == had.revision,

@@ -1,7 +1,7 @@
 """What a fine-tuner asks for."""
 
 from operator import not_
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -12,9 +12,11 @@ from pydantic import (
     ValidationInfo,
     field_serializer,
     field_validator,
+    model_validator,
 )
 
 from modelyard.schemas.artifact import Scheme
+from modelyard.schemas.calibration import wants_calibration, why_not_calibrated
 from modelyard.schemas.ids import SubmissionId, id_stem
 from modelyard.schemas.prompting import Formatter, GenerationParams, Preset
 from modelyard.schemas.source import is_folder, parse_model
@@ -73,6 +75,16 @@ class Submission(BaseModel):
         exclude_if=lambda preset: preset == "chaiverse",
         description="Which defaults fill the generation parameters that are left out.",
     )
+    calibrate: bool | None = Field(
+        default=None,
+        exclude_if=lambda asked: asked is None,
+        description="Round w4a16 or w8a8 by what the model computes. Left out, the operator's way.",
+    )
+    calibration_data: _Model | None = Field(
+        default=None,
+        exclude_if=not_,
+        description="The digest of your own text to calibrate on. A client takes a file for it.",
+    )
     alone: bool = Field(default=False, exclude_if=not_, description="Share no inference service.")
     sweep_id: SubmissionId | None = Field(
         default=None, exclude_if=not_, description="Set by the sweep it is of."
@@ -109,6 +121,10 @@ class Submission(BaseModel):
         return self.source[1] if is_upload(self.model_repo) else None
 
     @property
+    def calibrates(self) -> bool | None:
+        return wants_calibration(self.calibrate, self.calibration_data)
+
+    @property
     def id_stem(self) -> str:
         """What comes before the version, in an id that is not chosen."""
         run, step = (self.training.run, self.training.step) if self.training else (None, None)
@@ -135,6 +151,12 @@ class Submission(BaseModel):
         if earlier and not is_folder(info.data.get("model_repo", "/")):
             raise ValueError("is for a folder that is gone, and the model is none. Leave it out")
         return earlier
+
+    @model_validator(mode="after")
+    def _can_be_calibrated(self) -> Self:
+        if self.calibrates and self.scheme and (refusal := why_not_calibrated(self.scheme)):
+            raise ValueError(refusal)
+        return self
 
     @field_validator("generation_params", mode="before")
     @classmethod

@@ -177,7 +177,11 @@ def _with(fields: Mapping[str, Any], key: str, value: Any) -> dict[str, Any]:
 
 
 def _within_limits(fields: Mapping[str, Any]) -> SubmissionCreated:
-    member = SubmissionCreated(**fields)
+    try:
+        member = SubmissionCreated(**fields)
+    except ValidationError as error:  # values that are good alone, and not together
+        mistakes = explain(error, Submission)
+        raise ValueError(f"{fields['model_name']} cannot be submitted. {mistakes}") from error
     as_sent = member.model_copy(update={"event_id": secrets.token_hex(16)})
     try:
         parse_event(SubmissionCreated, as_sent.model_dump_json().encode())

@@ -7,7 +7,13 @@ from pathlib import Path
 
 from modelyard.errors import BlockedError, PermanentError
 from modelyard.schemas.artifact import MANIFEST_NAME, Manifest
-from modelyard.services.quantizer.build import Progress, build_artifact, ensure_verified, verifies
+from modelyard.services.quantizer.build import (
+    LayerProgress,
+    Progress,
+    build_artifact,
+    ensure_verified,
+    verifies,
+)
 from modelyard.services.quantizer.devices import Device
 from modelyard.services.quantizer.finished import finished_artifact
 from modelyard.services.quantizer.plan import Plan
@@ -19,7 +25,13 @@ STAGING_NAME = ".modelyard-partial"
 
 
 async def export(
-    plan: Plan, out: Path, *, device: Device, verify: bool | None, progress: Progress
+    plan: Plan,
+    out: Path,
+    *,
+    device: Device,
+    verify: bool | None,
+    progress: Progress,
+    on_layer: LayerProgress | None = None,
 ) -> Manifest:
     """Fill `out`, which must be new, empty, or this very artifact already.
 
@@ -33,7 +45,13 @@ async def export(
     staging = out / STAGING_NAME
     try:
         manifest = await build_artifact(
-            plan, FolderStore(staging), "artifact", device=device, verify=verify, progress=progress
+            plan,
+            FolderStore(staging),
+            "artifact",
+            device=device,
+            verify=verify,
+            progress=progress,
+            on_layer=on_layer,
         )
     except (PermanentError, BlockedError):
         await off_loop(lambda: remove_staging(staging, created))

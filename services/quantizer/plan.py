@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import ARTIFACT_FORMAT_VERSION, ModelFacts, Scheme
-from modelyard.schemas.calibration import Calibrated, CalibrationData, Chat
+from modelyard.schemas.calibration import Calibrated, why_not_calibrated
 from modelyard.schemas.checkpoint_files import GENERATION_CONFIG, WEIGHT_FILES
 from modelyard.schemas.rope import scaled_context
 from modelyard.schemas.upload import UPLOAD_PREFIX
@@ -18,7 +18,7 @@ from modelyard.services.quantizer.adapter_configs import (
     other_ends,
     untaken_values,
 )
-from modelyard.services.quantizer.calibration import METHOD
+from modelyard.services.quantizer.calibrating import Calibration as Calibration
 from modelyard.services.quantizer.checkpoint import read_tensors
 from modelyard.services.quantizer.configs import check_generation_config, vllm_objection
 from modelyard.services.quantizer.layout import Layout
@@ -41,27 +41,6 @@ from modelyard.services.quantizer.weights import (
 from modelyard.system.threads import off_loop
 
 DIGEST_LENGTH = 24
-
-
-@dataclass(frozen=True)
-class Calibration:
-    """What to calibrate on. With no data, the model writes its own text."""
-
-    seed: int = 0
-    data: CalibrationData | None = field(default=None, repr=False)
-
-    @property
-    def conversations(self) -> list[Chat]:
-        return self.data.conversations if self.data else []
-
-    @property
-    def texts(self) -> list[str]:
-        return self.data.texts if self.data else []
-
-    @property
-    def recorded(self) -> Calibrated:
-        """For `Manifest.calibration`."""
-        return Calibrated(method=METHOD, seed=self.seed, data=self.data and self.data.digest)
 
 
 @dataclass(frozen=True)
@@ -141,7 +120,8 @@ async def make_plan(
         configs = {"config.json": dump_json(checked.config)} | configs
 
         weights = list(checked.weights.values())
-        digest = await _digest(scheme_made, weights, configs | tokenizer.recipe, calibration)
+        digest = await _digest(scheme_made, weights, configs | tokenizer.recipe)
+        calibration = await off_loop(lambda: _calibration(checked, scheme, calibration))
     positions, objection = checked.layout.context_length, vllm_objection(checked.config)
     facts = ModelFacts(
         architecture=checked.layout.architecture,
@@ -153,7 +133,7 @@ async def make_plan(
         has_tower=has_tower(checked.config),
     )
     return Plan(
-        digest=digest,
+        digest=calibrated_digest(digest, calibration and calibration.recorded),
         revision=source.revision,
         model=facts,
         scheme=scheme_made,
@@ -171,8 +151,17 @@ async def make_plan(
 
 
 async def plan_base(merged: Plan) -> Plan:
-    """The plan that a LoRA's base has when it is submitted itself."""
-    return await make_plan(merged.sources[1], revision=None, scheme=cast("Scheme", merged.scheme))
+    """The plan that a LoRA's base has when it is submitted itself, in the same way."""
+    base, scheme = merged.sources[1], cast("Scheme", merged.scheme)
+    return await make_plan(base, revision=None, scheme=scheme, calibration=merged.calibration)
+
+
+def calibrated_digest(plain: str, how: Calibrated | None) -> str:
+    """From the plain artifact's, so that a manifest is enough to tell whether a source is its."""
+    if how is None:
+        return plain
+    recipe = json.dumps([plain, how.method, how.seed, how.data])
+    return hashlib.sha256(recipe.encode()).hexdigest()[:DIGEST_LENGTH]
 
 
 async def _adapters_config(opened: Opened) -> dict[str, Any]:
@@ -240,12 +229,22 @@ def _apply_scheme(model: ArtifactDraft, scheme: Scheme) -> str:
     return scheme
 
 
-async def _digest(
-    scheme: str,
-    weights: list[Weight],
-    small_files: dict[str, bytes],
-    calibration: Calibration | None,
-) -> str:
+def _calibration(
+    model: ArtifactDraft, scheme: Scheme, asked: Calibration | None
+) -> Calibration | None:
+    if asked is None:
+        return None
+    if refusal := why_not_calibrated(scheme):
+        raise PermanentError("cannot_calibrate", refusal)
+    if not any(weight.encoding for weight in model.weights.values()):
+        model.notes.append("No layer is rounded, so there is nothing to calibrate.")
+        return None
+    calibration, notes = asked.without_verify_text()
+    model.notes += notes
+    return calibration
+
+
+async def _digest(scheme: str, weights: list[Weight], small_files: dict[str, bytes]) -> str:
     """A hash of all that decides the artifact's bytes, and of no name of a repo or folder."""
     files = [weight.stored.file for weight in weights]
     files += [weight.delta.a.file for weight in weights if weight.delta]
@@ -264,7 +263,6 @@ async def _digest(
             scheme,
             {name: hashlib.sha256(data).hexdigest() for name, data in small_files.items()},
             {weight.name: origin(weight) for weight in weights},
-            *([calibration.recorded.model_dump()] if calibration else []),
         ]
         return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
 

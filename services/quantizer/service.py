@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from modelyard.errors import PermanentError
 from modelyard.inference.tokenizer import check_template
-from modelyard.schemas.artifact import Fidelity, Manifest, ModelFacts
+from modelyard.schemas.artifact import Manifest, ModelFacts
 from modelyard.schemas.checkpoint_files import GENERATION_CONFIG
 from modelyard.schemas.events import (
     AdapterUse,
@@ -26,10 +26,13 @@ from modelyard.schemas.stages import ArtifactClaimed
 from modelyard.services.quantizer.adapter_artifact import AdapterPlan, build_adapter_artifact
 from modelyard.services.quantizer.attaching import AdapterChooser
 from modelyard.services.quantizer.build import build_artifact, ensure_verified, lacks_kl, verifies
+from modelyard.services.quantizer.calibrating import Calibration, calibrates
 from modelyard.services.quantizer.configs import unused_generation_settings
 from modelyard.services.quantizer.devices import describe_devices
+from modelyard.services.quantizer.fidelity import check_fidelity
 from modelyard.services.quantizer.finished import finished_artifact
 from modelyard.services.quantizer.inheriting import lost, stand_in
+from modelyard.services.quantizer.job_progress import JobProgress
 from modelyard.services.quantizer.plan import Plan, make_plan
 from modelyard.services.quantizer.schemes import default_scheme
 from modelyard.services.quantizer.sources import parse_json
@@ -37,8 +40,10 @@ from modelyard.services.quantizer.uploaded import open_upload
 from modelyard.serving.engines import choose_engine
 from modelyard.settings import Settings
 from modelyard.state import State
+from modelyard.state.calibration_data import KeptData
 from modelyard.stores import ArtifactStore
 from modelyard.stores.opening import open_store
+from modelyard.system.tasks import guarded
 from modelyard.system.threads import off_loop
 from modelyard.worker import Job, Reaction, Service, stage_routes
 
@@ -82,7 +87,7 @@ class Quantizer:
         if kept := await self._kept(job, record) or await self._inherited(job):
             return kept
 
-        plan = await self._plan(record)
+        plan = await self._plan(job)
         # These refuse before any weight has moved.
         self._params(record, plan.model, plan.small_files.get(GENERATION_CONFIG))
         await off_loop(lambda: self._check_engine(plan))
@@ -159,13 +164,15 @@ class Quantizer:
         use = use.model_copy(update={"rank": plan.rank})
         return await self._quantized(job.record, own, merged.revision, use, shared)
 
-    async def _plan(self, record: Record) -> Plan:
+    async def _plan(self, job: Job) -> Plan:
+        record = job.record
         model, revision = record.submission.source
         given = await self.state.source_tokens.get(record.ledger.admission_key)
         fallback = None if record.is_internal_developer else ""  # the operator's token, or none
         scheme = record.submission.scheme or default_scheme(
             await off_loop(lambda: self.settings.serving_capability)
         )
+        calibration = await self._calibration(job, scheme)
         is_upload = record.submission.upload_id is not None
         return await make_plan(
             await open_upload(record, self.state.uploads, self.store) if is_upload else model,
@@ -175,7 +182,21 @@ class Quantizer:
             token=given.token if given else fallback,
             allow_folders=self.settings.allow_folders and record.is_internal_developer,
             base_model=record.submission.base_model,
+            calibration=calibration,
         )
+
+    async def _calibration(self, job: Job, scheme: str) -> Calibration | None:
+        asked, by_default = job.record.submission, self.settings.calibrate
+        if not calibrates(
+            asked.calibrates, scheme, by_default=by_default, chosen=bool(asked.scheme)
+        ):
+            if asked.calibration_data:
+                await job.say("The calibration data is not used, as calibrate is off.")
+            return None
+        if asked.calibration_data is None:
+            return Calibration()
+        kept = await KeptData.open(self.state.link, asked.developer_uid)
+        return Calibration(data=await kept.use(asked.calibration_data))
 
     async def _claim(self, job: Job, digest: str) -> str:
         await job.commit(ArtifactClaimed(digest=digest))
@@ -196,10 +217,17 @@ class Quantizer:
         verify, device = verifies(plan, self.settings.verify), self.settings.quantize_device
 
         async def build() -> Manifest:
-            progress = partial(job.progress, unit="bytes")
-            manifest = await build_artifact(
-                plan, self.store, key, device=device, verify=verify, progress=progress
+            told = JobProgress(job, key)
+            building = build_artifact(
+                plan,
+                self.store,
+                key,
+                device=device,
+                verify=verify,
+                progress=told.on_bytes,
+                on_layer=told.on_layer,
             )
+            manifest = await guarded(building, told.keep_saving())
             if manifest.devices:
                 await job.say(describe_devices(manifest.devices))
             return manifest
@@ -259,13 +287,13 @@ class Quantizer:
         base: _Made | None = None,
     ) -> ModelQuantized:
         weights, model = (base or own).manifest, own.manifest.model
-        self._check_fidelity(weights)
+        check_fidelity(weights, self.settings)
         if use and base:
-            use = use.model_copy(update={"base": self._artifact(base, weights.fidelity)})
+            use = use.model_copy(update={"base": self._artifact(base, weights)})
         fallback = None if model.has_chat_template else Formatter()
         generation_config = await self.store.read(own.key, GENERATION_CONFIG)
         return ModelQuantized(
-            artifact=self._artifact(own, weights.fidelity),
+            artifact=self._artifact(own, weights),
             adapter=use,
             model=model,
             model_revision=revision,
@@ -273,7 +301,7 @@ class Quantizer:
             generation_params=self._params(record, model, generation_config),
         )
 
-    def _artifact(self, made: _Made, fidelity: Fidelity) -> Artifact:
+    def _artifact(self, made: _Made, weights: Manifest) -> Artifact:
         return Artifact(
             uri=self.store.uri(made.key),
             scheme=made.manifest.scheme,
@@ -281,24 +309,8 @@ class Quantizer:
             reused=made.reused,
             digest=made.manifest.digest,
             key=made.key,
-            fidelity=fidelity,
-        )
-
-    def _check_fidelity(self, manifest: Manifest) -> None:
-        kl, most = manifest.fidelity.kl, self.settings.max_kl
-        agreement, least = manifest.fidelity.top1_agreement, self.settings.min_top1_agreement
-        if kl is not None and most is not None and kl > most:
-            finding = f"its KL from the original is {kl:.3g}, and the limit is {most:g}"
-        elif agreement is not None and least is not None and agreement < least:
-            finding = (
-                f"it picks the original's token {agreement:.1%} of the time, under {least:.1%}"
-            )
-        else:
-            return
-        raise PermanentError(
-            "fidelity_too_low",
-            f"As {manifest.scheme} the model changes too much: {finding}. "
-            "Resubmit with a scheme that keeps more bits.",
+            fidelity=weights.fidelity,
+            calibration=weights.calibration,
         )
 
 

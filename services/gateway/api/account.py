@@ -28,6 +28,7 @@ class Me(BaseModel):
         description="Whether the text that is voted on or given a thumb is kept to train on. "
         "If so, tell people before they write."
     )
+    calibrates: bool = Field(description="Whether a submission that does not say is calibrated.")
 
 
 class Costs(BaseModel):
@@ -62,6 +63,7 @@ async def me(call: Call) -> Me:
         upload_bytes_left=await _upload_bytes_left(call),
         device_seconds=spent,
         keeps_text=call.gateway.settings.keep_battle_text,
+        calibrates=call.gateway.settings.calibrate,
     )
 
 

@@ -16,6 +16,7 @@ from modelyard.schemas.source import is_folder
 from modelyard.schemas.stages import Evaluation
 from modelyard.schemas.submission import MODEL_FIELDS, Submission
 from modelyard.schemas.sweep import MOST_IN_A_SWEEP, Sweep, swept
+from modelyard.services.gateway.api.calibration import require_data
 from modelyard.services.gateway.api.uploads import require_whole
 from modelyard.services.gateway.calls import Call
 from modelyard.services.gateway.listings import Page, Search
@@ -106,6 +107,7 @@ async def submit(call: Call, body: SubmitBody, query: Trust) -> PublicRecord:
     submission = await _as_the_callers(call, body)
     created = events.SubmissionCreated(**dict(submission), is_internal_developer=is_internal)
     await _check_id(call, created)
+    await require_data(call, created)
     send = partial(call.gateway.state.requests.submit, hub_token=body.hub_token)
     # Shielded, or a caller who leaves could hold a place in the quota that no request takes up.
     record = await asyncio.shield(call.gateway.quota.within(call.key, created, send))
@@ -123,6 +125,7 @@ async def sweep(call: Call, body: SweepBody, query: Trust) -> SweepRecords:
     for member in members:
         _check_folders(call, member)
         await _check_id(call, member)
+        await require_data(call, member)
     holding = partial(call.gateway.quota.holding, call.key)
     made = await asyncio.shield(submit_sweep(call.gateway.state, members, body.hub_token, holding))
     sight = Sight(call)

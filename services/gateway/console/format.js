@@ -33,6 +33,9 @@ export const seconds = measured((value) => {
   const all = Math.round(value);
   return `${Math.floor(all / 60)} min ${all % 60} s`;
 });
+export const roughly = measured((value) =>
+  value < 90 ? `${whole(value)} s` : `${whole(value / 60)} min`,
+);
 export const deviceTime = measured((value) => {
   const minutes = Math.round(value / 60);
   return minutes < 60 ? seconds(value) : `${whole(Math.floor(minutes / 60))} h ${minutes % 60} min`;

@@ -45,6 +45,11 @@ export function figures(record) {
   ];
 }
 
+const amount = ({ doing, done, total, unit }) =>
+  doing && unit !== "bytes"
+    ? `${format.whole(done)} of ${format.whole(total)} ${unit}`
+    : `${format.percent(done / total)} of ${format.compact(total)} ${unit}`;
+
 /** `progress` holds the latest report of each stage. */
 export function timeline(runs, progress) {
   // A wake may come days later, and beside it every other bar would shrink to a dot.
@@ -69,8 +74,9 @@ export function timeline(runs, progress) {
     const report = run.state === "running" && progress[run.name];
     const notes = [
       !["done", "running"].includes(run.state) && run.state,
-      report?.total &&
-        `${format.percent(report.done / report.total)} of ${format.compact(report.total)} ${report.unit}`,
+      report?.doing,
+      report?.total && amount(report),
+      report?.seconds_left > 0 && `about ${format.roughly(report.seconds_left)} left`,
       run.attempts > 1 && `attempt ${run.attempts}`,
       ["waiting", "retrying", "failed"].includes(run.state) && run.note,
     ];
@@ -163,8 +169,10 @@ function sharing({ service, submission }) {
   ];
 }
 
+const kind = ({ scheme, calibration }) => (calibration ? `calibrated ${scheme}` : scheme);
+
 function adapterUse({ how, why, rank, base }) {
-  const to = base ? ` to a ${base.scheme} base of ${format.bytes(base.bytes)}` : "";
+  const to = base ? ` to a ${kind(base)} base of ${format.bytes(base.bytes)}` : "";
   return `${how === "attached" ? "Attached" : "Merged"}${to}${rank ? `, rank ${rank}` : ""}. ${why}`;
 }
 
@@ -182,7 +190,7 @@ export function fields(record) {
       model && `${model.architecture}, ${format.compact(model.num_parameters)} parameters`,
     Artifact:
       artifact &&
-      `${artifact.scheme}, ${format.bytes(artifact.bytes)}${artifact.reused ? ", reused" : ""}`,
+      `${kind(artifact)}, ${format.bytes(artifact.bytes)}${artifact.reused ? ", reused" : ""}`,
     Adapter: record.adapter && adapterUse(record.adapter),
     Prompts: `${record.max_input_tokens} tokens in, ${record.max_output_tokens} out, best of ${record.best_of}`,
     Speed:

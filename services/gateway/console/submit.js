@@ -37,7 +37,7 @@ function outsideItsSweep(member) {
   return { ...member, model_name: isTheModels ? undefined : stem };
 }
 
-function read(form, earlier) {
+function read(form, earlier, calibrated) {
   const { elements } = form;
   const each = (names, value) =>
     Object.fromEntries(names.map((name) => [name, value(elements[name].value)]));
@@ -61,6 +61,8 @@ function read(form, earlier) {
     submission_id: undefined,
     sweep_id: undefined,
     alone: elements.alone.checked,
+    // Untouched, it asks for nothing new: a default leaves fp8 plain, where a request is refused.
+    calibrate: elements.calibrate.checked === calibrated ? earlier.calibrate : !calibrated,
     generation_params: {
       ...each(Object.keys(NUMBERS), (text) => (text === "" ? undefined : Number(text))),
       stopping_words: words.length || stopsAtNothing ? words : undefined,
@@ -74,10 +76,11 @@ function read(form, earlier) {
   };
 }
 
-export default async function submit({ id, signal }) {
+export default async function submit({ me, id, signal }) {
   const earlier = id ? outsideItsSweep((await call(modelPath(id), { signal })).submission) : {};
   const { schemas } = (await call("/openapi.json", { signal })).components;
   const params = earlier.generation_params ?? {};
+  const calibrated = earlier.calibrate ?? (!!earlier.calibration_data || !!me.calibrates);
   const text = (name, more) =>
     h("input", { name, value: earlier[name], spellcheck: "false", autocapitalize: "off", ...more });
   const check = (name, checked, label) =>
@@ -128,7 +131,8 @@ export default async function submit({ id, signal }) {
   function onsubmit(event) {
     event.preventDefault();
     attempt(outlet, [button], async () => {
-      const record = await call("/models/submit", { body: read(event.target, earlier) });
+      const body = read(event.target, earlier, calibrated);
+      const record = await call("/models/submit", { body });
       location.hash = submissionLink(record.submission_id);
     });
   }
@@ -153,6 +157,11 @@ export default async function submit({ id, signal }) {
         field("Revision", text("revision", { placeholder: "main" })),
         field("Scheme", scheme),
         field("Ranking group", text("ranking_group", { placeholder: "single" })),
+      ),
+      check(
+        "calibrate",
+        calibrated,
+        `Calibrate w4a16 or w8a8${earlier.calibration_data ? " on the same data" : ""}: slower to make, and closer to the original`,
       ),
       field(
         "Preset",

@@ -33,7 +33,7 @@ from modelyard.cli.options import key_and_value
 from modelyard.cli.output import Saying, say
 from modelyard.errors import ModelyardError
 
-_WRONG_CALLS = ("bad_settings", "bad_submission", "bad_file", "needs_yes")
+_WRONG_CALLS = ("bad_settings", "bad_submission", "bad_file", "needs_yes", "cannot_calibrate")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 

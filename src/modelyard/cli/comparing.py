@@ -55,6 +55,8 @@ async def compare(
         bool, typer.Option("--evaluate", help="Also profile and score what is submitted.")
     ] = False,
     scheme: options.Scheme = None,
+    calibrate: options.Calibrate = None,
+    calibration_data: options.CalibrationData = None,
     sets: options.Sets = None,
     file: options.Overrides = None,
     sweeps: options.Sweeps = None,
@@ -69,7 +71,9 @@ async def compare(
     from modelyard.client.questions import USUAL_ROWS, make_question
 
     named = {"scheme": scheme, "adapter": adapter, "base_model": base_model, "preset": preset}
-    fields = overrides(file, sets, sweeps, **named)
+    fields = overrides(
+        file, sets, sweeps, **named, **options.calibration(calibrate, calibration_data)
+    )
     check_candidates(candidates, fields)
     if rows is not None and data is None:
         raise typer.BadParameter("It draws from a file. Give --data too.", param_hint="--rows")

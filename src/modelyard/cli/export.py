@@ -27,11 +27,15 @@ async def export(
         typer.Option(help="For an attached LoRA: a Hub id or folder, if its base has moved."),
     ] = None,
     as_json: options.Json = False,
+    calibrate: options.Calibrate = None,
+    calibration_data: options.CalibrationData = None,
 ) -> None:
     """Write a submission's weights, template, sampling and model card, ready to publish."""
     from modelyard.client import Client, exporting
     from modelyard.client.transport import open_transport
     from modelyard.settings import Settings
+
+    choices = options.calibration(calibrate, calibration_data)
 
     async def work() -> None:
         async with (
@@ -41,13 +45,20 @@ async def export(
         ):
             record = await client.status(submission_id)
             made = await exporting.export(
-                transport, record, out, found.settings, scheme=scheme, base_model=base_model
+                transport,
+                record,
+                out,
+                found.settings,
+                scheme=scheme,
+                base_model=base_model,
+                **choices,
             )
         if as_json:
             show_json(made.model_dump(mode="json"))
             return
         size = f"{sum(made.files.values()) / 1e6:,.1f} MB"
-        form = "unquantized" if made.scheme == "none" else f"as {made.scheme}"
+        kind = "calibrated " * made.calibrated + made.scheme
+        form = "unquantized" if made.scheme == "none" else f"as {kind}"
         show(f"{made.path} holds {made.submission_id}, {form}: {size}.")
         for note in made.notes:
             show(f"- {note}")

@@ -70,12 +70,6 @@ def _seconds(run: StageRun) -> float:
     return (run.seconds or 0) + max(0, running)
 
 
-def _amount(progress: Progress) -> str:
-    if progress.unit == "bytes":
-        return f"{progress.done / 1e6:,.0f} of {progress.total / 1e6:,.0f} MB"
-    return f"{progress.done} of {progress.total} {progress.unit}"
-
-
 class _LiveBoard:
     def __init__(self, record: Record) -> None:
         self._record = record
@@ -102,7 +96,7 @@ class _LiveBoard:
         if run.running_since is None or run.note:
             return stage_progress(self._record, run)
         progress = self._progress.get(run.name)
-        return f"{_seconds(run):.1f} s" + (f", {_amount(progress)}" if progress else "")
+        return f"{_seconds(run):.1f} s" + (f", {progress.describe()}" if progress else "")
 
 
 class _LiveTable:
@@ -171,7 +165,7 @@ class _PlainBoard:
         when, last = self._reported.get(progress.stage, (-math.inf, None))
         if progress != last and time.monotonic() - when >= _SECONDS_BETWEEN_LINES:
             self._reported[progress.stage] = time.monotonic(), progress
-            say(f"{progress.stage}: {_amount(progress)}")
+            say(f"{progress.stage}: {progress.describe()}")
 
 
 def _news(run: StageRun) -> str:

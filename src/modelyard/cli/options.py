@@ -20,6 +20,19 @@ Model = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Show progress until it is done.")]
 Scheme = Annotated[str | None, typer.Option(help="w8a8, fp8, w4a16 or none.")]
+Calibrate = Annotated[
+    bool | None,
+    typer.Option(
+        "--calibrate/--no-calibrate",
+        help="Make w4a16 or w8a8 closer to the original, by running the model as it is rounded.",
+    ),
+]
+CalibrationData = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="Calibrate on these conversations or this text, not the model's own."
+    ),
+]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the repo.")]
 Name = Annotated[str | None, typer.Option(help="The name to show for the model.")]
 Sets = Annotated[
@@ -63,6 +76,13 @@ def key_and_value(text: str) -> tuple[str, str]:
     if not equals or not key.strip():
         raise typer.BadParameter(f"{text!r} should have the form KEY=VALUE.")
     return key.strip().lower().replace("-", "_"), value
+
+
+def calibration(calibrate: bool | None, data: Path | None) -> dict[str, Any]:
+    """The two options, as fields."""
+    if data and calibrate is False:
+        raise typer.BadParameter("--no-calibrate takes no --calibration-data. Leave one out.")
+    return {"calibrate": calibrate, "calibration_data": data}
 
 
 def asynchronous(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, None]:

@@ -10,11 +10,16 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from modelyard.cli import options
+from modelyard.cli.output import say
 
 if TYPE_CHECKING:
     from modelyard.schemas.artifact import Manifest
+    from modelyard.schemas.progress import Progress as Step
+    from modelyard.services.quantizer.calibrating import Calibration
+    from modelyard.settings import Settings
 
 _PROGRESS_LINES = 4
+_OFFER = "That is far from the original. With --calibrate it comes closer, at the same size."
 
 
 def quantize(
@@ -32,8 +37,8 @@ def quantize(
         Literal["auto", "cpu", "cuda"] | None,
         typer.Option(
             case_sensitive=False,
-            help="Where to compute. By default auto, which merges and verifies on a GPU if there "
-            "is one, and leaves plain rounding to the CPU.",
+            help="Where to compute. By default auto, which merges, calibrates and verifies on a "
+            "GPU if there is one, and leaves plain rounding to the CPU.",
         ),
     ] = None,
     verify: Annotated[
@@ -43,34 +48,43 @@ def quantize(
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     base_model: options.BaseModel = None,
+    calibrate: options.Calibrate = None,
+    calibration_data: options.CalibrationData = None,
 ) -> None:
     """Quantize a model into a folder that transformers and vLLM load."""
     import asyncio
     import json
 
     from modelyard.services.quantizer.export import export
+    from modelyard.services.quantizer.fidelity import should_be_calibrated
     from modelyard.services.quantizer.plan import make_plan
     from modelyard.services.quantizer.schemes import default_scheme
+    from modelyard.services.quantizer.steps import StepClock
     from modelyard.settings import Settings
 
     started, settings = time.monotonic(), Settings()
     out = out.expanduser().absolute()
+    options.calibration(calibrate, calibration_data)
+    made = scheme or default_scheme(settings.serving_capability)
+    calibration = _calibration(calibrate, calibration_data, made, settings, chosen=bool(scheme))
 
     async def work() -> "tuple[Manifest, str | None]":
         plan = await make_plan(
             _absolute(model),
             revision=revision,
-            scheme=scheme or default_scheme(settings.serving_capability),
+            scheme=made,
             max_bytes=settings.max_model_bytes,
             base_model=base_model and _absolute(base_model),
+            calibration=calibration,
         )
-        with _progress_on_stderr() as progress:
+        with _progress_on_stderr() as (progress, on_step):
             manifest = await export(
                 plan,
                 out,
                 device=device or settings.quantize_device,
                 verify=settings.verify if verify is None else verify,
                 progress=progress,
+                on_layer=StepClock(on_step),
             )
         return manifest, plan.revision
 
@@ -81,6 +95,27 @@ def quantize(
         typer.echo(json.dumps(facts | manifest.model_dump(mode="json"), indent=2))
     else:
         typer.echo("\n".join(_summary(manifest, out, seconds)))
+    if should_be_calibrated(manifest, settings):
+        typer.echo(_OFFER, err=as_json)
+
+
+def _calibration(
+    calibrate: bool | None, file: Path | None, scheme: str, settings: "Settings", *, chosen: bool
+) -> "Calibration | None":
+    from modelyard.schemas.calibration import wants_calibration
+    from modelyard.services.quantizer.calibrating import Calibration, calibrates
+
+    asked = wants_calibration(calibrate, file)
+    if not calibrates(asked, scheme, by_default=settings.calibrate, chosen=chosen):
+        return None
+    if file is None:
+        return Calibration()
+    from modelyard.documents.calibration_data import read_calibration_data
+
+    data, notes = read_calibration_data(file.expanduser())
+    for note in notes:
+        say(note)
+    return Calibration(data=data)
 
 
 def _absolute(model: str) -> str:
@@ -95,6 +130,8 @@ def _summary(manifest: "Manifest", out: Path, seconds: float) -> Iterator[str]:
         f"{out} holds {model.architecture} ({model.num_parameters:,} parameters) as "
         f"{manifest.scheme}: {manifest.bytes / 1e6:,.1f} MB, in {seconds:.1f} s."
     )
+    if manifest.calibration:
+        yield f"It is {manifest.calibration.describe()}."
     if manifest.devices:
         yield describe_devices(manifest.devices)
     if fidelity.worst_tensor is not None:
@@ -111,16 +148,32 @@ def _summary(manifest: "Manifest", out: Path, seconds: float) -> Iterator[str]:
 
 
 @contextmanager
-def _progress_on_stderr() -> Iterator[Callable[[int, int], None]]:
+def _progress_on_stderr() -> "Iterator[tuple[Callable[[int, int], None], Callable[[Step], None]]]":
     """A bar on a terminal; elsewhere, a few lines."""
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import DownloadColumn, Progress
+    from modelyard.services.quantizer.steps import StepLines
 
-        columns = (*Progress.get_default_columns(), DownloadColumn())
-        with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-            task = bar.add_task("Quantizing", total=None)
-            yield lambda done, total: bar.update(task, completed=done, total=total)
+    if sys.stderr.isatty():
+        from rich.console import Console, Group
+        from rich.live import Live
+        from rich.progress import BarColumn, DownloadColumn, Progress
+
+        screen = Console(stderr=True)
+        bar = Progress(*Progress.get_default_columns(), DownloadColumn(), console=screen)
+        steps = Progress(BarColumn(), "{task.description}", console=screen)
+        task, part = bar.add_task("Quantizing", total=None), steps.add_task("", visible=False)
+
+        def show(step: "Step") -> None:
+            bar.update(task, visible=step.done == step.total)
+            steps.update(
+                part,
+                description=step.describe(),
+                visible=step.done < step.total,
+                completed=step.done,
+                total=step.total,
+            )
+
+        with Live(Group(bar, steps), console=screen, transient=True):
+            yield lambda done, total: bar.update(task, completed=done, total=total), show
         return
     shown = {0}
 
@@ -129,4 +182,4 @@ def _progress_on_stderr() -> Iterator[Callable[[int, int], None]]:
             shown.add(step)
             typer.echo(f"Quantized {done / 1e6:,.1f} of {total / 1e6:,.1f} MB", err=True)
 
-    yield report
+    yield report, StepLines(say)

@@ -136,6 +136,8 @@ def _weights_rows(record: Record) -> Iterator[tuple[str, str]]:
     if artifact := record.artifact:
         reused = ", reused" if artifact.reused else ""
         yield "artifact", f"{artifact.scheme}, {artifact.bytes / 1e6:,.1f} MB{reused}"
+        if artifact.calibration:
+            yield "", artifact.calibration.describe()
         fidelity = artifact.fidelity
         if fidelity.worst_tensor:
             yield "", f"worst error {fidelity.worst_relative_error:.2%} in {fidelity.worst_tensor}"
@@ -144,7 +146,7 @@ def _weights_rows(record: Record) -> Iterator[tuple[str, str]]:
     if adapter := record.adapter:
         rank = f", rank {adapter.rank}" if adapter.rank else ""
         base = adapter.base
-        to = f" to a {base.scheme} base of {base.bytes / 1e6:,.1f} MB" if base else ""
+        to = f" to a {base.kind} base of {base.bytes / 1e6:,.1f} MB" if base else ""
         yield "adapter", f"{adapter.how}{to}{rank}. {adapter.why}"
 
 

@@ -27,6 +27,8 @@ _GREETING = "Hello! Who are you, and what can you do for me?"
 async def run(
     model: options.Model,
     scheme: options.Scheme = None,
+    calibrate: options.Calibrate = None,
+    calibration_data: options.CalibrationData = None,
     revision: options.Revision = None,
     name: options.Name = None,
     sets: options.Sets = None,
@@ -54,6 +56,7 @@ async def run(
         alone=alone,
         base_model=base_model,
         preset=preset,
+        **options.calibration(calibrate, calibration_data),
     )
     sweep = is_sweep(model, fields)
     submission = make_sweep(model, fields).common if sweep else make_submission(model, fields)

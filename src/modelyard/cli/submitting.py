@@ -29,6 +29,8 @@ async def submit(
     model: options.Model,
     wait: options.Wait = False,
     scheme: options.Scheme = None,
+    calibrate: options.Calibrate = None,
+    calibration_data: options.CalibrationData = None,
     revision: options.Revision = None,
     name: options.Name = None,
     sets: options.Sets = None,
@@ -60,6 +62,7 @@ async def submit(
         alone=alone,
         base_model=base_model,
         preset=preset,
+        **options.calibration(calibrate, calibration_data),
     )
     if whole_run or watch:
         await _submit_run(model, fields, watch, evaluate, wait, as_json)
@@ -80,6 +83,8 @@ async def resubmit(
     submission_id: options.Id,
     wait: options.Wait = False,
     scheme: options.Scheme = None,
+    calibrate: options.Calibrate = None,
+    calibration_data: options.CalibrationData = None,
     revision: options.Revision = None,
     name: options.Name = None,
     sets: options.Sets = None,
@@ -106,6 +111,7 @@ async def resubmit(
         alone=alone,
         base_model=base_model,
         preset=preset,
+        **options.calibration(calibrate, calibration_data),
     )
     async with Client() as client:
         if fields.get("sweep") is not None:

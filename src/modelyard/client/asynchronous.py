@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from modelyard.client.calibration_data import DataSender
 from modelyard.client.candidates import submit_candidates, submit_run, watch_run
 from modelyard.client.comparisons import Comparing
 from modelyard.client.login import find_gateway
@@ -215,13 +216,22 @@ class Client(Comparing):
         *,
         scheme: Scheme | None = None,
         base_model: str | None = None,
+        calibrate: bool | None = None,
+        calibration_data: str | os.PathLike[str] | None = None,
     ) -> Exported:
         """Write its weights, template, sampling and model card into a new or empty folder."""
         from modelyard.client.exporting import export  # slow, and only this needs it
 
         transport, record = await self._connected(), await self.status(submission_id)
         return await export(
-            transport, record, out, self._settings, scheme=scheme, base_model=base_model
+            transport,
+            record,
+            out,
+            self._settings,
+            scheme=scheme,
+            base_model=base_model,
+            calibrate=calibrate,
+            calibration_data=calibration_data,
         )
 
     async def members(self, sweep_id: str) -> list[Record]:
@@ -355,7 +365,9 @@ class Client(Comparing):
     ) -> Record:
         if "model_repo" in local or find_gateway(self._settings) is None:
             check_folder(created, self._settings, earlier)
-        record = await (await self._connected()).submit(created, token, local)
+        transport = await self._connected()
+        created = await DataSender(transport).submission(created)
+        record = await transport.submit(created, token, local)
         return await self.wait(record.submission_id) if wait else record
 
     async def _submit_sweep(
@@ -371,6 +383,7 @@ class Client(Comparing):
                 check_folder(submission, self._settings, earlier)
         internal = earlier is None or earlier.is_internal_developer
         transport = await self._connected()
+        sweep = await DataSender(transport).sweep(sweep)
         records = await transport.submit_sweep(sweep, token, local, internal=internal)
         return [await self.wait(each.submission_id) for each in records] if wait else records
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 from modelyard.client import naming
 from modelyard.client.account import Account
+from modelyard.client.calibration_data import DataSender
 from modelyard.client.saved import weight_bytes
 from modelyard.client.submissions import Model, local_folders
 from modelyard.client.transport import Transport
@@ -103,6 +104,8 @@ async def _deploy_all(
 ) -> list[Record]:
     transport = await client._connected()
     account = await transport.account()
+    sender = DataSender(transport)
+    wanted = [it if isinstance(it, Record) else await sender.submission(it) for it in wanted]
     earlier = await _earlier(transport, wanted)
     # A redeploy takes no token, for want of which a submission may have failed.
     usable = [each for each in earlier if not (token and each.status == "failed")]

@@ -22,6 +22,7 @@ from modelyard.errors import PermanentError
 from modelyard.schemas import events
 from modelyard.schemas.arena import MOST_TEXT_BYTES, VoteFormat
 from modelyard.schemas.artifact import Manifest
+from modelyard.schemas.calibration import CalibrationData
 from modelyard.schemas.ids import is_submission_id
 from modelyard.schemas.keys import Key, Role
 from modelyard.schemas.prompting import Conversation
@@ -63,6 +64,11 @@ class OverHttp:
         body |= {"sweep": to_jsonable_python(sweep.values), "hf_auth_token": hub_token}
         made = await self._send("/sweeps", body, local, internal)
         return [_record(each) for each in made["records"]]
+
+    async def keep_data(self, data: CalibrationData, developer: str | None) -> str:
+        body, query = data.model_dump(mode="json"), {"developer_uid": developer or ""}
+        kept = await self._gateway.call("POST", "/calibration-data", json=body, params=query)
+        return str(kept["calibration_data"])
 
     async def members(self, sweep_id: str) -> list[Record]:
         found, _ = await self.newest(sys.maxsize, 0, sweep_id=sweep_id)

@@ -9,6 +9,7 @@ from modelyard.client.account import Account
 from modelyard.errors import PermanentError
 from modelyard.schemas import events
 from modelyard.schemas.arena import VoteFormat
+from modelyard.schemas.calibration import CalibrationData
 from modelyard.schemas.prompting import Conversation
 from modelyard.schemas.record import Record
 from modelyard.schemas.sweep import MOST_IN_A_SWEEP, Sweep
@@ -16,6 +17,7 @@ from modelyard.services.gateway.artifact_files import StoredArtifacts
 from modelyard.services.gateway.sweeps import submit_sweep
 from modelyard.settings import Settings
 from modelyard.state import State, open_state
+from modelyard.state.calibration_data import KeptData
 from modelyard.state.comparisons import Comparisons
 from modelyard.state.intake import Envelope
 from modelyard.state.journal import LogLine, Progress
@@ -48,6 +50,9 @@ class OverNats:
     ) -> list[Record]:
         members = sweep.members(is_internal_developer=internal)
         return await submit_sweep(self._state, members, hub_token)
+
+    async def keep_data(self, data: CalibrationData, developer: str | None) -> str:
+        return await (await KeptData.open(self._state.link, developer)).keep(data)
 
     async def members(self, sweep_id: str) -> list[Record]:
         # Unless its ids were chosen, one command made it, so a recent sweep lies among the newest.

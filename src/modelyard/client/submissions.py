@@ -1,7 +1,7 @@
 """Builds a submission from what a user gives: a name, a folder or a file, and overrides."""
 
 # os.path, because pathlib raises for a name that is too long or an unknown ~user.
-# ruff: noqa: PTH100, PTH111, PTH112, PTH113
+# ruff: noqa: PTH100, PTH110, PTH111, PTH112, PTH113
 
 import os
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from modelyard.client.saved import stamp_of
 from modelyard.documents import SYNTAXES, read_document, snake_keys
 from modelyard.errors import PermanentError
+from modelyard.schemas.calibration import is_digest
 from modelyard.schemas.mistakes import explain
 from modelyard.schemas.record import Record
 from modelyard.schemas.resubmission import why_folder_is_needed
@@ -25,6 +26,7 @@ Model = str | os.PathLike[str] | Submission | Mapping[str, Any]
 """A Hub id or URL, `id@revision`, a folder, a submission file, or a submission's fields."""
 
 _NESTED = ("formatter", "generation_params", "reward_formatter")
+_DATA = "calibration_data"
 
 
 def make_submission(model: Model, overrides: Mapping[str, Any]) -> Submission:
@@ -48,6 +50,8 @@ def to_resubmit(
     """What was submitted before, less its id and sweep, and what was true of other weights."""
     is_other = "model_repo" in overrides
     left_out = {"submission_id", "sweep_id", "resubmits", *["revision"] * is_other}
+    if overrides.get(_DATA):
+        left_out.add("calibrate")  # or an earlier "no" would leave the data unused
     if is_other or has_changed(earlier):
         left_out |= {"training", "stamp"}
     fields = earlier.model_dump(exclude=left_out) | {"model_name": name_outside_its_sweep(earlier)}
@@ -126,16 +130,21 @@ def _with_snake_keys(fields: dict[str, Any], tables: tuple[str, ...]) -> dict[st
 
 def _validated(fields: Mapping[str, Any]) -> Submission:
     try:
-        return Submission.model_validate(fields)
+        submission = Submission.model_validate(fields)
     except ValidationError as error:
         mistakes = explain(error, Submission)
         raise PermanentError("bad_submission", f"Bad submission: {mistakes}") from error
+    if (data := submission.calibration_data) and not is_digest(data) and not os.path.exists(data):
+        message = f"There is no file {data}. Give the conversations or the text to calibrate on."
+        raise PermanentError("bad_file", message)
+    return submission
 
 
 def fields_of(model: Model) -> dict[str, Any]:
     if isinstance(model, Submission):
         fields = model.model_dump(exclude_none=True)
         folders = fields.keys() if is_folder(model.model_repo) else local_folders(model)
+        folders = {*folders, *fields.keys() & {_DATA}}
         return fields | _with_absolute_folders({key: fields[key] for key in folders}, Path.cwd())
     if isinstance(model, Mapping):
         return _with_absolute_folders(model, Path.cwd())
@@ -159,20 +168,21 @@ def _is_missing_file(text: str, path: Path) -> bool:
 
 def _with_absolute_folders(fields: Mapping[str, Any], origin: Path) -> dict[str, Any]:
     """The services have another working folder, so they get no relative path."""
-    result = {k: _absolute(v, origin) if k in MODEL_FIELDS else v for k, v in fields.items()}
+    result = {key: _absolute(key, value, origin) for key, value in fields.items()}
     if isinstance(sweep := result.get("sweep"), Mapping):
         result["sweep"] = {
-            key: [_absolute(each, origin) for each in values]
-            if key in MODEL_FIELDS and isinstance(values, list | tuple)
+            key: [_absolute(key, each, origin) for each in values]
+            if key in (*MODEL_FIELDS, _DATA) and isinstance(values, list | tuple)
             else values
             for key, values in sweep.items()
         }
     return result
 
 
-def _absolute(named: Any, origin: Path) -> Any:
-    if not isinstance(named, str | os.PathLike):
+def _absolute(key: str, named: Any, origin: Path) -> Any:
+    if key not in (*MODEL_FIELDS, _DATA) or not isinstance(named, str | os.PathLike):
         return named
     text = os.fspath(named).strip()
     path = origin / os.path.expanduser(text)
-    return os.path.abspath(path) if text and (is_folder(text) or os.path.isdir(path)) else text
+    is_path = not is_digest(text) if key == _DATA else is_folder(text) or os.path.isdir(path)
+    return os.path.abspath(path) if text and is_path else text

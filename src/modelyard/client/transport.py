@@ -11,6 +11,7 @@ from modelyard.client.over_nats import open_over_nats
 from modelyard.schemas import events
 from modelyard.schemas.arena import VoteFormat
 from modelyard.schemas.artifact import Manifest
+from modelyard.schemas.calibration import CalibrationData
 from modelyard.schemas.comparison import Choice, Comparison, ComparisonRequest, NextBallot, Report
 from modelyard.schemas.keys import Key, Role
 from modelyard.schemas.prompting import Conversation
@@ -75,6 +76,9 @@ class Transport(Protocol):
     async def submit_sweep(
         self, sweep: Sweep, hub_token: str | None, local: Collection[str], *, internal: bool
     ) -> list[Record]: ...
+
+    async def keep_data(self, data: CalibrationData, developer: str | None) -> str:
+        """Returns the digest by which that developer's submissions name it."""
 
     async def members(self, sweep_id: str) -> list[Record]:
         """In any order."""

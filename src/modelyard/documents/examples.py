@@ -1,8 +1,9 @@
 """Reads held-out data, in the formats that fine-tuners keep it in."""
 
+import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +39,11 @@ _REPLY = (
 _SYSTEM = ("system", "system_prompt")
 _CHARACTER = ("memory", "bot_name", "user_name")
 _ASKING = (*_CHAT, *_PROMPT, "prompts", "chosen")
+CONVERSING = frozenset((*_ASKING, *_REPLY))
 
 _EXPECTED = "`messages`, `conversations`, `chat_history`, `instruction`, `prompt` or `question`"
 _LOOKS_LIKE_JSON = re.compile(r'\s*(?:\[\s*)*\{\s*"|\s*\[\s*"')
-_TEMPLATED = re.compile(r"<\|\w+\|>|\[INST\]|<start_of_turn>|### (?:Response|Assistant)")
+TEMPLATED = re.compile(r"<\|\w+\|>|\[INST\]|<start_of_turn>|### (?:Response|Assistant)")
 _JSON, _TABLE, _TEXT = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".txt", "")
 _NOT_READ = (".parquet", ".arrow", ".xlsx", ".xls", ".gz", ".zip", ".zst", ".yaml", ".yml")
 _OTHER_KIND = "only JSON Lines, JSON, CSV, TSV and .txt files are read. Save it as one of those"
@@ -53,22 +55,35 @@ def read_examples(path: Path) -> tuple[list[Example], list[str]]:
     examples: list[Example] = []
     notes: list[str] = []
     unused: dict[str, list[int]] = defaultdict(list)
-    try:
-        for line, value in _rows(path, notes):
-            if (row := _read_row(line, value)) is not None:
+    with reading(path):
+        rows = file_rows(path, notes)
+        for line, value in _prompts(rows) if isinstance(rows, str) else rows:
+            if (row := read_row(line, value)) is not None:
                 examples.append(row[0])
                 for name in sorted(row[1]):
                     unused[name].append(line)
         if not examples:
             raise ValueError("it holds no rows")
+    unanswered = [example.line for example in examples if not example.scored_turns]
+    if 0 < len(unanswered) < len(examples):
+        notes.insert(0, f"There is no reference reply, and so no loss, for {where(unanswered)}.")
+    return examples, summarised(notes, unused, len(examples))
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else str(error).rstrip(".")
         stop = "" if str(cause).endswith("?") else "."
         raise PermanentError("bad_file", f"Cannot read {path}: {cause}{stop}") from error
-    return examples, _notes(examples, notes, unused)
 
 
-def _rows(path: Path, notes: list[str]) -> Iterable[tuple[int, Any]]:
+def file_rows(
+    path: Path, notes: list[str], plain: tuple[str, ...] = _TEXT
+) -> Iterable[tuple[int, Any]] | str:
+    """Each with its line. A file that has a `plain` ending and no structure is one text."""
     if (suffix := path.suffix.lower()) in _NOT_READ:
         raise ValueError(_OTHER_KIND)
     text = read_text(path, MOST_BYTES)
@@ -79,13 +94,17 @@ def _rows(path: Path, notes: list[str]) -> Iterable[tuple[int, Any]]:
         return table_rows(text, header, notes)
     if suffix in _TABLE:
         raise ValueError(f"line 1 should be a header that names a column {_EXPECTED}")
-    if suffix not in _TEXT:
+    if suffix not in plain:
         raise ValueError(_OTHER_KIND)
+    return text
+
+
+def _prompts(text: str) -> Iterable[tuple[int, str]]:
     lines = enumerate(text.split("\n"), start=1)
     return ((line, prompt) for line, written in lines if (prompt := written.strip(" \t\ufeff")))
 
 
-def _read_row(line: int, value: Any) -> tuple[Example, set[str]] | None:
+def read_row(line: int, value: Any) -> tuple[Example, set[str]] | None:
     try:
         if is_header(value):
             return None
@@ -134,7 +153,7 @@ class _Row:
         found = self._take(("history", "chat_history"))
         history = read_turns(*found, self.unused) if found else []
         is_text = self._fields.keys() & _PROMPT == {"text"}
-        if is_text and _TEMPLATED.search(str(self._fields["text"])):
+        if is_text and TEMPLATED.search(str(self._fields["text"])):
             raise ValueError(
                 "`text` has been through a chat template, which hides who says what. Give the "
                 "data as it was before that, as `messages`"
@@ -198,18 +217,16 @@ def _is_blank(said: dict[str, Any]) -> bool:
     return not (said["content"].strip() or said.get("tool_calls") or said.get("reasoning_content"))
 
 
-def _notes(examples: list[Example], notes: list[str], unused: dict[str, list[int]]) -> list[str]:
-    def where(lines: list[int]) -> str:
-        if len(lines) == 1:
-            return f"line {lines[0]}"
-        return f"{len(lines):,} rows, the first in line {lines[0]}"
+def where(lines: list[int]) -> str:
+    if len(lines) == 1:
+        return f"line {lines[0]}"
+    return f"{len(lines):,} rows, the first in line {lines[0]}"
 
-    unanswered = [example.line for example in examples if not example.scored_turns]
-    if 0 < len(unanswered) < len(examples):
-        notes.insert(0, f"There is no reference reply, and so no loss, for {where(unanswered)}.")
+
+def summarised(notes: list[str], unused: dict[str, list[int]], rows: int) -> list[str]:
     by_place = defaultdict(list)
     for name, lines in unused.items():
-        by_place["" if len(lines) == len(examples) else f" ({where(lines)})"].append(name)
+        by_place["" if len(lines) == rows else f" ({where(lines)})"].append(name)
     notes += [f"Not used{place}: {', '.join(names)}." for place, names in by_place.items()]
     notes = list(dict.fromkeys(notes))
     if len(notes) > MOST_NOTES:

@@ -17,7 +17,9 @@ class PipelineSettings(Section):
     compute_capability: PositiveFloat | None = None
     """That of the serving GPUs, if it is not detected. From 8.9 the default scheme is `fp8`."""
     quantize_device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where the quantizer computes. `auto` takes a GPU only to merge a LoRA and to verify."""
+    """Where the quantizer computes. `auto` takes a GPU to merge a LoRA, calibrate and verify."""
+    calibrate: bool = False
+    """Calibrate `w4a16` and `w8a8` unless a submission says not to. Other schemes stay plain."""
     quantize_jobs: PositiveInt = 1
     """How many models one quantizer works on at once."""
     verify: bool | None = None

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from modelyard.bus.layout import LOG_SUBJECT
 from modelyard.bus.streams import Stream
+from modelyard.schemas.progress import Progress as Progress
 from modelyard.schemas.stages import now
 
 Level = Literal["INFO", "WARNING", "ERROR"]
@@ -25,13 +26,6 @@ class LogLine(BaseModel, frozen=True):
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude={"format_version"})
-
-
-class Progress(BaseModel, frozen=True):
-    stage: str
-    done: int
-    total: int
-    unit: str
 
 
 class Journal:

@@ -44,7 +44,10 @@ class Job:
 
     def progress(self, done: int, total: int, unit: str = "requests") -> None:
         """Say how far the work is. Cheap enough to call at any rate."""
-        self._progress = Progress(stage=self.stage, done=done, total=total, unit=unit)
+        self.report(Progress(stage=self.stage, done=done, total=total, unit=unit))
+
+    def report(self, progress: Progress) -> None:
+        self._progress = progress
 
     async def commit(self, change: Change) -> None:
         """Commit `change` for this job's generation. Raises WithdrawnError if it is refused."""

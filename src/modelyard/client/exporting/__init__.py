@@ -8,6 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from modelyard.client.calibration_data import read_aloud
 from modelyard.client.exporting.model_card import model_card
 from modelyard.client.exporting.privacy import strip_private_settings
 from modelyard.client.exporting.sampling import write_prompting
@@ -39,14 +40,17 @@ async def export(
     *,
     scheme: Scheme | None = None,
     base_model: str | None = None,
+    calibrate: bool | None = None,
+    calibration_data: str | os.PathLike[str] | None = None,
 ) -> Exported:
     """Fill `out`, which must be new or empty. A failure leaves it as it was."""
     _require_artifact(record)
+    data = await read_aloud(Path(calibration_data)) if calibration_data else None
     folder = await off_loop(lambda: Path(out).expanduser().resolve())
     comparison = await _latest_comparison(transport, record)
     async with _staged(folder) as work:
         source = WeightSource(await transport.artifacts(), record, work, settings)
-        weights = await source.gather(scheme, base_model)
+        weights = await source.gather(scheme, base_model, calibrate, data)
         usage = await write_prompting(weights.folder, record)
         stripped = await off_loop(lambda: strip_private_settings(weights.folder))
         card = model_card(record, weights, usage, comparison)
@@ -56,6 +60,7 @@ async def export(
         submission_id=record.submission_id,
         path=folder,
         scheme=weights.manifest.scheme,
+        calibrated=weights.manifest.calibration is not None,
         files=files,
         comparison_id=comparison.comparison_id if comparison else None,
         notes=[*weights.notes, *usage.notes, *stripped],

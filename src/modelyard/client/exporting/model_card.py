@@ -88,7 +88,8 @@ def _identity(record: Record, weights: Weights) -> Iterator[_Fact]:
         yield "Training run", public_text(public_name(training.run)) + step
         if training.eval_loss is not None:
             yield "The trainer's eval_loss", f"{training.eval_loss:.4f}"
-    yield "Quantization", manifest.scheme
+    how = f", {manifest.calibration.describe()}" if manifest.calibration else ""
+    yield "Quantization", manifest.scheme + how
     if (error := fidelity.mean_relative_error) is not None:
         worst = f"{fidelity.worst_relative_error:.2%}"
         yield "Relative error of the weights", f"{error:.2%} on average, {worst} at worst"

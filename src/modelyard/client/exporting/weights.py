@@ -1,6 +1,7 @@
 """Gets a submission's weights as a model that stands alone: copied, or merged and quantized."""
 
 import contextlib
+import logging
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,13 +15,18 @@ from modelyard.client.transport import ArtifactReader
 from modelyard.client.uploading import Meter
 from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import MANIFEST_NAME, Manifest, Scheme
+from modelyard.schemas.calibration import CalibrationData, wants_calibration
 from modelyard.schemas.events import Artifact
 from modelyard.schemas.record import Record
 from modelyard.services.quantizer.build import build_artifact
-from modelyard.services.quantizer.plan import Plan, make_plan
+from modelyard.services.quantizer.calibrating import Calibration, calibrates
+from modelyard.services.quantizer.plan import Plan, calibrated_digest, make_plan
+from modelyard.services.quantizer.steps import StepClock, StepLines
 from modelyard.settings import Settings
 from modelyard.stores.folder import FolderStore
 from modelyard.system.threads import off_loop
+
+log = logging.getLogger(__name__)
 
 _NAME_THE_BASE = "Give the base's Hub id, or a folder that holds it, with --base-model."
 
@@ -42,7 +48,13 @@ class WeightSource:
     _work: Path
     _settings: Settings
 
-    async def gather(self, scheme: Scheme | None, base_model: str | None) -> Weights:
+    async def gather(
+        self,
+        scheme: Scheme | None,
+        base_model: str | None,
+        calibrate: bool | None,
+        data: CalibrationData | None,
+    ) -> Weights:
         record, own = self._record, self._record.attached or self._record.weights
         if scheme not in (None, *get_args(Scheme)):
             choices = ", ".join(get_args(Scheme))
@@ -53,17 +65,28 @@ class WeightSource:
                 f"--base-model is for an attached adapter, and {record.submission_id} has weights "
                 "of its own. Leave it out.",
             )
+        if data and calibrate is False:
+            message = "calibrate is off, so calibration_data would not be used. Leave one out."
+            raise PermanentError("bad_request", message)
+        scheme, served = scheme or cast("Scheme", own.scheme), own.calibration
+        usual = served is not None or (self._settings.calibrate and scheme != own.scheme)
+        wanted = calibrates(wants_calibration(calibrate, data), scheme, by_default=usual)
+        calibration = Calibration(data=data) if wanted else None
         manifest = await self._artifacts.manifest(record, own)
         if record.attached:
-            return await self._merged(
-                own, manifest, scheme or cast("Scheme", own.scheme), base_model
-            )
-        if scheme is None or scheme == own.scheme:
+            return await self._merged(own, manifest, scheme, calibration, base_model)
+        same_data = data is None or data.digest == record.submission.calibration_data
+        if scheme == own.scheme and wanted == (served is not None) and same_data:
             return Weights(await self._copy(own, manifest), manifest, manifest.base_model)
-        return await self._converted(own, manifest, scheme)
+        return await self._converted(own, manifest, scheme, calibration)
 
     async def _merged(
-        self, adapter: Artifact, manifest: Manifest, scheme: Scheme, given: str | None
+        self,
+        adapter: Artifact,
+        manifest: Manifest,
+        scheme: Scheme,
+        calibration: Calibration | None,
+        given: str | None,
     ) -> Weights:
         """From the stored adapter, so the trainer's folder is not needed."""
         served, notes = self._record.weights, list[str]()
@@ -81,9 +104,11 @@ class WeightSource:
                 )
         folder = await self._copy(adapter, manifest)
         await off_loop((folder / "config.json").unlink)  # which is that of the served scheme
-        plan = await make_plan(str(folder), revision=None, scheme=scheme, base_model=base)
-        over = "its base" if served.scheme == "none" else f"its base as {served.scheme}"
-        then = "" if scheme == "none" else f", and then quantized to {scheme}"
+        plan = await make_plan(
+            str(folder), revision=None, scheme=scheme, base_model=base, calibration=calibration
+        )
+        over = "its base" if served.scheme == "none" else f"its base as {served.kind}"
+        then = "" if scheme == "none" else f", and then quantized to {_kind(plan)}"
         notes.insert(
             0,
             f"The figures were measured on the adapter, attached to {over}. Here it is merged into "
@@ -114,24 +139,35 @@ class WeightSource:
 
     async def _gives(self, artifact: Artifact, model: str) -> bool:
         plan = await make_plan(model, revision=None, scheme=cast("Scheme", artifact.scheme))
-        return plan.digest == artifact.digest
+        return _is_source(plan, artifact)
 
-    async def _converted(self, own: Artifact, manifest: Manifest, scheme: Scheme) -> Weights:
+    async def _converted(
+        self, own: Artifact, manifest: Manifest, scheme: Scheme, calibration: Calibration | None
+    ) -> Weights:
         if own.scheme == "none":
             plan = await make_plan(
-                str(await self._copy(own, manifest)), revision=None, scheme=scheme
+                str(await self._copy(own, manifest)),
+                revision=None,
+                scheme=scheme,
+                calibration=calibration,
             )
         else:
-            cure = f"Leave --scheme out to export it as {own.scheme}."
-            with _as_cause(f"The scheme {scheme} needs the unquantized source", cure):
-                plan = await self._original(own, manifest, scheme)
+            change, flags = f"The scheme {scheme}", "--scheme"
+            if scheme == own.scheme:
+                change, flags = "Another calibration", "the options of calibration"
+            cure = f"Leave {flags} out to export it as {own.kind}."
+            with _as_cause(f"{change} needs the unquantized source", cure):
+                plan = await self._original(own, manifest, scheme, calibration)
+        here = "calibrated anew" if _kind(plan) == own.kind else _kind(plan)
         note = (
-            f"The figures were measured on the model as {own.scheme}. Here it is {scheme}, so "
+            f"The figures were measured on the model as {own.kind}. Here it is {here}, so "
             "replies can differ from those that were measured."
         )
         return await self._build(plan, manifest.base_model, [note])
 
-    async def _original(self, own: Artifact, manifest: Manifest, scheme: Scheme) -> Plan:
+    async def _original(
+        self, own: Artifact, manifest: Manifest, scheme: Scheme, calibration: Calibration | None
+    ) -> Plan:
         submission = self._record.submission
         if submission.upload_id:
             raise PermanentError("no_source", "It was uploaded, and an upload is not sent back.")
@@ -141,16 +177,21 @@ class WeightSource:
             revision=self._record.model_revision,
             base_model=manifest.base_model or submission.base_model,
         )
-        if (await plan_as(scheme=cast("Scheme", own.scheme))).digest != own.digest:
+        if not _is_source(await plan_as(scheme=cast("Scheme", own.scheme)), own):
             message = f"{submission.source[0]} no longer holds the files that were served."
             raise PermanentError("source_changed", message)
-        if (plan := await plan_as(scheme=scheme)).scheme != scheme:
+        if (plan := await plan_as(scheme=scheme, calibration=calibration)).scheme != scheme:
             raise PermanentError("no_source", "It was quantized already when it was submitted.")
         return plan
 
     async def _build(self, plan: Plan, base_model: str | None, notes: list[str]) -> Weights:
         meter = Meter("merge" if plan.merges else "quantize", plan.source_bytes)
-        folder = self._work / "made"
+        folder, served = self._work / "made", self._record.weights.calibration
+        if served and served.data and plan.calibration and plan.calibration.data is None:
+            notes.append(
+                "What was served was calibrated on the submission's data, which is not sent back. "
+                "This is calibrated on the model's own text, as --calibration-data was not given."
+            )
         manifest = await build_artifact(
             plan,
             FolderStore(self._work),
@@ -158,6 +199,7 @@ class WeightSource:
             device=self._settings.quantize_device,
             verify=self._settings.verify,
             progress=lambda done, _: meter.reach(done),
+            on_layer=StepClock(StepLines(log.info)),
         )
         await off_loop((folder / MANIFEST_NAME).unlink)
         return Weights(folder, manifest, base_model, tuple(notes))
@@ -182,6 +224,14 @@ class WeightSource:
                     "it, and redeploy this one, which makes it again from its source.",
                 )
         return folder
+
+
+def _is_source(plain: Plan, artifact: Artifact) -> bool:
+    return calibrated_digest(plain.digest, artifact.calibration) == artifact.digest
+
+
+def _kind(plan: Plan) -> str:
+    return f"calibrated {plan.scheme}" if plan.calibration else plan.scheme
 
 
 def _create(file: Path) -> BinaryIO:
