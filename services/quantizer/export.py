@@ -8,14 +8,13 @@ from pathlib import Path
 from modelyard.errors import BlockedError, PermanentError
 from modelyard.schemas.artifact import MANIFEST_NAME, Manifest
 from modelyard.services.quantizer.build import (
-    LayerProgress,
-    Progress,
     build_artifact,
     ensure_verified,
     verifies,
 )
 from modelyard.services.quantizer.devices import Device
 from modelyard.services.quantizer.finished import finished_artifact
+from modelyard.services.quantizer.pipeline import LayerProgress, Progress
 from modelyard.services.quantizer.plan import Plan
 from modelyard.stores.folder import FolderStore
 from modelyard.system.threads import off_loop

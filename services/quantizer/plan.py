@@ -133,7 +133,7 @@ async def make_plan(
         has_tower=has_tower(checked.config),
     )
     return Plan(
-        digest=calibrated_digest(digest, calibration and calibration.recorded),
+        digest=calibrated_digest(digest, calibration.recorded if calibration else None),
         revision=source.revision,
         model=facts,
         scheme=scheme_made,

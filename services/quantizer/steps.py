@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from modelyard.schemas.progress import Progress
-from modelyard.services.quantizer.calibration import CALIBRATING, FETCHING
+from modelyard.services.quantizer.calibration import UNITS
 
 _SECONDS_BETWEEN_LINES = 10
-_UNITS = {FETCHING: "bytes", CALIBRATING: "layers"}
 
 
 class _Start(NamedTuple):
@@ -31,10 +30,14 @@ class StepClock:
             start = self._start = _Start(doing, done, now)
         steps, self.is_running = done - start.done, done < total
         left = round((now - start.time) / steps * (total - done)) if steps > 0 else None
-        unit = _UNITS.get(doing, "steps")
         self._report(
             Progress(
-                stage="quantize", done=done, total=total, unit=unit, doing=doing, seconds_left=left
+                stage="quantize",
+                done=done,
+                total=total,
+                unit=UNITS[doing],
+                doing=doing,
+                seconds_left=left,
             )
         )
 

@@ -82,3 +82,15 @@ async def test_run_takes_a_sweep_to_the_end_of_every_member(yard, nats_server, t
         await yard.state.records.commit(name, records.failure("quantize"))
     ended = (await running).json
     assert [(record["status"], record["stage"]) for record in ended] == [("failed", None)] * 2
+
+
+async def test_calibration_is_swept_on_one_file_and_turned_off_in_a_resubmission(command, tmp_path):
+    (tmp_path / "a.txt").write_text("Some prose.")
+    flags = ("--calibration-data", str(tmp_path / "a.txt"), "--sweep", "calibrate=false,true")
+    made = json.loads((await command("submit", "org/m", *flags, "--json")).stdout)
+    assert [r["model_name"] for r in made] == ["m [calibrate=false]", "m [calibrate=true]"]
+    assert [r["submission"]["calibrate"] for r in made] == [False, True]
+    assert made[1]["submission"]["calibration_data"].startswith("sha256:")
+    flags = ("--no-calibrate", "--scheme", "fp8", "--json")
+    again = json.loads((await command("resubmit", "org-m_v2", *flags)).stdout)
+    assert again["submission"]["calibrate"] is False

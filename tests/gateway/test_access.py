@@ -41,12 +41,14 @@ FOR_DEVELOPERS = FOR_VOTERS | {
     "GET /submissions",
     "GET /records",
     "POST /uploads",
+    "POST /calibration-data",
     "GET /events",
     "GET /comparisons",
 }
 OFFER = {"files": {"index.html": {"size": 1, "pieces": [hash_piece(b"x")]}}}
 BODIES = {
     "/uploads": OFFER,
+    "/calibration-data": {"texts": ["Hi"]},
     "/models/submit": {"model_repo": "org/new"},
     "/sweeps": {"model_repo": "org/swept", "sweep": {"top_k": [1]}},
     "/v1/models/{submission_id}:predict": {"instances": ["Hi"]},

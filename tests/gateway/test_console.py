@@ -8,9 +8,9 @@ from modelyard.schemas.arena import Rating
 from modelyard.schemas.events import AdapterUse
 from modelyard.schemas.profile import LatencyLevel, Profile
 from modelyard.schemas.score import Score, UnfitReply
-from modelyard.schemas.stages import Rated
+from modelyard.schemas.stages import Rated, StageStarted
 from modelyard.schemas.stress import StressCheck
-from modelyard.state.journal import LogLine
+from modelyard.state.journal import LogLine, Progress
 from tests.gateway.browser import MARKUP, go, press, shows_markup_as_text
 from tests.gateway.harness import deployed_record, shared_record
 from tests.stack_process import Home
@@ -196,6 +196,37 @@ async def test_sharing_sleep_adapters_and_costs_are_shown_and_can_be_asked_for(p
     asked = (await site.yard.state.records.get("org-model_v1")).submission
     assert (asked.adapter, asked.alone, asked.sweep_id) == ("attach", True, None)
     assert asked.preset == "assistant"
+
+
+async def test_calibration_is_asked_for_by_a_checkbox_and_shows_its_layers(page, site):
+    await site.start_intake()
+    bus = site.yard.state
+    await page.goto(site.url)
+    await page.get_by_label("Key").fill(site.alice.key)
+    await press(page, "Sign in")
+    await go(page, "Submit")
+    await page.get_by_placeholder("org/name").first.fill("org/a")
+    await page.get_by_label("Calibrate").check()
+    await press(page, "Submit")
+    await expect(page.locator("h2 .pill")).to_have_text("live")
+    record = await bus.records.commit("org-a_v1", StageStarted(generation=1, stage="quantize"))
+    assert record.submission.calibrate is True
+    step = Progress(
+        stage="quantize", doing="calibrating", done=3, total=30, unit="layers", seconds_left=240
+    )
+
+    async def shown():
+        await bus.journal.report("org-a_v1", step)
+        timeline = await page.locator(".timeline").inner_text()
+        return "calibrating · 3 of 30 layers · about 4 min left" in timeline
+
+    await eventually(shown)
+    await page.get_by_role("link", name="Resubmit").click()
+    await expect(page.get_by_label("Calibrate")).to_be_checked()
+    await page.get_by_label("Calibrate").uncheck()
+    await press(page, "Resubmit")
+    await expect(page.locator("h1")).to_have_text("org-a_v2 pending")
+    assert (await bus.records.get("org-a_v2")).submission.calibrate is False
 
 
 async def test_a_flagged_model_is_marked_in_both_tables_and_on_its_page(page, site):

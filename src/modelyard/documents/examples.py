@@ -41,7 +41,9 @@ _CHARACTER = ("memory", "bot_name", "user_name")
 _ASKING = (*_CHAT, *_PROMPT, "prompts", "chosen")
 CONVERSING = frozenset((*_ASKING, *_REPLY))
 
-_EXPECTED = "`messages`, `conversations`, `chat_history`, `instruction`, `prompt` or `question`"
+_EXPECTED = (
+    "`messages`, `conversations`, `chat_history`, `instruction`, `prompt`, `question` or `text`"
+)
 _LOOKS_LIKE_JSON = re.compile(r'\s*(?:\[\s*)*\{\s*"|\s*\[\s*"')
 TEMPLATED = re.compile(r"<\|\w+\|>|\[INST\]|<start_of_turn>|### (?:Response|Assistant)")
 _JSON, _TABLE, _TEXT = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".txt", "")
