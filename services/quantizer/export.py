@@ -7,11 +7,7 @@ from pathlib import Path
 
 from modelyard.errors import BlockedError, PermanentError
 from modelyard.schemas.artifact import MANIFEST_NAME, Manifest
-from modelyard.services.quantizer.build import (
-    build_artifact,
-    ensure_verified,
-    verifies,
-)
+from modelyard.services.quantizer.build import build_artifact, ensure_verified, verifies
 from modelyard.services.quantizer.devices import Device
 from modelyard.services.quantizer.finished import finished_artifact
 from modelyard.services.quantizer.pipeline import LayerProgress, Progress
@@ -39,7 +35,9 @@ async def export(
     out = await off_loop(out.resolve)
     if await off_loop(lambda: is_occupied(out)):
         reused = await _reuse(plan, out, device, verify)
-        return reused.model_copy(update={"notes": plan.notes})  # other sources give the same bytes
+        # Other sources give the same bytes, but only the manifest knows how a calibration went.
+        notes = [*plan.notes, *reused.notes] if plan.calibration else plan.notes
+        return reused.model_copy(update={"notes": list(dict.fromkeys(notes))})
     created = await off_loop(lambda: absent_folders(out))
     staging = out / STAGING_NAME
     try:

@@ -1,6 +1,7 @@
 """Passes a build's progress on to its job, and tells the record of each layer that is saved."""
 
 import asyncio
+from functools import partial
 from typing import NoReturn
 
 from modelyard.schemas.progress import Progress
@@ -15,10 +16,7 @@ class JobProgress:
         self._layers: int = (job.saved or {}).get(key, 0)
         self._advanced = asyncio.Event()
         self.on_layer = StepClock(self._step)
-
-    def on_bytes(self, done: int, total: int) -> None:
-        if not self.on_layer.is_running:
-            self._job.progress(done, total, unit="bytes")
+        self.on_bytes = self.on_layer.between(partial(job.progress, unit="bytes"))
 
     async def keep_saving(self) -> NoReturn:
         """After a save, earlier deaths no longer count against `max_attempts`."""

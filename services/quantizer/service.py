@@ -52,6 +52,7 @@ _BUSY = "Another submission is quantizing the same weights, and both will use th
 
 @asynccontextmanager
 async def open_service(settings: Settings, state: State) -> AsyncIterator[Service]:
+    await KeptData.open(state.link, None)  # which makes its bucket, as each service does its own
     async with open_store(settings, state.installation) as store:
         quantizer, slots = Quantizer(settings, state, store), settings.quantize_jobs
         yield Service(
@@ -228,6 +229,9 @@ class Quantizer:
                 on_layer=told.on_layer,
             )
             manifest = await guarded(building, told.keep_saving())
+            for note in manifest.notes:
+                if note not in plan.notes:
+                    await job.say(note)
             if manifest.devices:
                 await job.say(describe_devices(manifest.devices))
             return manifest

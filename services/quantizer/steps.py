@@ -22,13 +22,17 @@ class StepClock:
     def __init__(self, report: Callable[[Progress], None]) -> None:
         self._report = report
         self._start: _Start | None = None
-        self.is_running = False
+        self._is_running = False
+
+    def between(self, progress: Callable[[int, int], None]) -> Callable[[int, int], None]:
+        """Bytes say little while steps are counted, so they are passed on only in between."""
+        return lambda done, total: None if self._is_running else progress(done, total)
 
     def __call__(self, doing: str, done: int, total: int) -> None:
         now, start = time.monotonic(), self._start
         if start is None or start.doing != doing:
             start = self._start = _Start(doing, done, now)
-        steps, self.is_running = done - start.done, done < total
+        steps, self._is_running = done - start.done, done < total
         left = round((now - start.time) / steps * (total - done)) if steps > 0 else None
         self._report(
             Progress(

@@ -126,6 +126,7 @@ async def test_data_outlasts_its_file_a_restart_and_a_teardown(yard, model, pros
     await yard.start_all("quantizer", "deleter", verify=False)
     first = await yard.until(name, lambda record: record.stage != "quantize")
     assert first.artifact.calibration.data == digest
+    assert any("of the calibration data's" in line for line in await yard.log(name))
     await yard.client.teardown(name, wait=True)
     await yard.client.redeploy(name)
     again = (await yard.until(name, lambda record: record.stage != "quantize")).artifact

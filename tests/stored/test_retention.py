@@ -17,6 +17,7 @@ FOR_GOOD = {"max_age": 0, "max_msgs": -1, "max_bytes": -1, "storage": "file", "r
 MEANINGS = {
     "for good": {},
     "until it is gone": {},  # the deleter removes the entry
+    "the 100 that they used last": {},  # whoever keeps one more removes the oldest
     "its last 2,000 lines, and 2,000,000 in all": {"max_msgs_per_subject": 2000, "max_msgs": 2e6},
     "`lease_seconds`": {"max_age": 5},
     "a day": {"max_age": 86_400},

@@ -163,7 +163,8 @@ class _PlainBoard:
 
     def report(self, progress: Progress) -> None:
         when, last = self._reported.get(progress.stage, (-math.inf, None))
-        if progress != last and time.monotonic() - when >= _SECONDS_BETWEEN_LINES:
+        is_due = time.monotonic() - when >= _SECONDS_BETWEEN_LINES
+        if progress != last and (is_due or (last and progress.doing != last.doing)):
             self._reported[progress.stage] = time.monotonic(), progress
             say(f"{progress.stage}: {progress.describe()}")
 

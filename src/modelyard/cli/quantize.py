@@ -78,13 +78,14 @@ def quantize(
             calibration=calibration,
         )
         with _progress_on_stderr() as (progress, on_step):
+            clock = StepClock(on_step)
             manifest = await export(
                 plan,
                 out,
                 device=device or settings.quantize_device,
                 verify=settings.verify if verify is None else verify,
-                progress=progress,
-                on_layer=StepClock(on_step),
+                progress=clock.between(progress),
+                on_layer=clock,
             )
         return manifest, plan.revision
 

@@ -192,16 +192,18 @@ class WeightSource:
                 "What was served was calibrated on the submission's data, which is not sent back. "
                 "This is calibrated on the model's own text, as --calibration-data was not given."
             )
+        clock = StepClock(StepLines(log.info))
         manifest = await build_artifact(
             plan,
             FolderStore(self._work),
             folder.name,
             device=self._settings.quantize_device,
             verify=self._settings.verify,
-            progress=lambda done, _: meter.reach(done),
-            on_layer=StepClock(StepLines(log.info)),
+            progress=clock.between(lambda done, _: meter.reach(done)),
+            on_layer=clock,
         )
         await off_loop((folder / MANIFEST_NAME).unlink)
+        notes += [note for note in manifest.notes if note not in plan.notes]
         return Weights(folder, manifest, base_model, tuple(notes))
 
     async def _copy(self, artifact: Artifact, manifest: Manifest) -> Path:
