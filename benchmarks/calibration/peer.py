@@ -1,4 +1,4 @@
-"""Runs llm-compressor's GPTQ, in its own venv: `peer.py GROUP MODEL OUT TEXT [OBSERVER_JSON]`."""
+"""Runs llm-compressor's GPTQ, in its own venv: `peer.py GROUP MODEL OUT TEXT [DAMPING]`."""
 
 import json
 import sys
@@ -12,11 +12,10 @@ from llmcompressor.modifiers.gptq import GPTQModifier
 from transformers import AutoModelForCausalLM
 
 
-def main(group: str, model: str, out: str, text: str, observer: str = "{}") -> None:
+def main(group: str, model: str, out: str, text: str, damping: str = "0.1") -> None:
     scheme = preset_name_to_scheme("W4A16", ["Linear"])
     scheme.weights.group_size = int(group)
     scheme.weights.observer = "imatrix_mse"
-    scheme.weights.observer_kwargs = json.loads(observer)
     rows = json.loads(Path(text).read_text())
     masks = [[1] * len(row) for row in rows]
     # Without AVX-512, bfloat16 would take it several times as long.
@@ -24,7 +23,9 @@ def main(group: str, model: str, out: str, text: str, observer: str = "{}") -> N
     oneshot(
         model=loaded,
         dataset=Dataset.from_dict({"input_ids": rows, "attention_mask": masks}),
-        recipe=GPTQModifier(config_groups={"group_0": scheme}, ignore=["lm_head"]),
+        recipe=GPTQModifier(
+            config_groups={"group_0": scheme}, ignore=["lm_head"], dampening_frac=float(damping)
+        ),
         num_calibration_samples=len(rows),
         max_seq_length=len(rows[0]),
     )

@@ -45,14 +45,13 @@ def attend(
     disk_cache: DiskCache | None = None,
     scaling: float | None = None,
     softcap: float | None = None,
-    sliding_window: int | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
     """transformers' attention interface, for whole rows or for one new token of each."""
     if disk_cache:
         key, value = disk_cache.extend(module.layer_idx, key, value)
     (rows, heads, new, channels), known = query.shape, key.shape[2]
-    scaling, window = scaling or channels**-0.5, sliding_window or known
+    scaling, window = scaling or channels**-0.5, module.config.windows[module.layer_idx] or known
     if not softcap and window >= known:
         if new == 1:  # heads that share their keys then read them once
             query = query.reshape(rows, key.shape[1], -1, channels)

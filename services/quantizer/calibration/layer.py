@@ -10,12 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from modelyard.services.quantizer.calibration.rounding import (
-    Codes,
-    gram,
-    refit,
-    round_with_feedback,
-)
+from modelyard.services.quantizer.calibration.rounding import Codes, fit, gram
 from modelyard.services.quantizer.calibration.smoothing import balance, input_sizes
 from modelyard.services.quantizer.calibration.streamed import Run, Streamed, float_type
 from modelyard.services.quantizer.calibration.wiring import Readers, trace
@@ -67,9 +62,10 @@ class LayerCalibration:
         """The streams after this layer, which stays loaded as it is to be stored."""
         self._model.load(self._weights)
         self._model.check_finite(self._weights)
-        dtypes = {self._model.module_of(weight): float_type(weight) for weight in self._weights}
         dense = {*self._by_module} - {*self._experts}
-        groups, self._additive = trace(self._layer, run_probe, probe, dense, dtypes)
+        dtypes = {self._model.module_of(weight): float_type(weight) for weight in self._weights}
+        smooths = any(self._encoding(module).quantizes_activations for module in dense)
+        groups, self._additive = trace(self._layer, run_probe, probe, dense, dtypes, smooths)
         original = self._observe(groups, streams.original)
         self._smooth(groups)
 
@@ -91,7 +87,7 @@ class LayerCalibration:
             writes = readers and readers.writes
             self._seen[module].append((outputs if writes else inputs[0]).flatten(0, -2))
             if readers and readers.source:
-                self._sizes[module] += input_sizes(inputs[0].flatten(0, -2), self._encoding(module))
+                self._sizes[module] += input_sizes(inputs[0].flatten(0, -2))
 
         watched = {readers.modules[0]: readers for readers in groups} | dict.fromkeys(self._experts)
         after, step = torch.empty_like(rows), max(1, self._at_once // rows.shape[1])
@@ -106,14 +102,13 @@ class LayerCalibration:
     def _smooth(self, groups: list[Readers]) -> None:
         for readers in groups:
             first = readers.modules[0]
-            encoding = self._encoding(first)
             if readers.source:
                 weights = torch.cat([module.weight for module in readers.modules])
-                factors = balance(self._sizes[first], weights, readers.source.channels, encoding)
+                factors = balance(self._sizes[first], weights, readers.source.channels)
                 columns = readers.smooth(factors)
                 if not readers.writes:
                     self._seen[first] = [inputs / columns for inputs in self._seen[first]]
-            elif encoding.quantizes_activations:
+            elif self._encoding(first).quantizes_activations:
                 self.outcome.unsmoothed += [weight.name for weight in self._matrices(readers)]
 
     def _enter(self, readers: Readers, module: Any, arguments: tuple[Tensor]) -> Tensor:
@@ -187,8 +182,8 @@ class LayerCalibration:
     def _fit(self, matrices: list[Weight], hessian: Tensor, cross: Tensor) -> None:
         encoding, heights = matrices[0].encoding, [weight.stored.shape[0] for weight in matrices]
         assert encoding is not None
-        aimed = refit(self._stacked(matrices), hessian, cross)
-        codes, scales = round_with_feedback(aimed, hessian, encoding, float_type(matrices[0]))
+        weights, dtype = self._stacked(matrices), float_type(matrices[0])
+        codes, scales = fit(weights, hessian, cross, encoding, dtype)
         for weight, *own in zip(matrices, codes.split(heights), scales.split(heights), strict=True):
             self._keep(weight, Codes(*own))
 

@@ -8,11 +8,11 @@ from torch import Tensor
 from modelyard.services.quantizer.schemes import Encoding
 from modelyard.services.quantizer.torch_kernel import block_elements, pack
 
-# Both are shares of the Hessian's mean diagonal.
-_DAMPING = 0.01
-_RIDGE = 0.01
-_STEP = 0.5
-_SHRINKS = (1.1, 1.06, 1.03, 1.0, 0.97, 0.94, 0.91, 0.88, 0.84, 0.8, 0.75)
+# A few thousand tokens overstate how inputs go together. So the Hessian's diagonal gains these
+# shares of itself and of its mean, and only a part of the least-squares step is taken.
+_OWN_DAMPING, _MEAN_DAMPING = 0.3, 0.04
+_STEP = 0.6
+_SHRINKS = (1.06, 1.03, 1.0, 0.97, 0.94, 0.91, 0.87, 0.82)
 _BLOCK = 64
 _GRAM_BLOCK = 192
 
@@ -35,48 +35,29 @@ def gram(inputs: Tensor) -> Tensor:
     return product
 
 
-def cholesky(hessian: Tensor, damping: float) -> Tensor:
-    """The lower factor, with as much more damping as a singular Hessian needs."""
-    added = damping * float(hessian.diagonal().mean()) or 1.0
-    while True:
-        damped = hessian.clone()
-        damped.diagonal().add_(added)
-        lower: Tensor
-        lower, failed = torch.linalg.cholesky_ex(damped)
-        if not failed:
-            return lower
-        added *= 10
-
-
-def refit(weights: Tensor, hessian: Tensor, cross: Tensor) -> Tensor:
-    """Move the weights toward the least-squares map from their inputs to the wanted outputs.
-
-    `cross` is `wanted.T @ inputs`. Where the inputs say nothing, the weights stay.
-    """
-    pull = torch.addmm(cross, weights, hessian, alpha=-1)
-    return weights.add(torch.cholesky_solve(pull.T, cholesky(hessian, _RIDGE)).T, alpha=_STEP)
-
-
-def round_with_feedback(
-    weights: Tensor, hessian: Tensor, encoding: Encoding, dtype: torch.dtype
+def fit(
+    weights: Tensor, hessian: Tensor, cross: Tensor, encoding: Encoding, dtype: torch.dtype
 ) -> Codes:
-    """GPTQ: the columns still to be rounded make up for the error of those that are.
+    """The codes that best map some inputs to the outputs that are wanted of them.
 
-    The strongest inputs go first. The scales are fixed beforehand, so the order leaves no trace.
+    `hessian` is `inputs.T @ inputs`, and `cross` is `wanted.T @ inputs`. The weights first move
+    toward the least-squares solution. Then comes GPTQ: the columns still to be rounded make up
+    for the error of those that are. The strongest inputs go first, and since the scales are
+    fixed beforehand, that order leaves no trace in the artifact.
     """
     order = hessian.diagonal().argsort(stable=True)
-    back = order.argsort()
-    lower = cholesky(hessian[order[:, None], order], _DAMPING)
+    back, damped = order.argsort(), hessian[order].index_select(1, order)
+    # Damping also makes a singular Hessian regular, and leaves a dead input's weights in place.
+    floor = _MEAN_DAMPING * float(hessian.diagonal().mean()) or 1.0
+    damped.diagonal().mul_(1 + _OWN_DAMPING).add_(floor)
+    lower = torch.linalg.cholesky(damped)
+    pull = torch.addmm(cross, weights, hessian, alpha=-1).T[order]
+    columns = weights.T[order].add_(torch.cholesky_solve(pull, lower), alpha=_STEP).contiguous()
     pivots = lower.diagonal().clone()
-    scales = search_scales(weights, pivots.square()[back], encoding, dtype)
-    groups = order // (weights.shape[1] // scales.shape[1])
-    values = _feed_back(
-        weights.T[order].contiguous(),
-        lower.div_(pivots),
-        scales.T.float().contiguous(),
-        groups.tolist(),
-        encoding,
-    )
+    scales = search_scales(columns[back].T, pivots.square()[back], encoding, dtype)
+    groups = (order // (weights.shape[1] // scales.shape[1])).tolist()
+    steps = scales.T.float().contiguous().unbind()
+    values = _feed_back(columns, lower.div_(pivots), [steps[at] for at in groups], encoding)
     return Codes(pack(values[back].T.contiguous(), encoding), scales)
 
 
@@ -90,7 +71,7 @@ def search_scales(weights: Tensor, costs: Tensor, encoding: Encoding, dtype: tor
     signed, costs = encoding.bits == 4, costs.view(-1, size)
     found = []
     for block in weights.split(max(1, block_elements(weights.device.type) // 4 // len(weights.T))):
-        groups = block.reshape(len(block), -1, size)
+        groups = block.contiguous().view(len(block), -1, size)
         least, most = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
         if signed:
             widest = torch.where(most > -least, most, least) / low
@@ -108,21 +89,19 @@ def search_scales(weights: Tensor, costs: Tensor, encoding: Encoding, dtype: tor
     return torch.cat(found).squeeze(-1).to(dtype)
 
 
-def _feed_back(
-    columns: Tensor, shares: Tensor, scales: Tensor, groups: list[int], encoding: Encoding
-) -> Tensor:
+def _feed_back(columns: Tensor, shares: Tensor, steps: list[Tensor], encoding: Encoding) -> Tensor:
     """The codes of columns that lie in rows, from the last on. `columns` become their errors.
 
     With H = L D L', a column aims at its weights plus the later columns' errors times L.
     """
-    (low, high), values, steps = encoding.limits, torch.empty_like(columns), scales.unbind()
+    (low, high), values = encoding.limits, torch.empty_like(columns)
     for stop in range(len(columns), 0, -_BLOCK):
         block = slice(max(0, stop - _BLOCK), stop)
         torch.addmm(columns[block], shares[stop:, block].T, columns[stop:], out=values[block])
         within, errors = shares[block, block].T.triu(1), columns[block]
-        each = zip(values[block], errors, within, groups[block], strict=True)
+        each = zip(values[block], errors, within, steps[block], strict=True)
         across = errors.T
-        for value, error, share, group in reversed(list(each)):
-            value.addmv_(across, share).div_(steps[group]).round_().clamp_(low, high)
-            error.addcmul_(value, steps[group], value=-1)
+        for value, error, share, step in reversed(list(each)):
+            value.addmv_(across, share).div_(step).round_().clamp_(low, high)
+            error.addcmul_(value, step, value=-1)
     return values

@@ -5,11 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from modelyard.services.quantizer.schemes import Encoding
-
 _WIDEST_FACTOR = 32.0
-# The powers of an input's size and of its weights' size, by whether inputs are rounded too.
-_POWERS = {True: (0.6, 0.4), False: (0.25, 0.5)}
+_MIGRATION = 0.6  # the share of an input's excess that goes into the weights
 
 
 @dataclass(frozen=True)
@@ -40,26 +37,24 @@ class Source:
         return factors[self.channels]
 
 
-def input_sizes(inputs: Tensor, encoding: Encoding) -> Tensor:
-    """A sum over these tokens for each column, in which no token counts for more than another."""
-    squares = inputs.square()
-    squares /= squares.mean(-1, keepdim=True).clamp_(min=1e-30)
-    # A token's scale is set by its largest input, so peaks matter more where inputs are rounded.
-    return (squares.square_() if encoding.quantizes_activations else squares).sum(0)
+def input_sizes(inputs: Tensor) -> Tensor:
+    """Each column's sum of fourth powers, since it is the peaks that set a token's scale."""
+    return _relative_squares(inputs).square_().sum(0)
 
 
-def balance(sizes: Tensor, weights: Tensor, channels: Tensor, encoding: Encoding) -> Tensor:
+def balance(sizes: Tensor, weights: Tensor, channels: Tensor) -> Tensor:
     """A factor for each row of a source: large where the input is large and its weights small."""
 
     def by_row(columns: Tensor) -> Tensor:
         rows = columns[channels.argsort(stable=True)].view(int(channels.max()) + 1, -1).mean(1)
         return rows.clamp(min=max(1e-4 * float(rows.median()), 1e-30)).log()
 
-    rounds = encoding.quantizes_activations
-    squares = weights.square()
-    squares /= squares.mean(-1, keepdim=True).clamp_(min=1e-30)
-    of_inputs, of_weights = _POWERS[rounds]
-    logs = (
-        of_inputs * by_row(sizes) / (4 if rounds else 2) - of_weights * by_row(squares.mean(0)) / 2
-    )
+    of_inputs, of_weights = by_row(sizes) / 4, by_row(_relative_squares(weights).mean(0)) / 2
+    logs = _MIGRATION * of_inputs - (1 - _MIGRATION) * of_weights
     return (logs - logs.median()).exp().clamp(1 / _WIDEST_FACTOR, _WIDEST_FACTOR)
+
+
+def _relative_squares(rows: Tensor) -> Tensor:
+    """Each row has a scale of its own, so none counts for more than another."""
+    squares = rows.square()
+    return squares.div_(squares.mean(-1, keepdim=True).clamp_(min=1e-30))

@@ -67,8 +67,10 @@ class Streamed:
         self._path = f"{self.skeleton.name_of(self._decoder.layers)}."
         self._places: dict[str, Tensor] = {}
         transformers.AttentionInterface.register(_ATTENTION, attend)
-        self._decoder.config._attn_implementation = _ATTENTION
-        self._decoder.config._experts_implementation = "eager"
+        settings = self._decoder.config
+        caches = transformers.DynamicCache(config=settings).layers
+        settings.windows = [getattr(cache, "sliding_window", None) for cache in caches]
+        settings._attn_implementation, settings._experts_implementation = _ATTENTION, "eager"
 
     def by_layer(self, weights: list[Weight]) -> tuple[list[list[Weight]], list[Weight]]:
         """The weights of each decoder layer, and the rest."""

@@ -26,6 +26,7 @@ class Corpus:
         self._tokenizer, self._calibration = ChatTokenizer(files), calibration
         self._random = random.Random(calibration.seed)
         self._chats = self._tokenizer.chat_template is not None
+        self.bos_id = self._tokenizer.bos_id
         self.ends = set(self._tokenizer.eos_ids)
         self.notes: list[str] = []
 
@@ -85,7 +86,7 @@ class Corpus:
     def _encode(self, piece: str | Chat, most: int = _LONGEST_PIECE) -> list[int]:
         tokenizer = self._tokenizer
         if isinstance(piece, str):
-            start = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
+            start = [] if self.bos_id is None else [self.bos_id]
             return start + tokenizer.encode(piece[: most * _CHARACTERS_A_TOKEN])
         try:
             return whole_prompt(piece, None, tokenizer, asks=False).token_ids

@@ -15,10 +15,11 @@ from modelyard.services.quantizer.gpu_memory import require_room
 from modelyard.services.quantizer.plan import Plan
 from modelyard.services.quantizer.weights import Weight
 
-_ROW_TOKENS = 256
-_WRITTEN_TOKENS = 128  # of a row: each costs one reading of the whole model
+_ROW_TOKENS = 384
+_WRITTEN_TOKENS = 96  # in one go: each costs a reading of the whole model
 _PROBE_TOKENS = 4
-_TOKENS_A_COLUMN = 4
+_FEWEST_TOKENS = 6144
+_TOKENS_A_COLUMN = 2
 _MOST_TOKENS = 32_768
 
 
@@ -33,7 +34,9 @@ class Walk:
         widest = max(weight.stored.shape[1] for weight in plan.weights if weight.encoding)
         experts = getattr(config, "num_local_experts", 0) or getattr(config, "num_experts", 0)
         turns = experts // config.num_experts_per_tok if experts else 1
-        tokens = min(_TOKENS_A_COLUMN * widest * turns, _MOST_TOKENS)
+        tokens = min(max(_FEWEST_TOKENS, _TOKENS_A_COLUMN * widest * turns), _MOST_TOKENS)
+        if plan.scheme == "w8a8":  # which gains most from smoothing, and that needs few
+            tokens //= 4
         self._rows = -(-tokens // self._length)
         self._tokens, self._widest = self._rows * self._length, widest
         self._hidden: int = config.hidden_size
@@ -79,7 +82,10 @@ class Walk:
             chances = torch.rand(-(-missing // length), length, generator=generator)
             written = write(self.model, corpus.openings(), corpus.ends, chances, scratch, advance)
             tokens = torch.cat([written.flatten()[:missing], tokens])
-        return tokens.view(self._rows, self._length), corpus.notes
+        rows = tokens.view(self._rows, self._length)
+        if corpus.bos_id is not None:  # some models go astray without it
+            rows[:, 0] = corpus.bos_id
+        return rows, corpus.notes
 
     @torch.inference_mode()
     def restore(self, saved: bytes) -> None:

@@ -54,9 +54,17 @@ class _Call(NamedTuple):
 
 
 def trace(
-    layer: Any, run: Run, probe: Tensor, linear: set[Any], dtypes: dict[Any, torch.dtype]
+    layer: Any,
+    run: Run,
+    probe: Tensor,
+    linear: set[Any],
+    dtypes: dict[Any, torch.dtype],
+    smooths: bool,
 ) -> Wiring:
-    """`linear` are the modules to be quantized, and `dtypes` says how each module is stored."""
+    """`linear` are the modules to be quantized, and `dtypes` says how each module is stored.
+
+    Sources are looked for only if the caller `smooths`.
+    """
     calls: list[_Call] = []
 
     def note(path: str, module: Any, inputs: tuple[Tensor], outputs: Tensor) -> None:
@@ -76,7 +84,7 @@ def trace(
                 found[id(call.inputs)] = Readers([], call.name in _WRITERS)
                 first_calls.append(at)
             found[id(call.inputs)].modules.append(call.module)
-    for at, readers in zip(first_calls, found.values(), strict=True):
+    for at, readers in zip(first_calls, found.values(), strict=True) if smooths else ():
         for readers.source in _sources(calls[at], calls[:at], layer, linear, dtypes):
             if _is_exact(readers, run, probe, expected):
                 break

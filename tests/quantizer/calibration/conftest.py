@@ -5,5 +5,6 @@ from modelyard.services.quantizer.calibration import walk
 
 @pytest.fixture(autouse=True)
 def short_rows(monkeypatch):
-    """As many tokens, in an eighth of the steps."""
+    """A quarter of the tokens, in a sixth of the steps."""
+    monkeypatch.setattr(walk, "_FEWEST_TOKENS", 1536)
     monkeypatch.setattr(walk, "_WRITTEN_TOKENS", 16)

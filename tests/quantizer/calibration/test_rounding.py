@@ -1,13 +1,7 @@
 import pytest
 import torch
 
-from modelyard.services.quantizer.calibration.rounding import (
-    cholesky,
-    gram,
-    refit,
-    round_with_feedback,
-    search_scales,
-)
+from modelyard.services.quantizer.calibration.rounding import fit, gram, search_scales
 from modelyard.services.quantizer.schemes import Encoding
 from modelyard.services.quantizer.torch_kernel import dequantize, quantize
 from tests.predictor.harness import DEVICES
@@ -23,8 +17,10 @@ def correlated(tokens, width):
     return random(tokens, 16, seed=1) @ random(16, width, seed=2) + random(tokens, width, seed=3)
 
 
-def rounded(weights, inputs, encoding):
-    found = round_with_feedback(weights, gram(inputs), encoding, torch.bfloat16)
+def rounded(weights, inputs, encoding, wanted=None):
+    hessian = gram(inputs)
+    cross = weights @ hessian if wanted is None else wanted.T @ inputs
+    found = fit(weights, hessian, cross, encoding, torch.bfloat16)
     return dequantize(*found, encoding)
 
 
@@ -57,21 +53,16 @@ def test_feedback_halves_the_error_of_the_outputs_on_inputs_it_has_not_seen(enco
     ids=["all dead", "few tokens", "all alike", "half dead"],
 )
 def test_weights_whose_inputs_say_nothing_stay_near_what_they_were(inputs):
-    weights, hessian = random(16, 64), gram(inputs)
-    found = rounded(refit(weights, hessian, weights @ hessian), inputs, W4)
+    weights = random(16, 64)
+    found = rounded(weights, inputs, W4)
     assert (found - weights).norm() < 1.5 * (nearest(weights, W4) - weights).norm()
-
-
-def test_a_hessian_that_rounding_has_made_indefinite_gets_more_damping():
-    lower = cholesky(torch.tensor([[1.0, 1.5], [1.5, 1.0]]), 0.01)
-    torch.testing.assert_close(lower @ lower.T, torch.tensor([[2.0, 1.5], [1.5, 2.0]]))
 
 
 def test_refitting_undoes_some_of_what_earlier_layers_did_to_the_inputs():
     weights, original = random(16, 64), random(2000, 64, seed=1)
     inputs, wanted = original + 0.05 * original @ random(64, 64, seed=2), original @ weights.T
-    fitted = refit(weights, gram(inputs), wanted.T @ inputs)
-    assert (inputs @ fitted.T - wanted).norm() < 0.6 * (inputs @ weights.T - wanted).norm()
+    fitted = rounded(weights, inputs, W8, wanted)
+    assert (inputs @ fitted.T - wanted).norm() < 0.7 * (inputs @ weights.T - wanted).norm()
 
 
 def test_a_groups_largest_weight_gets_the_side_with_the_extra_code():
