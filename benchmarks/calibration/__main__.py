@@ -86,20 +86,19 @@ def compare(model: Path, work: Path, peer: str | None) -> list[Point]:
     return points
 
 
-def deepen(model: Path, out: Path, times: int) -> int:
-    """Save the model with its layers repeated, and return how many it then has."""
-    shutil.copytree(model, out, ignore=shutil.ignore_patterns("*.safetensors", "onnx", "runs"))
-    config = json.loads((model / "config.json").read_bytes())
-    layers, tensors = config["num_hidden_layers"], {}
+def restack(model: Path, out: Path, layers: int) -> Path:
+    """Save the model with so many layers: its own, repeated as often as it takes."""
+    shutil.copytree(model, out, ignore=shutil.ignore_patterns("*.safetensors"))
+    config, tensors = json.loads((model / "config.json").read_bytes()), {}
     for name, tensor in load_file(model / "model.safetensors").items():
         if found := re.fullmatch(r"(.*\.layers\.)(\d+)(\..*)", name):
-            for at in range(int(found[2]), times * layers, layers):
+            for at in range(int(found[2]), layers, config["num_hidden_layers"]):
                 tensors[f"{found[1]}{at}{found[3]}"] = tensor.clone()
         else:
             tensors[name] = tensor
     save_file(tensors, out / "model.safetensors", {"format": "pt"})
-    (out / "config.json").write_text(json.dumps(config | {"num_hidden_layers": times * layers}))
-    return times * layers
+    (out / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
+    return out
 
 
 def main() -> None:
@@ -107,6 +106,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--peer", help="The python of a venv that has llmcompressor.")
     parser.add_argument("--plot", type=Path, help="Where to write size against KL, as SVG.")
+    parser.add_argument("--layers", type=int, default=120, help="Of the first model, restacked.")
     options = parser.parse_args()
     transformers.utils.logging.disable_progress_bar()
     wanted = ["*.json", "model.safetensors"]
@@ -120,10 +120,11 @@ def main() -> None:
             points[name.rpartition("/")[2]] = compare(model, Path(work), options.peer)
         if options.plot:
             options.plot.write_text(draw(points))
-    with tempfile.TemporaryDirectory() as work:
-        layers = deepen(folders[options.models[0]], deep := Path(work, "deep"), 4)
-        seconds, peak = calibrate("w4a16", deep, Path(work, "out"))
-    print(f"\n{options.models[0]} with {layers} layers: {seconds} CPU s, peak {peak} MB")
+        if name == options.models[0]:
+            with tempfile.TemporaryDirectory() as work:
+                other = restack(model, Path(work, "model"), options.layers)
+                seconds, peak = calibrate("w4a16", other, Path(work, "out"))
+            print(f"\nWith {options.layers} layers, w4a16: {seconds} CPU s, peak {peak} MB")
 
 
 if __name__ == "__main__":

@@ -90,6 +90,11 @@ def _adapter_obstacle(plan: Plan) -> Obstacle | None:
     assert plan.adapter is not None
     if plan.layout.experts or any(".experts." in weight.name for weight in plan.weights):
         return Obstacle("Its base is a mixture of experts.")
+    if plan.calibration and plan.scheme == "w8a8":
+        return Obstacle(
+            "Calibrating w8a8 rescales the inputs of the layers that the adapter changes.",
+            "turn calibrate off",
+        )
     if whole := min(plan.adapter.replacements, default=None):
         return Obstacle(f"It holds whole tensors, such as {whole}, and not only low-rank pairs.")
     if any(delta.magnitude for delta in plan.adapter.deltas.values()):

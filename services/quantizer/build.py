@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from modelyard.schemas.artifact import MANIFEST_NAME, Fidelity, Manifest, StoredFile
-from modelyard.schemas.calibration import CALIBRATED_SCHEMES
+from modelyard.services.quantizer.calibration.families import objection
 from modelyard.services.quantizer.devices import Device, pick_device, working_on
 from modelyard.services.quantizer.journal import JOURNAL_NAME, StoredShards, resume
 from modelyard.services.quantizer.pipeline import (
@@ -46,12 +46,13 @@ async def build_artifact(
     source bytes done and their total, on the event loop. While a plan is calibrated, `on_layer`
     gets what is being done there too, with the steps of that done and their total.
     """
-    objection = await off_loop(lambda: _objection(plan))
-    calibrates = plan.calibration is not None and objection is None
+    obstacle = plan.calibration and objection(json.loads(plan.small_files["config.json"]))
+    calibrates = plan.calibration is not None and obstacle is None
     # Rounding alone is as fast as the disk on any device.
     picked = await off_loop(lambda: pick_device(device, gains_from_gpu=plan.merges or calibrates))
     async with workplace(plan, store, key) as scratch:
         if calibrates:
+            await off_loop(lambda: importlib.import_module(f"{__package__}.calibration.job"))
             from modelyard.services.quantizer.calibration.job import CalibrationJob
 
             job = CalibrationJob(plan, store, key, scratch, picked, progress, on_layer)
@@ -66,7 +67,7 @@ async def build_artifact(
         for stale in (await store.files(key)).keys() - {*files, JOURNAL_NAME, MANIFEST_NAME}:
             await store.remove(key, stale)
         done = {"merge": plan.merges, "calibrate" if calibrates else "round": bool(journal.errors)}
-        notes = [f"Not calibrated, since {objection}."] if objection else journal.notes
+        notes = [f"Not calibrated, since {obstacle}."] if obstacle else journal.notes
         manifest = Manifest(
             digest=plan.digest,
             scheme=plan.scheme,
@@ -84,18 +85,6 @@ async def build_artifact(
     await write_manifest(store, key, manifest)
     await store.remove(key, JOURNAL_NAME)
     return manifest
-
-
-def _objection(plan: Plan) -> str | None:
-    """Why a plan that asks for calibration gets none."""
-    if plan.calibration is None:
-        return None
-    if plan.scheme not in CALIBRATED_SCHEMES or not any(w.encoding for w in plan.weights):
-        return "no weight is rounded to integers"
-    importlib.import_module(f"{__package__}.calibration.job")  # slow, and here off the loop
-    from modelyard.services.quantizer.calibration.streamed import objection
-
-    return objection(json.loads(plan.small_files["config.json"]))
 
 
 async def _round(

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,7 @@ from modelyard.services.quantizer.sources import open_folder
 from modelyard.services.quantizer.weights import Weight
 from modelyard.stores import ArtifactStore
 from modelyard.stores.folder import FolderStore
+from modelyard.system.tasks import uninterrupted
 from modelyard.system.threads import off_loop
 
 T = TypeVar("T")
@@ -54,22 +56,16 @@ class CalibrationJob:
         self._plan, self._store, self._key, self._scratch = plan, store, key, scratch
         self._device, self._progress = device, progress
         self._tell = on_layer or (lambda *_: None)
+        # Always the same one, since malloc keeps the memory that each thread has freed apart.
+        self._thread = ThreadPoolExecutor(1, "calibrate")
 
     async def run(self) -> tuple[list[Shard], StoredShards]:
-        try:
-            async with working_on(self._device):
-                try:
-                    return await self._build()
-                finally:
-                    vars(self).pop("_walk", None)  # so that the GPU gets its memory back
-        except (ModelyardError, OSError):
-            raise
-        except Exception as error:
-            raise PermanentError(
-                "cannot_calibrate",
-                f"The model could not be run to calibrate it: {error}. Check that it runs in "
-                "transformers, or turn calibrate off.",
-            ) from error
+        async with working_on(self._device):
+            try:
+                return await self._build()
+            finally:
+                self._thread.shutdown(wait=False)
+                vars(self).pop("_walk", None)  # so that a GPU gets its memory back
 
     async def _build(self) -> tuple[list[Shard], StoredShards]:
         plan, store, key = self._plan, self._store, self._key
@@ -154,10 +150,21 @@ class CalibrationJob:
 
     async def _record(self, journal: StoredShards, layers: int) -> None:
         file = self._scratch / streams_name(layers)
-        await self._work(lambda: self._walk.save(file))
+        await off_loop(lambda: self._walk.save(file))
         await self._store.move_in(self._key, file.name, file)
         journal.layers = layers
         await journal.write(self._store, self._key)
 
     async def _work(self, work: Callable[[], T]) -> T:
-        return await off_loop(work, self._walk.model.stop)
+        try:
+            async with working_on(self._device):  # which tells a full GPU from a broken model
+                working = asyncio.get_running_loop().run_in_executor(self._thread, work)
+                return await uninterrupted(working, self._walk.model.stop.set)
+        except (ModelyardError, OSError):
+            raise
+        except Exception as error:
+            raise PermanentError(
+                "cannot_calibrate",
+                f"The model could not be run to calibrate it: {error}. Check that it runs in "
+                "transformers, or turn calibrate off.",
+            ) from error

@@ -131,15 +131,17 @@ class LayerCalibration:
             hessian, cross = self._moments(inputs, seen)
             self._fit(matrices, hessian, self._stacked(matrices) @ cross)
             return
-        wanted = seen if first.bias is None else seen - first.bias
+        wanted = seen
         if self._additive:
             # It is also to undo the stream's drift. The next norm divides each token by its
             # length, so an error counts in proportion to that.
             original, quantized = self._residuals
-            self._residuals = Streams(original + seen, quantized)
-            wanted = wanted + (original - quantized)
+            self._residuals = Streams(seen.add_(original), quantized)
+            wanted = seen - quantized
             lengths = self._residuals.original.norm(dim=-1, keepdim=True)
             importance = lengths.median() / lengths.clamp(min=0.1 * float(lengths.median()))
+        if first.bias is not None:
+            wanted = wanted - first.bias
         self._fit(matrices, *self._moments(inputs, wanted, importance))
 
     def _fit_experts(self, module: Any, arguments: tuple[Tensor, Tensor, Tensor]) -> None:

@@ -12,7 +12,6 @@ import transformers
 from torch import Tensor
 
 from modelyard.errors import TemporaryError
-from modelyard.schemas.rope import text_part
 from modelyard.services.quantizer.calibration.attention import attend
 from modelyard.services.quantizer.headers import FLOAT_NAMES
 from modelyard.services.quantizer.shards import not_finite
@@ -20,15 +19,6 @@ from modelyard.services.quantizer.skeleton import Skeleton
 from modelyard.services.quantizer.sources import reading
 from modelyard.services.quantizer.weights import Weight
 
-# In these, layers pass on only the residual stream, and tokens meet only as `attend` describes.
-FAMILIES = frozenset(
-    {
-        *("llama", "mistral", "phi3", "qwen2", "qwen3"),
-        *("gemma", "gemma2", "gemma3_text"),
-        *("mixtral", "olmoe", "qwen2_moe", "qwen3_moe"),
-        *("cohere", "gpt_neox", "granite", "olmo2", "phi", "smollm3", "starcoder2"),
-    }
-)
 _ATTENTION = "modelyard-calibration"
 _READ_BYTES = {"cpu": 1 << 19, "cuda": 1 << 26}  # what stays in a CPU's cache, or fills a bus
 
@@ -37,17 +27,6 @@ Run = Callable[[Tensor], Tensor]
 
 class StoppedError(Exception):
     pass
-
-
-def objection(config: dict[str, Any]) -> str | None:
-    """Why this model cannot be streamed, if it cannot."""
-    text = text_part(config)
-    kind = text.get("model_type", config["model_type"])
-    if kind not in FAMILIES:
-        return f"calibration does not know the architecture {kind}"
-    if text.get("use_bidirectional_attention") or text.get("per_layer_config"):
-        return f"calibration knows {kind} only with causal attention and layers of one shape"
-    return None
 
 
 def float_type(weight: Weight) -> torch.dtype:

@@ -1,5 +1,6 @@
 """Takes a model's calibration text through its layers, and saves each layer and the way on."""
 
+import ctypes
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -102,6 +103,7 @@ class Walk:
     @torch.inference_mode()
     def step(self, index: int, shard: Path) -> Outcome:
         """Quantize the next layer, and write it to `shard`."""
+        _return_free_memory()
         layer = LayerCalibration(self.model, index, self._runs[index])
         probe = self._streams.original[:1, :_PROBE_TOKENS]
         self._streams = layer.calibrate(self._streams, probe, self._probe_runs[index])
@@ -123,6 +125,12 @@ class Walk:
         _, self._probe_runs = self.model.entrance(tokens[:1, :_PROBE_TOKENS])
         hidden, self._runs = self.model.entrance(tokens)
         return hidden
+
+
+def _return_free_memory() -> None:
+    """Or the holes in glibc's heap would grow with each layer."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _elements(weights: list[Weight]) -> int:

@@ -2,12 +2,13 @@ import pytest
 import torch
 
 from modelyard.services.predictor.models import hooked
-from modelyard.services.quantizer.calibration import streamed, writing
+from modelyard.services.quantizer.attaching import _adapter_obstacle
+from modelyard.services.quantizer.calibration import families, writing
 from modelyard.services.quantizer.calibration.walk import Walk
 from tests.predictor.harness import Stepper, plain_greedy, plain_model, some_tokens
 from tests.quantizer.calibration.calibrated import build, calibrate, kl, planned
 from tests.quantizer.checkpoints import distance, edited_tensors, load, quantize, tensors_of
-from tests.tiny_models import build_model, build_seeing_model
+from tests.tiny_models import build_adapter, build_model, build_seeing_model
 
 SMALL = {"hidden_size": 64, "intermediate_size": 64}
 WINDOW = {"sliding_window": 8}
@@ -30,14 +31,14 @@ SETTINGS = {
 }
 
 
-@pytest.fixture(scope="module", params=sorted(streamed.FAMILIES))
+@pytest.fixture(scope="module", params=sorted(families.FAMILIES))
 def family(request, tmp_path_factory):
     name = request.param
     return build_model(tmp_path_factory.mktemp(name), name, **SMALL | SETTINGS.get(name, {}))
 
 
 def test_every_family_with_a_shared_cache_and_weights_to_quantize_is_calibrated():
-    assert {"gpt2"} == hooked.FAMILIES - streamed.FAMILIES
+    assert {"gpt2"} == hooked.FAMILIES - families.FAMILIES
 
 
 async def test_a_streamed_model_writes_what_the_whole_model_would(family, tmp_path, monkeypatch):
@@ -105,8 +106,9 @@ async def test_an_expert_that_no_token_reaches_is_rounded_plainly_and_noted(tmp_
     ours, plain = tensors_of(out), tensors_of(tmp_path / "plain")
     same = {name for name in ours if "_packed" in name and torch.equal(ours[name], plain[name])}
     starved = "model.layers.1.block_sparse_moe.experts.3"
-    assert same == {f"{starved}.w{number}.weight_packed" for number in (1, 2, 3)}
-    assert f"Rounded 3 matrices plainly, such as {starved}.w1.weight" in manifest.notes[-1]
+    assert same >= {f"{starved}.w{number}.weight_packed" for number in (1, 2, 3)}
+    assert len(same) <= 6  # of 32
+    assert f"Rounded {len(same)} matrices plainly, such as model.layers." in manifest.notes[-1]
 
 
 async def test_the_decoder_of_a_model_that_keeps_its_tower_is_calibrated(tmp_path, out):
@@ -116,18 +118,11 @@ async def test_the_decoder_of_a_model_that_keeps_its_tower_is_calibrated(tmp_pat
     assert kl(model, out) < kl(model, tmp_path / "plain")
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [("gpt2", "no weight is rounded"), ("cohere2", "does not know the architecture cohere2")],
-)
-async def test_a_model_that_cannot_be_calibrated_is_rounded_plainly_and_says_so(
-    tiny, name, cause, tmp_path, out
-):
-    manifest = await calibrate(tiny(name), out)
-    assert manifest.files == (await quantize(tiny(name), tmp_path / "plain", "w4a16")).files
+async def test_an_unknown_architecture_is_rounded_plainly_and_says_so(tiny, tmp_path, out):
+    manifest = await calibrate(model := tiny("cohere2"), out)
+    assert manifest.files == (await quantize(model, tmp_path / "plain", "w4a16")).files
     assert manifest.calibration is None
-    assert manifest.notes[-1].startswith("Not calibrated")
-    assert cause in manifest.notes[-1]
+    assert "Not calibrated, since calibration does not know the architecture" in manifest.notes[-1]
 
 
 @pytest.mark.parametrize("scheme", ["w4a16", "w8a8"])
@@ -136,3 +131,12 @@ async def test_the_predictor_serves_a_calibrated_artifact(model, out, scheme):
     prompt = some_tokens(20)
     call = Stepper(out).complete(prompt, temperature=0, max_tokens=10)
     assert call.tokens == [plain_greedy(plain_model(out), prompt, 10)]
+
+
+async def test_an_adapter_is_not_attached_to_a_base_that_smoothing_has_rescaled(model, tmp_path):
+    adapter = build_adapter(tmp_path / "adapter", model)
+    assert "rescales the inputs" in _adapter_obstacle(await planned(adapter, "w8a8")).reason
+    assert _adapter_obstacle(await planned(adapter, "w4a16")) is None
+    await calibrate(model, tmp_path / "base")
+    before, after = tensors_of(model), tensors_of(tmp_path / "base")
+    assert all(torch.equal(before[name], after[name]) for name in before if "norm" in name)

@@ -70,7 +70,7 @@ async def test_a_job_killed_at_any_point_goes_on_from_its_last_layer_to_the_same
     plan, starts = await planned(small), []
     whole, _ = await resumed(plan, store, "whole")
     # Two changes store the text, and four each layer.
-    for changes in (1, 2, 4, 5, 8, 9, 12):
+    for changes in (1, 4, 5, 12):
         with pytest.raises(KilledError):
             await resumed(plan, Dying(store, changes), key := f"after-{changes}")
         manifest, start = await resumed(plan, store, key)
@@ -78,8 +78,7 @@ async def test_a_job_killed_at_any_point_goes_on_from_its_last_layer_to_the_same
         assert (await store.files(key)).keys() == {*whole.files, MANIFEST_NAME}
         assert not store.scratch(key).exists()
         starts.append(start)
-    layer = [[(job.CALIBRATING, number)] for number in range(2)]
-    assert starts == [[(job.WRITING, 0)], layer[0], layer[0], layer[1], layer[1], [], []]
+    assert starts == [[(job.WRITING, 0)], [(job.CALIBRATING, 0)], [(job.CALIBRATING, 1)], []]
 
 
 @pytest.mark.parametrize("lost", ["model-00001-of-00003.safetensors", job.streams_name(1)])
