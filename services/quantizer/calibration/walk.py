@@ -107,7 +107,7 @@ class Walk:
         layer = LayerCalibration(self.model, index, self._runs[index])
         probe = self._streams.original[:1, :_PROBE_TOKENS]
         self._streams = layer.calibrate(self._streams, probe, self._probe_runs[index])
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for weight in self.model.weights[index]:
             if weight.encoding:
                 codes, scales = layer.outcome.codes.pop(weight.name)
