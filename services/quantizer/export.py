@@ -7,9 +7,10 @@ from pathlib import Path
 
 from modelyard.errors import BlockedError, PermanentError
 from modelyard.schemas.artifact import MANIFEST_NAME, Manifest
-from modelyard.services.quantizer.build import Progress, build_artifact, ensure_verified, verifies
+from modelyard.services.quantizer.build import build_artifact, ensure_verified, verifies
 from modelyard.services.quantizer.devices import Device
 from modelyard.services.quantizer.finished import finished_artifact
+from modelyard.services.quantizer.pipeline import LayerProgress, Progress
 from modelyard.services.quantizer.plan import Plan
 from modelyard.stores.folder import FolderStore
 from modelyard.system.threads import off_loop
@@ -19,7 +20,13 @@ STAGING_NAME = ".modelyard-partial"
 
 
 async def export(
-    plan: Plan, out: Path, *, device: Device, verify: bool | None, progress: Progress
+    plan: Plan,
+    out: Path,
+    *,
+    device: Device,
+    verify: bool | None,
+    progress: Progress,
+    on_layer: LayerProgress | None = None,
 ) -> Manifest:
     """Fill `out`, which must be new, empty, or this very artifact already.
 
@@ -28,12 +35,20 @@ async def export(
     out = await off_loop(out.resolve)
     if await off_loop(lambda: is_occupied(out)):
         reused = await _reuse(plan, out, device, verify)
-        return reused.model_copy(update={"notes": plan.notes})  # other sources give the same bytes
+        # Other sources give the same bytes, but only the manifest knows how a calibration went.
+        notes = [*plan.notes, *reused.notes] if plan.calibration else plan.notes
+        return reused.model_copy(update={"notes": list(dict.fromkeys(notes))})
     created = await off_loop(lambda: absent_folders(out))
     staging = out / STAGING_NAME
     try:
         manifest = await build_artifact(
-            plan, FolderStore(staging), "artifact", device=device, verify=verify, progress=progress
+            plan,
+            FolderStore(staging),
+            "artifact",
+            device=device,
+            verify=verify,
+            progress=progress,
+            on_layer=on_layer,
         )
     except (PermanentError, BlockedError):
         await off_loop(lambda: remove_staging(staging, created))

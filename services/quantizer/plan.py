@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import ARTIFACT_FORMAT_VERSION, ModelFacts, Scheme
+from modelyard.schemas.calibration import Calibrated, why_not_calibrated
 from modelyard.schemas.checkpoint_files import GENERATION_CONFIG, WEIGHT_FILES
 from modelyard.schemas.rope import scaled_context
 from modelyard.schemas.upload import UPLOAD_PREFIX
@@ -17,6 +18,7 @@ from modelyard.services.quantizer.adapter_configs import (
     other_ends,
     untaken_values,
 )
+from modelyard.services.quantizer.calibrating import Calibration as Calibration
 from modelyard.services.quantizer.checkpoint import read_tensors
 from modelyard.services.quantizer.configs import check_generation_config, vllm_objection
 from modelyard.services.quantizer.layout import Layout
@@ -61,6 +63,7 @@ class Plan:
     adapter: Changes | None = field(repr=False)
     """The LoRA that is merged into `weights`."""
     vllm_objection: str | None = None
+    calibration: Calibration | None = None
 
     @property
     def merges(self) -> bool:
@@ -84,6 +87,7 @@ async def make_plan(
     max_bytes: int | None = None,
     allow_folders: bool = True,
     base_model: str | None = None,
+    calibration: Calibration | None = None,
 ) -> Plan:
     """Plan the artifact of a Hub id, `id@revision`, Hub URL or folder, or of an open source.
 
@@ -117,6 +121,7 @@ async def make_plan(
 
         weights = list(checked.weights.values())
         digest = await _digest(scheme_made, weights, configs | tokenizer.recipe)
+        calibration = await off_loop(lambda: _calibration(checked, scheme, calibration))
     positions, objection = checked.layout.context_length, vllm_objection(checked.config)
     facts = ModelFacts(
         architecture=checked.layout.architecture,
@@ -128,7 +133,7 @@ async def make_plan(
         has_tower=has_tower(checked.config),
     )
     return Plan(
-        digest=digest,
+        digest=calibrated_digest(digest, calibration.recorded if calibration else None),
         revision=source.revision,
         model=facts,
         scheme=scheme_made,
@@ -141,12 +146,22 @@ async def make_plan(
         tokenizer=tokenizer,
         adapter=adapter,
         vllm_objection=objection,
+        calibration=calibration,
     )
 
 
 async def plan_base(merged: Plan) -> Plan:
-    """The plan that a LoRA's base has when it is submitted itself."""
-    return await make_plan(merged.sources[1], revision=None, scheme=cast("Scheme", merged.scheme))
+    """The plan that a LoRA's base has when it is submitted itself, in the same way."""
+    base, scheme = merged.sources[1], cast("Scheme", merged.scheme)
+    return await make_plan(base, revision=None, scheme=scheme, calibration=merged.calibration)
+
+
+def calibrated_digest(plain: str, how: Calibrated | None) -> str:
+    """From the plain artifact's, so that a manifest is enough to tell whether a source is its."""
+    if how is None:
+        return plain
+    recipe = json.dumps([plain, how.method, how.seed, how.data])
+    return hashlib.sha256(recipe.encode()).hexdigest()[:DIGEST_LENGTH]
 
 
 async def _adapters_config(opened: Opened) -> dict[str, Any]:
@@ -212,6 +227,21 @@ def _apply_scheme(model: ArtifactDraft, scheme: Scheme) -> str:
     if scheme != "none":
         assign_encodings(model, scheme)
     return scheme
+
+
+def _calibration(
+    model: ArtifactDraft, scheme: Scheme, asked: Calibration | None
+) -> Calibration | None:
+    if asked is None:
+        return None
+    if refusal := why_not_calibrated(scheme):
+        raise PermanentError("cannot_calibrate", refusal)
+    if not any(weight.encoding for weight in model.weights.values()):
+        model.notes.append("No layer is rounded, so there is nothing to calibrate.")
+        return None
+    calibration, notes = asked.without_verify_text()
+    model.notes += notes
+    return calibration
 
 
 async def _digest(scheme: str, weights: list[Weight], small_files: dict[str, bytes]) -> str:
