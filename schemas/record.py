@@ -53,6 +53,7 @@ class Ledger(BaseModel, frozen=True):
     """The digest of every artifact that the submission may hold."""
     measured_digest: str | None = None
     """The artifact that the profile, the score and `saved` belong to."""
+    was_calibrated: bool = False
     saved: dict[str, dict[str, Any]] = {}
     service: ServiceId | None = None
     """The live service that it uses, or used last. None until there is one, and from 0.1.0."""

@@ -26,6 +26,7 @@ def quantized(record: Record, event: events.ModelQuantized) -> Record | Refusal:
         # A redeployed folder may hold other weights, of which nothing is known yet.
         record = with_fields(record, profile=None, family_friendly=None)
         record = with_ledger(record, measured_digest=event.artifact.digest, saved={})
+    record = with_ledger(record, was_calibrated=event.artifact.calibration is not None)
     return finished(
         with_ledger(record, service=ServiceId(record.submission_id, record.generation)),
         "quantize",

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import json
 import shutil
 import statistics
 import uuid
@@ -10,7 +9,6 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from modelyard.schemas.artifact import MANIFEST_NAME, Fidelity, Manifest, StoredFile
-from modelyard.services.quantizer.calibration.families import objection
 from modelyard.services.quantizer.devices import Device, pick_device, working_on
 from modelyard.services.quantizer.journal import JOURNAL_NAME, StoredShards, resume
 from modelyard.services.quantizer.pipeline import (
@@ -46,8 +44,7 @@ async def build_artifact(
     source bytes done and their total, on the event loop. While a plan is calibrated, `on_layer`
     gets what is being done there too, with the steps of that done and their total.
     """
-    obstacle = plan.calibration and objection(json.loads(plan.small_files["config.json"]))
-    calibrates = plan.calibration is not None and obstacle is None
+    calibrates = plan.calibration is not None
     # Rounding alone is as fast as the disk on any device.
     picked = await off_loop(lambda: pick_device(device, gains_from_gpu=plan.merges or calibrates))
     async with workplace(plan, store, key) as scratch:
@@ -67,7 +64,6 @@ async def build_artifact(
         for stale in (await store.files(key)).keys() - {*files, JOURNAL_NAME, MANIFEST_NAME}:
             await store.remove(key, stale)
         done = {"merge": plan.merges, "calibrate" if calibrates else "round": bool(journal.errors)}
-        notes = [f"Not calibrated, since {obstacle}."] if obstacle else journal.notes
         manifest = Manifest(
             digest=plan.digest,
             scheme=plan.scheme,
@@ -75,10 +71,10 @@ async def build_artifact(
             files=dict(sorted(files.items())),
             fidelity=_fidelity(journal.errors),
             relative_errors=dict(sorted(journal.errors.items())),
-            notes=plan.notes + notes,
+            notes=plan.notes + journal.notes,
             devices={work: picked for work in done if done[work]},
             base_model=plan.hub_base,
-            calibration=plan.calibration.recorded if plan.calibration and calibrates else None,
+            calibration=plan.calibration.recorded if plan.calibration else None,
         )
         if verifies(plan, verify):
             manifest = await _verified(plan, store, key, manifest, scratch, device)

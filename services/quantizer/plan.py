@@ -19,6 +19,7 @@ from modelyard.services.quantizer.adapter_configs import (
     untaken_values,
 )
 from modelyard.services.quantizer.calibrating import Calibration as Calibration
+from modelyard.services.quantizer.calibration import families
 from modelyard.services.quantizer.checkpoint import read_tensors
 from modelyard.services.quantizer.configs import check_generation_config, vllm_objection
 from modelyard.services.quantizer.layout import Layout
@@ -238,6 +239,9 @@ def _calibration(
         raise PermanentError("cannot_calibrate", refusal)
     if not any(weight.encoding for weight in model.weights.values()):
         model.notes.append("No layer is rounded, so there is nothing to calibrate.")
+        return None
+    if obstacle := families.objection(model.config):
+        model.notes.append(f"Not calibrated, since {obstacle}.")
         return None
     calibration, notes = asked.without_verify_text()
     model.notes += notes

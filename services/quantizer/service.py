@@ -187,7 +187,9 @@ class Quantizer:
         )
 
     async def _calibration(self, job: Job, scheme: str) -> Calibration | None:
-        asked, by_default = job.record.submission, self.settings.calibrate
+        record, asked = job.record, job.record.submission
+        # A redeploy keeps its weights, whatever has become of the operator's default.
+        by_default = record.ledger.was_calibrated if record.model else self.settings.calibrate
         if not calibrates(
             asked.calibrates, scheme, by_default=by_default, chosen=bool(asked.scheme)
         ):

@@ -44,6 +44,10 @@ class Shard:
     def file(self) -> SourceFile:
         return self.weights[0].stored.file
 
+    @property
+    def is_of_one_file(self) -> bool:
+        return all(weight.stored.file is self.file for weight in self.weights)
+
     @cached_property
     def span(self) -> range:
         spans = [weight.stored.span for weight in self.weights]
@@ -106,6 +110,7 @@ class ShardWriter:
         stop: threading.Event,
         advance: Callable[[int], None],
     ) -> None:
+        assert shard.is_of_one_file, "or it would read one file at another's offsets"
         self._shard, self._factors, self._device = shard, factors, device
         self._stop, self._advance = stop, advance
         self._thread = threading.local()

@@ -111,6 +111,18 @@ async def test_an_operators_default_calibrates_what_can_be_and_has_not_opted_out
     assert "fp8 cannot be calibrated" in message
 
 
+async def test_a_redeploy_keeps_its_weights_when_the_operators_default_changes(yard, tiny_llama):
+    quantizer = await yard.start("quantizer", verify=False)
+    before = await stored(yard, tiny_llama, scheme="w8a8")
+    await quantizer.stop()
+    await yard.start("deleter")
+    await yard.client.teardown(name := before.submission_id, wait=True)
+    await yard.start("quantizer", calibrate=True, verify=False)
+    await yard.client.redeploy(name)
+    after = await yard.until(name, lambda record: record.artifact)
+    assert after.artifact.digest == before.artifact.digest
+
+
 async def test_a_failure_for_fidelity_offers_calibration_only_where_it_can_help(yard, tiny_llama):
     await yard.start("quantizer", verify=True, max_kl=1e-12)
     errors = [(await stored(yard, tiny_llama, scheme=each)).error for each in ("w4a16", "fp8")]

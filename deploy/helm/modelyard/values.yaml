@@ -92,7 +92,7 @@ defaults:
 services:
   manager: {}
   quantizer:
-    # A GPU shortens LoRA merges and `verify`, but not plain rounding. For one, add `gpus: 1`.
+    # A GPU shortens calibration, LoRA merges and `verify`, but not plain rounding. Add `gpus: 1`.
     # The setting `quantize_device: cuda` implies that.
     disk: 100Gi
     # Most models finish in this time. Any other goes on from its last stored shard.

@@ -78,9 +78,13 @@ class CalibrationJob:
             return shards, journal
 
         local = await self._fetch(disk_needed(left, store.uri(key)) + self._walk.disk_bytes())
-        left = [Shard(shard.name, [local[w.name] for w in shard.weights]) for shard in left]
+        count = len(layers) - (journal.layers or 0)
+        copied = [Shard(shard.name, [local[w.name] for w in shard.weights]) for shard in left]
+        # The pipeline reads a shard from one file, and the copies may have parted one.
+        rest_left = zip(copied[count:], left[count:], strict=True)
+        left = copied[:count] + [copy if copy.is_of_one_file else own for copy, own in rest_left]
         meter = Meter(plan.source_bytes, left, self._progress)
-        if count := len(layers) - (journal.layers or 0):
+        if count:
             await self._work(lambda: self._walk.open(list(local.values())))
             await self._start(journal)
             for shard in left[:count]:

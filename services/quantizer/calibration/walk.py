@@ -5,9 +5,11 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
 import torch
 from safetensors.torch import load, save_file
 
+from modelyard.errors import PermanentError
 from modelyard.services.quantizer.calibration.layer import LayerCalibration, Outcome, Streams
 from modelyard.services.quantizer.calibration.streamed import Streamed, float_type
 from modelyard.services.quantizer.calibration.text import Corpus
@@ -59,6 +61,12 @@ class Walk:
     def open(self, weights: list[Weight]) -> None:
         if self.model.device != torch.device("cpu"):
             require_room("calibrating this model", self.memory_bytes())
+        elif (needed := self.memory_bytes()) > (there := psutil.virtual_memory().total):
+            raise PermanentError(
+                "cannot_calibrate",
+                f"Calibrating this model takes about {needed / 1e9:.0f} GB of memory, and this "
+                f"machine has {there / 1e9:.0f} GB. Use a larger one, or turn calibrate off.",
+            )
         self.model.allocate(weights)
 
     @torch.inference_mode()

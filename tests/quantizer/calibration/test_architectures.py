@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from modelyard.errors import PermanentError
 from modelyard.services.predictor.models import hooked
 from modelyard.services.quantizer.attaching import _adapter_obstacle
 from modelyard.services.quantizer.calibration import families, writing
@@ -118,9 +119,26 @@ async def test_the_decoder_of_a_model_that_keeps_its_tower_is_calibrated(tmp_pat
     assert kl(model, out) < kl(model, tmp_path / "plain")
 
 
+async def test_what_lies_outside_the_layers_is_kept_when_only_some_of_it_is_merged(tmp_path, out):
+    model = build_model(tmp_path / "model", tie_word_embeddings=False, **SMALL)
+    adapter = build_adapter(tmp_path / "adapter", model, targets=["q_proj", "lm_head"])
+    await calibrate(adapter, out)
+    await quantize(adapter, tmp_path / "plain", "w4a16")
+    ours, plain = tensors_of(out), tensors_of(tmp_path / "plain")
+    outside = [name for name in plain if ".layers." not in name]
+    assert [torch.equal(ours[name], plain[name]) for name in outside] == [True] * 3
+
+
+async def test_a_model_too_large_for_the_machine_is_refused_at_once(model, out, monkeypatch):
+    monkeypatch.setattr(Walk, "memory_bytes", lambda _: 10**15)
+    with pytest.raises(PermanentError, match="about 1000000 GB of memory"):
+        await calibrate(model, out)
+
+
 async def test_an_unknown_architecture_is_rounded_plainly_and_says_so(tiny, tmp_path, out):
     manifest = await calibrate(model := tiny("cohere2"), out)
-    assert manifest.files == (await quantize(model, tmp_path / "plain", "w4a16")).files
+    plain = await quantize(model, tmp_path / "plain", "w4a16")
+    assert (manifest.files, manifest.digest) == (plain.files, plain.digest)
     assert manifest.calibration is None
     assert "Not calibrated, since calibration does not know the architecture" in manifest.notes[-1]
 
