@@ -57,7 +57,7 @@ async def compare(folder: Path, scheme: str) -> tuple[Comparison, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?")
-    parser.add_argument("--schemes", nargs="+", default=["none", "w8a8"])
+    parser.add_argument("--schemes", nargs="+", default=["none"])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.folder or Path(scratch)).absolute()
@@ -75,7 +75,7 @@ def main() -> None:
                 off = "" if row.loss is None else f"{row.loss - theirs[row.model_repo]:+.1e}"
                 print(f"  {row.label:24} peft {theirs[row.model_repo]:.4f} {off:9}", *row.flags)
             print(f"  all losses in {to_losses:.1f} s, {to_losses / peer_seconds:.2f} times peft's")
-            print(f"  with the stress checks, replies and flags: {to_the_end:.1f} s")
+            print(f"  with the replies and flags: {to_the_end:.1f} s")
 
 
 if __name__ == "__main__":
