@@ -21,8 +21,10 @@ def predictors(yard):
 
 
 async def test_a_redeployed_model_is_not_harmed_by_its_earlier_generations_events(yard, tiny_llama):
-    await yard.start_all()
-    name = (await yard.client.submit(tiny_llama, wait=True)).submission_id
+    await yard.start_all(evaluations=("profile", "score"))
+    first = await yard.client.submit(tiny_llama, wait=True, evaluations=())
+    assert first.is_settled  # as a candidate does, it has asked for no profile and no score
+    name = first.submission_id
     inactive = await yard.client.deactivate(name, wait=True)
     assert (inactive.status, predictors(yard), len(yard.artifacts())) == ("inactive", [], 1)
     with pytest.raises(ModelyardError, match="is inactive"):
