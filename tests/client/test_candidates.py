@@ -62,13 +62,13 @@ async def test_a_run_is_submitted_once_until_its_files_or_settings_change(
 async def test_sweeps_files_and_ids_are_candidates_and_settings_are_honoured(
     site, client, tmp_path, caplog, monkeypatch
 ):
-    monkeypatch.delattr(OverNats, "records")
     caplog.set_level("INFO", "modelyard.client")
     (file := tmp_path / "try.yaml").write_text("model_repo: org/a\nsweep: {top_k: [1, 2]}")
     members = await submit_candidates(client, [file], {})
     both = ["org-a_v1", "org-a_v2"]
     assert await ids(client, members[0].submission.sweep_id) == await ids(client, file) == both
 
+    monkeypatch.delattr(OverNats, "records")  # only a sweep's id needs every record
     await deploy(site.yard, "org-a_v1", model_revision="c0ffee")
     assert await ids(client, file) == both
     assert "org/a is org-a_v1, at commit c0ffee" in caplog.text

@@ -7,6 +7,7 @@ import contextlib
 import os
 import signal
 import sys
+from itertools import pairwise
 
 from modelyard.system.processes import free_port
 from tests.cluster.pods import slim_environment
@@ -77,10 +78,9 @@ class ModelPod(contextlib.ExitStack):
 
 
 def _as_predictor(command, variables):
-    vllm, serve, model, *flags = (word for word in command if word != "--enable-lora")
+    vllm, serve, model, *flags = command
     assert (vllm, serve) == ("vllm", "serve")
-    pairs = zip(flags[::2], flags[1::2], strict=True)
-    kept = [word for pair in pairs if pair[0] in _OF_THE_PREDICTOR for word in pair]
+    kept = [word for pair in pairwise(flags) if pair[0] in _OF_THE_PREDICTOR for word in pair]
     if "--enable-lora" in command:
         kept += ["--adapters", variables["VLLM_LORA_RESOLVER_CACHE_DIR"]]
     return [sys.executable, "-m", "modelyard.services.predictor", model, *kept]
