@@ -3,21 +3,26 @@
 #   docker build -f deploy/Dockerfile --target torch -t modelyard:0.2.0-torch .
 ARG PYTHON_IMAGE=python:3.11-slim
 
+FROM ${PYTHON_IMAGE} AS requirements
+WORKDIR /build
+COPY pyproject.toml deploy/requirements.py ./
+RUN python requirements.py slim > slim.txt && python requirements.py torch > torch.txt
+
 # Dependencies come before the source, so that an edit rebuilds only the last layers.
 FROM ${PYTHON_IMAGE} AS slim-packages
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PATH=/opt/modelyard/bin:$PATH
 WORKDIR /build
-COPY pyproject.toml constraints.txt deploy/requirements.py ./
+COPY constraints.txt ./
+COPY --from=requirements /build/slim.txt ./
 RUN python -m venv /opt/modelyard \
-    && python requirements.py slim > slim.txt \
     && pip install --constraint constraints.txt --requirement slim.txt
 
 FROM slim-packages AS torch-packages
-RUN python requirements.py torch > torch.txt \
-    && pip install --constraint constraints.txt --requirement torch.txt
+COPY --from=requirements /build/torch.txt ./
+RUN pip install --constraint constraints.txt --requirement torch.txt
 
 FROM slim-packages AS project
-COPY README.md LICENSE ./
+COPY pyproject.toml README.md LICENSE ./
 COPY schemas schemas
 COPY services services
 COPY src src

@@ -5,9 +5,8 @@ import sys
 import tomllib
 from pathlib import Path
 
-HEAVY = re.compile(r"(torch|transformers)(?![\w.-])")
-
-project = tomllib.loads(Path("pyproject.toml").read_text(encoding="utf-8"))["project"]
-for requirement in project["dependencies"]:
-    if sys.argv[1] == "torch" or not HEAVY.match(requirement):
+pyproject = tomllib.loads(Path("pyproject.toml").read_text(encoding="utf-8"))
+left_out = {"slim": pyproject["tool"]["modelyard"]["not-in-slim-image"], "torch": []}[sys.argv[1]]
+for requirement in pyproject["project"]["dependencies"]:
+    if re.split(r"[^\w.-]", requirement)[0] not in left_out:
         sys.stdout.write(f"{requirement}\n")
