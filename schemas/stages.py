@@ -136,6 +136,14 @@ class StagePaused(Change, frozen=True):
     blocked: bool = False
 
 
+class StageDelayed(Change, frozen=True):
+    """Why a stage that is running gets no further. With neither field, it does again."""
+
+    stage: str
+    code: str | None = None
+    note: str | None = None
+
+
 class StageFinished(Change, frozen=True):
     """The end of a stage that has no event of its own."""
 
