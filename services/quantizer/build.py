@@ -21,10 +21,12 @@ from modelyard.services.quantizer.pipeline import (
 )
 from modelyard.services.quantizer.plan import Plan
 from modelyard.services.quantizer.shards import INDEX_NAME, Shard, divide, make_index
-from modelyard.services.quantizer.sources import dump_json, hash_bytes
+from modelyard.services.quantizer.sources import dump_json
 from modelyard.stores import ArtifactStore
+from modelyard.stores.integrity import hash_bytes
 from modelyard.stores.manifests import write_manifest
 from modelyard.system.disk import using_folder
+from modelyard.system.files import make_folder
 from modelyard.system.threads import off_loop
 
 
@@ -141,7 +143,7 @@ async def workplace(plan: Plan, store: ArtifactStore, key: str) -> AsyncIterator
     try:
         with using_folder(root.parent):
             await off_loop(lambda: shutil.rmtree(root, ignore_errors=True))
-            await off_loop(lambda: scratch.mkdir(parents=True))
+            await off_loop(lambda: make_folder(scratch))
             async with contextlib.AsyncExitStack() as stack:
                 for source in plan.sources:
                     await stack.enter_async_context(source.connected())

@@ -11,8 +11,8 @@ from modelyard.schemas.artifact import StoredFile
 from modelyard.services.quantizer.factors import Stacks, read_factors
 from modelyard.services.quantizer.journal import StoredShards
 from modelyard.services.quantizer.shards import Shard, ShardWriter
-from modelyard.services.quantizer.sources import hash_file
 from modelyard.stores import ArtifactStore
+from modelyard.stores.integrity import hash_file
 from modelyard.system.tasks import together
 from modelyard.system.threads import off_loop
 

@@ -11,7 +11,7 @@ CHUNK_BYTES = 2**20
 
 
 class ArtifactStore(Protocol):
-    """A place for artifacts. A file appears whole or not at all."""
+    """A place for artifacts. A file appears whole or not at all, and then outlasts a power cut."""
 
     def uri(self, key: str) -> str:
         """Where an inference service finds the artifact."""

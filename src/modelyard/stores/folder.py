@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import tempfile
-import uuid
 from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
 from typing import TypeVar
@@ -12,6 +11,7 @@ from typing import TypeVar
 from modelyard.errors import TemporaryError
 from modelyard.stores import CHUNK_BYTES, Access
 from modelyard.system.disk import using_folder
+from modelyard.system.files import make_folder, replacing
 from modelyard.system.threads import off_loop
 
 T = TypeVar("T")
@@ -63,6 +63,15 @@ class FolderStore:
             }
         )
 
+    async def newer(self, key: str, name: str) -> list[str]:
+        """The files that were written to after this one, by a time that no program can set."""
+
+        def look() -> list[str]:
+            times = {file.name: file.stat().st_ctime_ns for file in (self.root / key).glob("[!.]*")}
+            return [other for other, time in times.items() if time >= times.get(name, 0)]
+
+        return await self._run(look)
+
     async def remove(self, key: str, name: str) -> None:
         await self._run(lambda: (self.root / key / name).unlink(missing_ok=True))
 
@@ -93,13 +102,9 @@ class FolderStore:
     async def _place(self, key: str, name: str, fill: Callable[[Path], object]) -> None:
         def place() -> None:
             folder = self.root / key
-            folder.mkdir(parents=True, exist_ok=True)
-            partial = folder / f".partial-{uuid.uuid4().hex}"
-            try:
+            make_folder(folder)
+            with replacing(folder / name) as partial:
                 fill(partial)
-                partial.replace(folder / name)
-            finally:
-                partial.unlink(missing_ok=True)
 
         await self._run(place)
 
