@@ -1,7 +1,7 @@
 """Which bases the serving engine can attach a LoRA to."""
 
 from modelyard.schemas.service import engine_label
-from modelyard.serving.engines import choose_engine
+from modelyard.serving.engines import serving_engine
 from modelyard.settings import Settings
 
 # vLLM silently skips a layer that it has under another name, so not all its SupportsLoRA are here.
@@ -19,11 +19,7 @@ ARCHITECTURES = {
 
 def engine_obstacle(settings: Settings, architecture: str, scheme: str) -> tuple[str, str] | None:
     """Why no adapter can be attached to such a base, and any cure but merging. Blocks."""
-    if settings.on_cluster:
-        engine, on_gpu = "vllm", settings.gpus_per_replica != 0
-    else:
-        engine, gpus = choose_engine(settings)
-        on_gpu = bool(gpus)
+    engine, on_gpu = serving_engine(settings)
     if architecture not in ARCHITECTURES[engine]:
         return f"Adapters on {architecture} are not known to work in {engine_label(engine)}.", ""
     if engine == "vllm" and not on_gpu and scheme == "w8a8":

@@ -129,6 +129,25 @@ def choose_engine(settings: Settings) -> tuple[str, list[Gpu]]:
     return engine, gpus
 
 
+def serving_engine(settings: Settings) -> tuple[str, bool]:
+    """What serves, in pods or on this machine, and whether on a GPU. Blocks only for the latter."""
+    if not settings.on_cluster:
+        engine, gpus = choose_engine(settings)
+        return engine, bool(gpus)
+    return pod_engine(settings)
+
+
+def pod_engine(settings: Settings) -> tuple[str, bool]:
+    on_gpu = settings.gpus_per_replica != 0
+    if settings.serving != "deployment":
+        return "vllm", on_gpu
+    on_gpu &= settings.serving_device != "cpu"
+    if settings.engine == "predictor":  # which gets a GPU only if one is asked for
+        on_gpu &= settings.serving_device == "cuda" or bool(settings.gpus_per_replica)
+        return "predictor", on_gpu
+    return "vllm" if on_gpu or settings.engine == "vllm" else "predictor", on_gpu
+
+
 def find_devices(settings: Settings) -> tuple[str, list[Device]]:
     """The engine, and the devices that it may serve on, with what is free on them now. Blocks."""
     engine, gpus = choose_engine(settings)

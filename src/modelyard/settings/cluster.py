@@ -1,8 +1,8 @@
-"""Settings of S3 and KServe."""
+"""Settings of S3 and of models' pods."""
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -40,16 +40,22 @@ class ClusterSettings(Section):
     """How many parts one process moves, and so holds in memory, at once."""
 
     kube_namespace: Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$")] = "modelyard"
-    """The namespace of the InferenceServices."""
+    """The namespace of the models' pods."""
     kubeconfig: Path | None = None
     """Unset, it is the pod's ServiceAccount, and outside a pod what `kubectl` would use."""
     kube_account_folder: Path = Path("/var/run/secrets/kubernetes.io/serviceaccount")
     """Where a pod finds its `token` and `ca.crt`."""
     stuck_seconds: PositiveFloat = 180.0
-    """How long a deleted InferenceService or its pod may linger before the operator is alerted."""
+    """How long a deleted service or its pod may linger before the operator is alerted."""
 
     vllm_image: str = "vllm/vllm-openai:v0.33.0"
-    """The image of an InferenceService."""
+    """The image of a pod that runs vLLM."""
+    torch_image: str | None = None
+    """modelyard's torch image, for a pod that runs the predictor. The chart sets it."""
+    slim_image: str | None = None
+    """modelyard's slim image, for a pod's downloader and adapter loader. The chart sets it."""
+    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = None
+    """The pull policy of those two images."""
     vllm_arguments: tuple[str, ...] = ()
     """More arguments for `vllm serve`, in a pod or on one machine. They come last, so they win."""
     gpu_resource: str = "nvidia.com/gpu"
@@ -63,17 +69,25 @@ class ClusterSettings(Section):
     gpus_per_replica: NonNegativeInt | None = None
     """A fixed number of GPUs for every model. Unset, it follows from the model's size."""
     service_replicas: PositiveInt = 1
-    """How many pods a live InferenceService has. A profiling replica has one."""
+    """How many pods a live service has. A profiling replica has one."""
     service_account: str | None = None
-    """The ServiceAccount of those pods, from which KServe takes its S3 keys."""
+    """The ServiceAccount of those pods."""
+    pod_s3_secret: str | None = None
+    """The Secret with their `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. Unset, a role."""
+    models_owner: str | None = None
+    """A ConfigMap beside the pods. When it is deleted, as by `helm uninstall`, so are they."""
+    node_cache: Annotated[str, Field(pattern=r"^/")] | None = None
+    """A folder on each node, in which pods keep the weights that they download. Unset, none."""
+    node_cache_bytes: Annotated[ByteSize, Field(gt=0)] = ByteSize(100_000_000_000)
+    """The most that this folder holds."""
     node_selector: dict[str, str] = Field(default_factory=dict)
     """The labels of the nodes that may serve models."""
     tolerations: tuple[dict[str, Any], ...] = ()
     """The tolerations of the serving pods."""
     predictor_overrides: dict[str, Any] = Field(default_factory=dict)
-    """Merged into an InferenceService's `spec.predictor`, for instance `runtimeClassName`."""
+    """Merged into a pod's `spec`, or KServe's `spec.predictor`, such as `runtimeClassName`."""
     container_overrides: dict[str, Any] = Field(default_factory=dict)
-    """Merged into its container, for instance `resources` or `env`."""
+    """Merged into its engine's container, for instance `resources` or `env`."""
 
     @property
     def selected_capability(self) -> float | None:

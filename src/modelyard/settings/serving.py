@@ -8,12 +8,12 @@ from modelyard.settings.sections import OnCluster, Section
 
 
 class ServingSettings(Section):
-    serving: Literal["process", "kserve"] = "process"
-    """What runs inference services. `kserve` also switches to the defaults for a cluster."""
+    serving: Literal["process", "deployment", "kserve"] = "process"
+    """What runs inference services. The two that use pods switch to the defaults for a cluster."""
     engine: Literal["auto", "predictor", "vllm"] = "auto"
-    """The server of a `process` service. `auto` is vLLM where it is installed beside a GPU."""
+    """What serves a model. `auto` is vLLM where it has a GPU. KServe's pods always run vLLM."""
     serving_device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where a `process` service runs. `auto` is a GPU if there is one, and then never the CPU."""
+    """Where it runs, except on KServe. `auto` is a GPU if there is one, and then never the CPU."""
     serving_memory: ByteSize | None = None
     """The most that `process` services hold on each device, such as `20GB`. Unset, what is free."""
     max_context: PositiveInt = 8192
@@ -28,7 +28,7 @@ class ServingSettings(Section):
     """The most inference services awake at once, with profiling replicas. Unset, no cap."""
     profiler_slots: PositiveInt = 1
     """How many of those are kept for profiling replicas, while `evaluations` has `profile`."""
-    repair_seconds: Annotated[PositiveFloat, OnCluster(30.0)] = 2.0
+    repair_seconds: Annotated[PositiveFloat, OnCluster(10.0)] = 2.0
     """How often the manager looks for lost services and unpublished events."""
     sweep_seconds: Annotated[PositiveFloat, OnCluster(300.0)] = 60.0
     """How often the deleter looks for orphans."""
