@@ -1,10 +1,11 @@
 """The record: all that is known about one submission."""
 
 from datetime import date, datetime
+from operator import not_
 from typing import Any, Literal
 from zoneinfo import ZoneInfo
 
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel, Field, computed_field
 
 from modelyard.schemas.arena import Rating
 from modelyard.schemas.artifact import ModelFacts
@@ -111,6 +112,8 @@ class Record(BaseModel, frozen=True):
     rating: Rating | None = None
     pinned: bool = False
     is_internal_developer: bool = True
+    is_public: bool = Field(default=False, exclude_if=not_)
+    """Whether the Hub said that anyone may see `model_repo`. If not, only its owner reads it."""
 
     ledger: Ledger
 

@@ -20,6 +20,7 @@ _RULES: dict[type[Change], Callable[[Record, Any], Record | Refusal]] = {
     stages.RequestRefused: requests.refused,
     stages.StageStarted: notes.started,
     stages.StagePaused: notes.paused,
+    stages.StageDelayed: notes.delayed,
     stages.StageFinished: notes.ended,
     stages.ProgressSaved: notes.progress_saved,
     stages.ArtifactClaimed: notes.artifact_claimed,

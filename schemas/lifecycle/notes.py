@@ -44,6 +44,13 @@ def paused(record: Record, change: stages.StagePaused) -> Record | Refusal:
     return announcing(record, events.TeardownBlocked(stage=change.stage, reason=change.note))
 
 
+def delayed(record: Record, change: stages.StageDelayed) -> Record | Refusal:
+    run = open_run(record, change.stage)
+    if isinstance(run, Refusal):
+        return run
+    return with_run(record, change.stage, code=change.code, note=change.note)
+
+
 def ended(record: Record, change: stages.StageFinished) -> Record | Refusal:
     if change.stage not in STAGES or STAGES[change.stage].ends_with:
         return Refusal(f"The {change.stage} stage ends with an event.")

@@ -35,6 +35,7 @@ def quantized(record: Record, event: events.ModelQuantized) -> Record | Refusal:
         adapter=event.adapter,
         model=event.model,
         model_revision=event.model_revision,
+        is_public=record.is_public or event.is_public,
         formatter=event.formatter,
         generation_params=event.generation_params,
     )

@@ -103,9 +103,11 @@ class Quantizer:
         for note in [*plan.notes, *_preset_notes(record, plan)]:
             await job.say(note)
         if use and base:
-            return await self._attach(job, plan, use, base)
-        made = await self._weights(job, plan, await self._claim(job, plan.digest))
-        return await self._quantized(record, made, plan.revision, use)
+            quantized = await self._attach(job, plan, use, base)
+        else:
+            made = await self._weights(job, plan, await self._claim(job, plan.digest))
+            quantized = await self._quantized(record, made, plan.revision, use)
+        return quantized.model_copy(update={"is_public": plan.sources[0].is_public})
 
     async def _inherited(self, job: Job) -> ModelQuantized | None:
         """A resubmission whose folder is gone takes the artifacts that were made from it."""
@@ -142,7 +144,8 @@ class Quantizer:
 
     async def _adapter_use(self, job: Job, plan: Plan) -> tuple[AdapterUse | None, Plan | None]:
         if plan.adapter:
-            return await self._chooser.choose(job.record, plan)
+            use, base = await self._chooser.choose(job.record, plan)
+            return use.model_copy(update={"base_model": plan.hub_base}), base
         whole = f"{plan.sources[0].name} holds whole weights, and is no LoRA"
         if job.record.submission.adapter == "attach":
             raise PermanentError(
@@ -184,6 +187,7 @@ class Quantizer:
             allow_folders=self.settings.allow_folders and record.is_internal_developer,
             base_model=record.submission.base_model,
             calibration=calibration,
+            offline_repos=None if record.is_internal_developer else self.settings.offline_repos,
         )
 
     async def _calibration(self, job: Job, scheme: str) -> Calibration | None:

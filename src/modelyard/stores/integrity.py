@@ -59,7 +59,7 @@ async def damaged_files(
 ) -> list[str]:
     """Those that are missing, or have another size or hash.
 
-    `quick` hashes only the configs, and the files of a folder that were written to after its manifest.
+    `quick` hashes only the configs, and a folder's files that are newer than its manifest.
     """
     sizes = await store.files(key)
     damaged = {name for name, file in files.items() if sizes.get(name) != file.bytes}
