@@ -28,7 +28,7 @@ class ServingSettings(Section):
     """The most inference services awake at once, with profiling replicas. Unset, no cap."""
     profiler_slots: PositiveInt = 1
     """How many of those are kept for profiling replicas, while `evaluations` has `profile`."""
-    repair_seconds: Annotated[PositiveFloat, OnCluster(10.0)] = 2.0
+    repair_seconds: Annotated[PositiveFloat, OnCluster(30.0)] = 2.0
     """How often the manager looks for lost services and unpublished events."""
     sweep_seconds: Annotated[PositiveFloat, OnCluster(300.0)] = 60.0
     """How often the deleter looks for orphans."""
