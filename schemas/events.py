@@ -121,6 +121,8 @@ class AdapterUse(BaseModel, frozen=True):
     """The highest of an attached one's layers."""
     base: Artifact | None = None
     """What an attached one is served on."""
+    base_model: str | None = Field(default=None, exclude_if=not_)
+    """Its base on the Hub, as `id@commit`. A shared artifact may know it by another's name."""
 
 
 class ModelQuantized(Event, frozen=True):
@@ -131,6 +133,8 @@ class ModelQuantized(Event, frozen=True):
     formatter: Formatter | None
     generation_params: GenerationParams
     adapter: AdapterUse | None = None
+    is_public: bool = Field(default=False, exclude_if=not_)
+    """Whether the Hub shows the repo's name to anyone. False also if it was not asked."""
 
     def describe(self) -> str:
         verb = "Reusing" if self.artifact.reused else "Made"
@@ -138,6 +142,14 @@ class ModelQuantized(Event, frozen=True):
         if self.adapter is None:
             return said
         return f"{said} The adapter is {self.adapter.how}. {self.adapter.why}"
+
+
+class ModelDamaged(Event, frozen=True):
+    subject = "model.damaged"
+    reason: str
+
+    def describe(self) -> str:
+        return f"{self.reason} It will be made again from its source."
 
 
 class ServiceReady(Event, frozen=True):
@@ -228,6 +240,9 @@ class BattleVoted(Event, frozen=True):
     winner: Winner
     ranking_group: str = Field(default="single", max_length=200)
     voter: str | None = Field(default=None, max_length=200)
+    generation_a: int | None = Field(default=None, ge=1, exclude_if=not_)
+    generation_b: int | None = Field(default=None, ge=1, exclude_if=not_)
+    """Those that gave the replies. Left out, the latest that has weights."""
 
 
 class ComparisonRequested(Event, frozen=True):
@@ -289,6 +304,7 @@ EVENTS: tuple[type[Event], ...] = (
     SubmissionCreated,
     SubmissionRejected,
     ModelQuantized,
+    ModelDamaged,
     ServiceReady,
     ServiceWanted,
     ServiceLost,

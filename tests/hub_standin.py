@@ -100,7 +100,9 @@ class HubStandin:
             | ({"size": path.stat().st_size, "blobId": oid} if self.sizes_in_info else {})
             for name, (path, oid) in files.items()
         ]
-        return web.json_response({"sha": commit, "siblings": siblings})
+        repo = self._repos["{org}/{name}".format(**request.match_info)]
+        private = repo.token is not None and not repo.gated
+        return web.json_response({"sha": commit, "siblings": siblings, "private": private})
 
     async def _tree(self, request):
         entries = [

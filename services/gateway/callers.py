@@ -9,6 +9,7 @@ from typing import Any
 
 from modelyard.errors import BusyError, PermanentError
 from modelyard.schemas.keys import Key
+from modelyard.services.gateway.bearer import secret_in
 from modelyard.settings import Settings
 from modelyard.state.keys import KEY_PREFIX, OPERATOR, Keys, digest
 
@@ -35,11 +36,7 @@ class Callers:
 
     async def identify(self, headers: Mapping[str, str]) -> Key:
         """Waits on the bus only for a key that may have been made this very moment."""
-        scheme, _, secret = headers.get("Authorization", "").partition(" ")
-        secret = (
-            secret if scheme.lower() == "bearer" else headers.get("developer_key", "")
-        ).strip()
-        if not secret:
+        if not (secret := secret_in(headers)):
             raise PermanentError(
                 "unauthorized", "This needs a key. Send it as `Authorization: Bearer KEY`."
             )
@@ -47,6 +44,8 @@ class Callers:
         if hashed not in self._keys and secret.startswith(KEY_PREFIX):
             await self.mirror.catch_up()
         key = self._keys.get(hashed)
+        if key and key.stands_for and key.state == "valid":  # a session acts as its key
+            key = self._keys.get(key.stands_for)
         if key is None or key.state != "valid":
             raise PermanentError(
                 "unauthorized",

@@ -1,12 +1,16 @@
 """What a handler is given: the request, who sent it, and the gateway's parts."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field, replace
 
 from aiohttp import web
 
+from modelyard.errors import ModelyardError
+from modelyard.inference.chat import Reply
 from modelyard.inference.models import ChatModels
 from modelyard.schemas.keys import Key
 from modelyard.schemas.record import Record
+from modelyard.services.gateway.aliases import Viewer, as_strangers_see, is_alias
 from modelyard.services.gateway.callers import Callers
 from modelyard.services.gateway.catalog import Catalog
 from modelyard.services.gateway.matchmaker import Matchmaker
@@ -46,6 +50,8 @@ class Call:
     """None only on a route that is open to anyone."""
     owned: Record | None = None
     """The record of the path, on a route for its owner."""
+    _aliases: dict[str, str] = field(default_factory=dict)
+    """Those that the caller has used, by id."""
 
     @property
     def key(self) -> Key:
@@ -67,5 +73,35 @@ class Call:
         return self.owned
 
     def owns(self, record: Record) -> bool:
-        key = self.key
-        return key.role == "admin" or (key.role == "developer" and record.developer_uid == key.name)
+        return Viewer.of(self.key).owns(record.developer_uid)
+
+    def sees(self, record: Record) -> Record:
+        """For its names. Only those are for a stranger to read."""
+        return record if self.owns(record) else as_strangers_see(record)
+
+    async def id_behind(self, name: str) -> str:
+        """`name` is an id or an alias."""
+        if not is_alias(name):
+            return name
+        submission_id = await self.gateway.catalog.id_of(name)
+        self._aliases[submission_id] = name
+        return submission_id
+
+    async def named(self, name: str) -> Record:
+        return await self.gateway.catalog.current(await self.id_behind(name))
+
+    async def for_chat(self, name: str) -> Record:
+        return await self.gateway.catalog.for_chat(await self.id_behind(name))
+
+    def hears(self, record: Record, reply: Reply) -> Reply:
+        """Why a reward model failed is for the owner, since the cause names it."""
+        if self.owns(record) or reply.ranking_note is None:
+            return reply
+        return replace(reply, ranking_note=f"{reply.ranking_note.partition('. ')[0]}.")
+
+    def discreet(self, error: ModelyardError) -> ModelyardError:
+        """With the caller's alias for each id that they do not know, or its service's name."""
+        message = error.message
+        for submission_id, alias in self._aliases.items():
+            message = re.sub(submission_id.replace("_", "[_-]"), alias, message)
+        return type(error)(error.code, message)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from modelyard.errors import PermanentError
 from modelyard.schemas.record import Record
+from modelyard.services.gateway.aliases import Aliases
 from modelyard.services.gateway.index import Index
 from modelyard.services.gateway.listings import Listings
 from modelyard.services.gateway.standings import Standings
@@ -25,7 +26,10 @@ class Catalog:
     def __init__(self, state: State, index: Index) -> None:
         self.mirror = RecordMirror(state, self._note, index.write_if_due)
         self.serving: dict[str, Record] = {}
+        self.deployed: dict[str, Record] = {}
+        """Those that serve, and those whose service is being restored."""
         self.waiting_for_room: set[str] = set()
+        self.aliases = Aliases(index)
         self.listings = Listings(index)
         self.standings = Standings(index)
         self._records = state.records
@@ -47,6 +51,13 @@ class Catalog:
             return record
         raise PermanentError("not_found", f"There is no submission {submission_id[:64]}.")
 
+    async def id_of(self, alias: str) -> str:
+        """The alias itself if nothing has it, since the operator may choose any id."""
+        if alias not in self.aliases.serving and alias not in self.serving:
+            await self.mirror.catch_up()
+            return await self.aliases.id_of(alias) or alias
+        return self.aliases.serving.get(alias, alias)
+
     async def for_chat(self, submission_id: str) -> Record:
         """The record of a model that is serving. Only a refusal waits on the bus."""
         record = self.serving.get(submission_id) or await self.current(submission_id)
@@ -55,9 +66,11 @@ class Catalog:
         return record
 
     def _note(self, submission_id: str, record: Record | None) -> None:
+        self.aliases.note(submission_id, record)
         self.listings.note(submission_id, record)
         self.standings.note(submission_id, record)
         self.serving.pop(submission_id, None)
+        self.deployed.pop(submission_id, None)
         self._live.pop(submission_id, None)
         self.waiting_for_room.discard(submission_id)
         if record is None:
@@ -66,5 +79,7 @@ class Catalog:
             self.waiting_for_room.add(submission_id)
         if record.is_serving:
             self.serving[submission_id] = record
+        if record.status == "deployed" and record.wants_service:
+            self.deployed[submission_id] = record
         if record.status in ("pending", "deployed") and not record.is_being_torn_down:
             self._live[submission_id] = _Live(record.developer_uid, record.ledger.admission_key)

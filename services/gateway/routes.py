@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any
 
+from modelyard.arena.board import Board
 from modelyard.services.gateway.api import (
     account,
     arena,
@@ -93,6 +94,8 @@ ROUTES = (
     ),
     Route("POST", "/votes/forget", "admin", arena.forget, "endless"),
     Route("GET", "/leaderboard", "any key", arena.leaderboard, reply=Leaderboard),
+    Route("GET", "/board", "any key", arena.board, reply=Board),
+    Route("GET", "/contenders", "any key", arena.contenders),
     Route("POST", "/feedback/{submission_id}", "any key", feedback.give),
     Route("GET", "/feedback/{submission_id}", "any key", feedback.read),
     Route("GET", "/me", "any key", account.me),
@@ -101,6 +104,8 @@ ROUTES = (
     Route("POST", "/keys/create", "admin", keys.create),
     Route("POST", "/keys/revoke", "admin", keys.revoke),
     Route("POST", "/keys/link", "admin", keys.link),
+    Route("POST", "/sessions", "any key", account.begin_session),
+    Route("POST", "/sign-out", "any key", account.sign_out),
     Route("POST", "/sign-in", "anyone", account.sign_in),
     Route("GET", "/openapi.json", "anyone", document),
     Route("GET", "/", "anyone", console.file),

@@ -100,7 +100,10 @@ async def _handle(
                     deadline.reschedule(None)
                     endless.add(handler)
                     handler.add_done_callback(endless.discard)
-                result = await route.handler(call, **arguments)
+                try:
+                    result = await route.handler(call, **arguments)
+                except ModelyardError as error:
+                    raise call.discreet(error) from error
     except TimeoutError as error:
         raise TemporaryError(
             "gateway_timeout", f"The request was not done within {seconds} s. Try again."

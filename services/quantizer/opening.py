@@ -3,6 +3,7 @@
 import importlib
 import posixpath
 import re
+from collections.abc import Collection
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -44,6 +45,7 @@ class Opener:
     hub_url: str | None
     allow_folders: bool
     stack: AsyncExitStack
+    offline_repos: Collection[str] | None = None
 
     async def open(self, model: str | Source, revision: str | None, base: str | None) -> Opened:
         source = await self._connect(model, revision, self.allow_folders)
@@ -164,6 +166,7 @@ class Opener:
             await off_loop(lambda: importlib.import_module(f"{__package__}.hub"))
             from modelyard.services.quantizer.hub import open_repo
 
+            self._require_offered(name)
             return await open_repo(name, revision or named_revision, self.token, self.hub_url)
         if not folders:
             raise PermanentError(
@@ -176,6 +179,18 @@ class Opener:
                 "no_such_revision", f"{name} is a folder, which has no revisions. Leave it out."
             )
         return await off_loop(lambda: open_folder(name))
+
+    def _require_offered(self, name: str) -> None:
+        """The cache proves no right. The refusal does not say whether the repo is in it."""
+        from huggingface_hub import constants
+
+        is_limited = constants.HF_HUB_OFFLINE and self.offline_repos is not None
+        if is_limited and name not in (self.offline_repos or ()):
+            raise PermanentError(
+                "not_offered",
+                f"This installation is offline, so it cannot ask the Hub whether you may read "
+                f"{name}. Upload the model, or ask the operator to name it in offline_repos.",
+            )
 
 
 async def _names_itself(source: Source) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Collection
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -87,16 +88,18 @@ async def make_plan(
     hub_url: str | None = None,
     max_bytes: int | None = None,
     allow_folders: bool = True,
+    offline_repos: Collection[str] | None = None,
     base_model: str | None = None,
     calibration: Calibration | None = None,
 ) -> Plan:
     """Plan the artifact of a Hub id, `id@revision`, Hub URL or folder, or of an open source.
 
-    With no `token` the machine's own is used, and with an empty one none.
+    With no `token` the machine's own is used, and with an empty one none. Under
+    HF_HUB_OFFLINE only the `offline_repos` are taken from the cache, or with None any.
     Raises PermanentError for a model that cannot be served, TemporaryError for the Hub's trouble.
     """
     async with AsyncExitStack() as stack:
-        opener = Opener(token, hub_url, allow_folders, stack)
+        opener = Opener(token, hub_url, allow_folders, stack, offline_repos)
         opened = await opener.open(model, revision, base_model)
         source, base = opened.source, opened.base
         own = await _adapters_config(opened)

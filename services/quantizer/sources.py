@@ -12,8 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from modelyard.documents import decode_text
 from modelyard.errors import PermanentError, TemporaryError
 from modelyard.schemas.checkpoint_files import (
@@ -23,6 +21,7 @@ from modelyard.schemas.checkpoint_files import (
     subfolder_advice,
 )
 from modelyard.schemas.extent import check_extent
+from modelyard.stores.integrity import hash_bytes, hash_file
 from modelyard.system.folders import visible_paths
 from modelyard.system.threads import off_loop
 
@@ -31,7 +30,6 @@ _MOST_VALUES = 5_000_000  # the largest tokenizers have two million
 LFS_POINTER = b"version https://git-lfs"
 
 _HASH_PIECE_BYTES = 64 << 20
-_HASH_BUFFER_BYTES = 256 << 10  # stays in the CPU's cache between the read and the hash
 _REMEMBERED_HASHES = 4096
 # A write in the same tick of the file system's clock leaves the times as they were.
 _COARSEST_TICK_NS = 2_000_000_000
@@ -92,6 +90,8 @@ class Source:
     connected: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
     subfolders: list[str] = field(default_factory=list)
     """Those with an adapter or a checkpoint of their own, which are not read."""
+    is_public: bool = False
+    """Whether the Hub shows its name to anyone."""
 
     def is_same(self, other: "Source") -> bool:
         return (self.name, self.revision) == (other.name, other.revision)
@@ -167,23 +167,6 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
     while left:
         count = os.pwrite(descriptor, left, offset)
         left, offset = left[count:], offset + count
-
-
-def hash_bytes(data: bytes) -> str:
-    return f"xxh3_128:{xxhash.xxh3_128_hexdigest(data)}"
-
-
-def hash_file(path: Path, stop: threading.Event, span: range | None = None) -> str:
-    """The hash of a file, or of a stretch of it. It means nothing once `stop` is set."""
-    span = span or range(path.stat().st_size)
-    hasher, buffer = xxhash.xxh3_128(), memoryview(bytearray(_HASH_BUFFER_BYTES))
-    with path.open("rb", buffering=0) as file:
-        file.seek(span.start)
-        left = len(span)
-        while not stop.is_set() and (count := file.readinto(buffer[:left])):
-            hasher.update(buffer[:count])
-            left -= count
-    return f"xxh3_128:{hasher.hexdigest()}"
 
 
 def parse_json(name: str, data: bytes) -> dict[str, Any]:

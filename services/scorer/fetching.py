@@ -1,12 +1,13 @@
 """Finds the files of a judge or reward model: its weights, config and tokenizer, and no code."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from http import HTTPStatus
 from pathlib import Path
 
-from huggingface_hub import HfApi, RepoFile, errors, get_hf_file_metadata, hf_hub_url
+from huggingface_hub import HfApi, RepoFile, constants, errors, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from modelyard.errors import PermanentError, TemporaryError
@@ -41,15 +42,15 @@ def unusable(cause: str) -> PermanentError:
     return PermanentError("unusable_model", cause.strip().partition("\n")[0][:400].rstrip("."))
 
 
-def fetch(model: str, *, trusted: bool, max_bytes: float = math.inf) -> Fetched:
+def fetch(
+    model: str, *, trusted: bool, max_bytes: float = math.inf, offline_repos: Collection[str] = ()
+) -> Fetched:
     """Only a `trusted` name reaches the operator's folders, Hub token and cache. Blocks."""
     repo, revision = parse_model(model)
     if is_folder(repo):
-        if not trusted:
-            raise unusable("only the operator may name a folder")
-        if not (folder := Path(repo).expanduser()).is_dir():
-            raise unusable("there is no such folder on the scorer's machine")
-        return Fetched(folder, repo)
+        return Fetched(_folder(repo, trusted=trusted), repo)
+    if constants.HF_HUB_OFFLINE and not (trusted := trusted or repo in offline_repos):
+        raise unusable("this installation is offline, and its setting offline_repos lacks it")
     disable_progress_bars()  # they would fill the log
     api = HfApi(token=None if trusted else False)
     try:
@@ -69,6 +70,14 @@ def fetch(model: str, *, trusted: bool, max_bytes: float = math.inf) -> Fetched:
             raise TemporaryError("hub_unreachable", cause) from error
         folder = cached
     return Fetched(folder, f"{repo}@{folder.name[:12]}")
+
+
+def _folder(name: str, *, trusted: bool) -> Path:
+    if not trusted:
+        raise unusable("only the operator may name a folder")
+    if not (folder := Path(name).expanduser()).is_dir():
+        raise unusable("there is no such folder on the scorer's machine")
+    return folder
 
 
 def _download(api: HfApi, repo: str, revision: str | None, max_bytes: float) -> Path:

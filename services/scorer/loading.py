@@ -57,7 +57,8 @@ async def load_reward_model(repo: str, settings: Settings, *, trusted: bool) -> 
     def load() -> "RewardModel":
         from modelyard.services.scorer.fetching import fetch
 
-        fetched = fetch(repo, trusted=trusted, max_bytes=settings.reward_max_bytes)
+        most, offered = settings.reward_max_bytes, settings.offline_repos
+        fetched = fetch(repo, trusted=trusted, max_bytes=most, offline_repos=offered)
         with _one_load:
             from modelyard.services.scorer.classifier import Classifier
             from modelyard.services.scorer.reward_model import RewardModel

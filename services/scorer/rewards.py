@@ -72,9 +72,11 @@ class Rewards:
                 if record.reward_repo
                 else "The operator must check default_reward_repo."
             )
+            # The operator's own may be private, and the scorer's log says what is wrong with it.
+            cause = f"{source.repo} cannot be used: {error.message.rstrip('.')}"
             raise type(error)(
                 "bad_reward_model",
-                f"The reward model {source.repo} cannot be used: {error.message.rstrip('.')}. "
+                f"The reward model {cause if record.reward_repo else 'cannot be used'}. "
                 + (cure if isinstance(error, PermanentError) else "It will be tried again."),
             ) from error
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from modelyard.errors import BlockedError, PermanentError, TemporaryError
 from modelyard.schemas.artifact import Manifest
 from modelyard.schemas.events import Artifact
+from modelyard.schemas.record import Record
 from modelyard.schemas.source import is_folder
 from modelyard.services.gateway.artifact_files import StoredArtifacts
 from modelyard.services.gateway.calls import Call
@@ -28,10 +29,8 @@ async def manifest(call: Call) -> Manifest:
     with _using_store():
         found = await StoredArtifacts(call.gateway.store).manifest(call.record, _artifact(call))
     # An artifact is shared, and these are of whoever submitted its weights first.
-    hidden = call.key.role != "admin" and is_folder(found.base_model or "")
-    return found.model_copy(
-        update={"notes": [], "base_model": None if hidden else found.base_model}
-    )
+    base = found.base_model if call.key.role == "admin" else _own_base(call.record, found)
+    return found.model_copy(update={"notes": [], "base_model": base})
 
 
 async def file(call: Call, query: Start) -> web.StreamResponse:
@@ -60,6 +59,14 @@ def _artifact(call: Call) -> Artifact:
             "not_found", f"{record.submission_id} has no such artifact. Its record names its own."
         )
     return record.artifact if record.artifact.digest == digest else record.weights
+
+
+def _own_base(record: Record, found: Manifest) -> str | None:
+    """The name that the submitter gave it. Another may have had the same weights in private."""
+    if found.base_model is None or record.artifact is None or record.adapter is None:
+        return None
+    is_first = not record.artifact.reused and not is_folder(found.base_model)
+    return record.adapter.base_model or (found.base_model if is_first else None)
 
 
 @contextlib.contextmanager

@@ -53,29 +53,33 @@ class WholeReply(RootModel[Reply]):
 
 async def chat(call: Call, body: ChatBody) -> ChatReply:
     """A deployed model's reply, by its own formatter and parameters."""
-    return await _reply(call, await call.gateway.catalog.for_chat(call.submission_id), body)
+    return await _reply(call, await call.for_chat(call.submission_id), body)
 
 
 async def reply(call: Call, body: ChatBody) -> WholeReply:
     """The same reply, with every sample and how they were ranked."""
-    record = await call.gateway.catalog.for_chat(call.submission_id)
-    return WholeReply(await (await call.gateway.models.acquire(record)).reply(body))
+    record = await call.for_chat(call.submission_id)
+    return WholeReply(await _heard(call, record, body))
 
 
 async def predict(call: Call, body: Instances) -> Predictions:
     """A reply to each instance, by KServe's V1 protocol."""
-    record = await call.gateway.catalog.for_chat(call.submission_id)
+    record = await call.for_chat(call.submission_id)
     replies = await together(_reply(call, record, instance) for instance in body.instances)
     return Predictions(predictions=replies)
 
 
+async def _heard(call: Call, record: Record, conversation: Conversation) -> Reply:
+    return call.hears(record, await (await call.gateway.models.acquire(record)).reply(conversation))
+
+
 async def _reply(call: Call, record: Record, conversation: Conversation) -> ChatReply:
-    reply = await (await call.gateway.models.acquire(record)).reply(conversation)
+    reply = await _heard(call, record, conversation)
     return ChatReply(
         model_input=reply.prompt.text,
         model_output=reply.text,
         reward_input=reply.reward_input,
-        model_name=record.model_name,
+        model_name=call.sees(record).model_name,
         ranking_note=reply.ranking_note,
         reasoning=reply.candidates[0].reasoning,
         notes=reply.notes,

@@ -58,7 +58,7 @@ class Given(Counts):
 
 async def give(call: Call, body: FeedbackBody) -> Given:
     """Give a conversation a thumb up or down. The model's developer can then read it."""
-    record = await call.gateway.catalog.current(call.submission_id)
+    record = await call.named(call.submission_id)
     # Asked first too, so that a thumb whose count cannot be told is refused before it is stored.
     await call.gateway.thumb_counts.current(record.submission_id)
     for_training = call.gateway.settings.keep_battle_text
@@ -84,7 +84,7 @@ async def give(call: Call, body: FeedbackBody) -> Given:
 
 async def read(call: Call) -> AllFeedback:
     """A model's thumbs. Only its owner also gets the conversations, the latest 1,000."""
-    record = await call.gateway.catalog.current(call.submission_id)
+    record = await call.named(call.submission_id)
     counts = await call.gateway.thumb_counts.current(record.submission_id)
     given = await call.gateway.thumbs.latest(record.submission_id) if call.owns(record) else []
     entries = [_entry(feedback, record.model_name) for feedback in given]

@@ -1,22 +1,22 @@
 """Following the events, or one submission, as server-sent events."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Callable
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator
+from typing import Any
 
 from aiohttp import web
 from pydantic import BaseModel, Field
 
 from modelyard.errors import PermanentError
 from modelyard.schemas.events import BattleVoted
+from modelyard.schemas.record import Record
 from modelyard.services.gateway.api.submissions import public
 from modelyard.services.gateway.calls import Call
 from modelyard.services.gateway.server_events import EventStream
 from modelyard.services.gateway.sight import Sight
 from modelyard.state.intake import Envelope
+from modelyard.state.journal import LogLine, Progress
 from modelyard.system.tasks import guarded, together
-
-T = TypeVar("T")
 
 _LAST_SEQUENCE = 2**63
 
@@ -59,24 +59,23 @@ async def events(call: Call, query: From) -> web.StreamResponse:
 async def watch(call: Call) -> web.StreamResponse:
     """A submission, live: its `record` at each change, each `log` line so far, and `progress`."""
     state, submission_id = call.gateway.state, call.submission_id
-    stream = await EventStream.open(call.request)
+    stream, sight = await EventStream.open(call.request), Sight(call)
 
-    async def relay(event: str, source: AsyncGenerator[T], shown: Callable[[T], Any]) -> None:
+    async def shown(item: Record | LogLine | Progress) -> Any:
+        if isinstance(item, Record):
+            return await public(sight, item)
+        return (await sight.of_line(item)).as_json() if isinstance(item, LogLine) else item
+
+    async def relay(event: str, source: AsyncGenerator[Record | LogLine | Progress]) -> None:
         async with contextlib.aclosing(source):
             async for item in source:
-                await stream.send(shown(item), event=event)
-
-    async def relay_records() -> None:
-        sight = Sight(call)
-        async with contextlib.aclosing(state.records.scan(submission_id, follow=True)) as records:
-            async for record in records:
-                await stream.send(await public(sight, record), event="record")
+                await stream.send(await shown(item), event=event)
 
     await together(
         [
-            relay_records(),
-            relay("log", state.journal.lines(submission_id, follow=True), lambda x: x.as_json()),
-            relay("progress", state.journal.progress(submission_id), lambda report: report),
+            relay("record", state.records.scan(submission_id, follow=True)),
+            relay("log", state.journal.lines(submission_id, follow=True)),
+            relay("progress", state.journal.progress(submission_id)),
             stream.keep_alive(),
         ]
     )
@@ -85,14 +84,15 @@ async def watch(call: Call) -> web.StreamResponse:
 
 async def logs(call: Call) -> web.StreamResponse:
     """A submission's log lines, so far and to come. `Last-Event-ID` resumes, on any replica."""
-    after = int(_last_id(call) or 0)
+    after, sight = int(_last_id(call) or 0), Sight(call)
     stream = await EventStream.open(call.request)
 
     async def relay() -> None:
         lines = call.gateway.state.journal.numbered(call.submission_id, after=after, follow=True)
         async with contextlib.aclosing(lines):
             async for sequence, line in lines:
-                await stream.send(line.as_json(), event="log", event_id=sequence)
+                seen = await sight.of_line(line)
+                await stream.send(seen.as_json(), event="log", event_id=sequence)
 
     await guarded(relay(), stream.keep_alive())
     return stream.response

@@ -54,19 +54,21 @@ async def models(call: Call) -> Models:
     """The models that can be chatted with."""
     catalog = call.gateway.catalog
     await catalog.mirror.catch_up_live()
-    return Models(data=[_model(catalog.serving[name]) for name in sorted(catalog.serving)])
+    seen = (_model(call.sees(record)) for record in catalog.serving.values())
+    return Models(data=sorted(seen, key=lambda each: each.id))
 
 
 async def model(call: Call) -> Model:
     """One model, and whether it is `ready`."""
-    return _model(await call.gateway.catalog.current(call.submission_id))
+    seen = call.sees(await call.named(call.submission_id))
+    return _model(with_fields(seen, submission_id=call.submission_id))
 
 
 async def chat_completion(
     call: Call, body: ChatCompletionBody
 ) -> ChatCompletion | web.StreamResponse:
     """The best of the submission's `best_of` replies; or with `stream`, one as it comes."""
-    limits = Limits(await call.gateway.catalog.for_chat(body.model))
+    limits = Limits(await call.for_chat(body.model))
     record, asked = limits.record, body.max_completion_tokens or body.max_tokens
     params = body.over(record.generation_params, best_of=max(body.n, record.best_of))
     chat_model = await call.gateway.models.acquire(with_fields(record, generation_params=params))
@@ -107,7 +109,7 @@ async def chat_completion(
         )
         for index, each in enumerate(replies)
     ]
-    told = [*notes(replies), *filter(None, [reply.ranking_note])]
+    told = [*notes(replies), *filter(None, [call.hears(record, reply).ranking_note])]
     return ChatCompletion(**head, choices=choices, usage=TokenCounts.of([reply.usage]), notes=told)
 
 
@@ -138,7 +140,7 @@ def _ask(model: ChatModel, body: ChatCompletionBody, limits: Limits, asked: int 
 
 async def completion(call: Call, body: CompletionBody) -> TextCompletion | web.StreamResponse:
     """Continue a prompt as it is: no formatter, no stopping words and no best-of."""
-    limits = Limits(await call.gateway.catalog.for_chat(body.model))
+    limits = Limits(await call.for_chat(body.model))
     asked = _USUAL_MAX_TOKENS if body.max_tokens is None else body.max_tokens
     chat_model = await call.gateway.models.acquire(limits.record, rewards=False)
     requests = await off_loop(lambda: _requests(chat_model, body, limits, asked))
@@ -250,7 +252,7 @@ async def _streamed(
                     await stream.send(head | chunk(piece))
                 piece = await anext(pieces, None)
         except ModelyardError as error:
-            await stream.send(failure_of(error))
+            await stream.send(failure_of(call.discreet(error)))
             return stream.response
     if body.stream_options.include_usage:
         await stream.send(head | {"choices": [], "usage": TokenCounts.of(usages)})

@@ -16,6 +16,7 @@ from modelyard.schemas.source import is_folder
 from modelyard.schemas.stages import Evaluation
 from modelyard.schemas.submission import MODEL_FIELDS, Submission
 from modelyard.schemas.sweep import MOST_IN_A_SWEEP, Sweep, swept
+from modelyard.services.gateway.aliases import is_alias
 from modelyard.services.gateway.api.calibration import require_data
 from modelyard.services.gateway.api.uploads import require_whole
 from modelyard.services.gateway.calls import Call
@@ -157,9 +158,9 @@ async def records(call: Call, query: Search) -> RecordPage:
 
 async def status(call: Call) -> RecordWithLog:
     """A submission's record and log."""
-    record = await Sight(call).of_record(call.record)
-    lines = call.gateway.state.journal.lines(call.submission_id)
-    return RecordWithLog(**vars(record), logs=[Line.model_validate(line) async for line in lines])
+    sight, lines = Sight(call), call.gateway.state.journal.lines(call.submission_id)
+    logs = [Line.model_validate(await sight.of_line(line)) async for line in lines]
+    return RecordWithLog(**vars(await sight.of_record(call.record)), logs=logs)
 
 
 async def deactivate(call: Call) -> PublicRecord:
@@ -241,6 +242,11 @@ def _check_folders(call: Call, submission: Submission) -> None:
 
 
 async def _check_id(call: Call, submission: Submission) -> None:
+    if is_alias(submission.submission_id or ""):
+        raise PermanentError(
+            "bad_submission",
+            f"{submission.submission_id} has the form of a private model's alias. Pick another id.",
+        )
     taken = submission.submission_id and await call.gateway.catalog.find(submission.submission_id)
     if taken and not call.owns(taken):
         raise PermanentError(

@@ -55,7 +55,7 @@ class Detokenized(BaseModel):
 
 async def tokenize(call: Call, body: ToTokenize) -> Tokens:
     """The token ids of a text, or of a chat's whole prompt."""
-    record = await call.gateway.catalog.for_chat(body.model)
+    record = await call.for_chat(body.model)
     tokenizer = (await call.gateway.models.acquire(record, rewards=False)).tokenizer
 
     def tokens() -> Tokens:
@@ -74,7 +74,7 @@ async def tokenize(call: Call, body: ToTokenize) -> Tokens:
 
 async def detokenize(call: Call, body: ToDetokenize) -> Detokenized:
     """The text of token ids, special tokens included."""
-    record = await call.gateway.catalog.for_chat(body.model)
+    record = await call.for_chat(body.model)
     tokenizer = (await call.gateway.models.acquire(record, rewards=False)).tokenizer
     if (highest := max(body.tokens, default=0)) >= tokenizer.vocabulary_size:
         raise PermanentError(

@@ -12,6 +12,8 @@ class PipelineSettings(Section):
     """Default to 256 tokens in, 32 out and best of 2. Unset, it is on where there is no GPU."""
     allow_folders: Annotated[bool, OnCluster(False)] = True
     """Whether a submission on the bus may name a folder of the quantizer's machine."""
+    offline_repos: tuple[str, ...] = ()
+    """Under `HF_HUB_OFFLINE`, the repos in the Hugging Face cache that developers may use."""
     max_model_bytes: ByteSize | None = None
     """The largest checkpoint to accept, such as `60GB`."""
     compute_capability: PositiveFloat | None = None
