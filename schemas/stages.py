@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from operator import not_
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, Field, computed_field
@@ -43,6 +44,8 @@ STAGES = {
         "restore", "deployer", ("service.lost",), "service.ready", work="builds"),
     "wake": StageKind(
         "wake", "deployer", ("service.wanted",), "service.ready", work="builds"),
+    "remake": StageKind(
+        "remake artifact", "quantizer", ("model.damaged",), work="builds"),
     "deploy_profiler": StageKind(
         "deploy profiler", "deployer", (_DEPLOYED, "stage.retry", "service.lost"),
         "profiler.ready", work="builds", evaluation="profile"),
@@ -100,6 +103,8 @@ class StageRun(BaseModel, frozen=True):
     blocked_by: str | None = None
     """What the operator has been told to change."""
     running_since: datetime | None = None
+    paused: tuple[datetime, datetime] | None = Field(default=None, exclude_if=not_)
+    """When it stood still after its start. Several waits are one, which ends with the last."""
 
     @computed_field
     @property
@@ -158,15 +163,36 @@ class ProgressSaved(Change, frozen=True):
 
 
 class Rated(Change, frozen=True):
-    """Votes belong to a submission, whatever its generation."""
+    """Votes belong to an edition, whatever its generation."""
 
     rating: Rating
+    rated_as: str | None = None
+    """The edition's name. None is the first."""
+
+
+class EditionsTraced(Change, frozen=True):
+    """What the events tell of a submission that release 0.1.0 redeployed."""
+
+    editions: dict[int, str]
+
+
+class ClockStepped(Change, frozen=True):
+    """The wall clock has moved this far by itself while the stage ran."""
+
+    stage: str
+    seconds: float
 
 
 class Charged(Change, frozen=True):
-    """So does a cost."""
+    """A cost belongs to a submission, whatever its generation."""
 
     device_seconds: float
+
+
+class RewardTried(Change, frozen=True):
+    """Why the scorer cannot use the reward model. None if it can."""
+
+    error: str | None
 
 
 class ServiceChosen(Change, frozen=True):
