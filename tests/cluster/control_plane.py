@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import os
+import random
 import secrets
 from pathlib import Path
 
@@ -19,11 +20,18 @@ _GROUPS = {
     "roles": "rbac.authorization.k8s.io/v1",
     "rolebindings": "rbac.authorization.k8s.io/v1",
     "deployments": "apps/v1",
+    "poddisruptionbudgets": "policy/v1",
     "statefulsets": "apps/v1",
+    "poddisruptionbudgets": "policy/v1",
+    "cronjobs": "batch/v1",
+    "jobs": "batch/v1",
+    "ingresses": "networking.k8s.io/v1",
+    "networkpolicies": "networking.k8s.io/v1",
     "customresourcedefinitions": "apiextensions.k8s.io/v1",
     "subjectaccessreviews": "authorization.k8s.io/v1",
     "selfsubjectrulesreviews": "authorization.k8s.io/v1",
 }
+_PLURALS = {"ingress": "ingresses", "networkpolicy": "networkpolicies"}
 
 
 class ControlPlane:
@@ -54,11 +62,11 @@ class ControlPlane:
 
     def apply(self, thing):
         """Strictly: an unknown field, or a warning such as Pod Security's, fails the test."""
-        metadata = thing["metadata"]
+        metadata, kind = thing["metadata"], thing["kind"].lower()
         response = self.send(
             "PATCH",
             metadata.get("namespace"),
-            f"{thing['kind'].lower()}s/{metadata['name']}",
+            f"{_PLURALS.get(kind, f'{kind}s')}/{metadata['name']}",
             thing,
             "application/apply-patch+yaml",
             fieldManager="test",
@@ -137,7 +145,7 @@ def running_control_plane(folder):
         f"--service-account-issuer={plane.url}",
         f"--service-account-key-file={key}",
         f"--service-account-signing-key-file={key}",
-        "--service-cluster-ip-range=10.0.0.0/24",
+        f"--service-cluster-ip-range=127.{random.randrange(1, 255)}.0.0/16",
     ]
     with server(etcd_command, folder / "etcd.log"), server(command, log) as process:
         until_up(process, log, plane.is_ready)
