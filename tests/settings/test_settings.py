@@ -31,3 +31,37 @@ def test_a_child_process_gets_the_same_settings(monkeypatch):
         monkeypatch.setenv(name, value)
     assert dict(Settings()) == dict(settings)
     assert "t@" not in repr(settings)
+
+
+def test_a_stray_variable_gets_one_warning_with_a_suggestion(monkeypatch, caplog):
+    monkeypatch.setenv("MODELYARD_GATWAY_PORT", "8080")
+    monkeypatch.setenv("modelyard_zzz", "a secret")
+    assert Settings.load().gateway_port is Settings.load().gateway_port is None
+    assert sorted(caplog.messages) == [
+        "MODELYARD_GATWAY_PORT is no setting, and has no effect. "
+        "Did you mean MODELYARD_GATEWAY_PORT?",
+        "MODELYARD_ZZZ is no setting, and has no effect. Unset it.",
+    ]
+
+
+def test_the_variables_of_kubernetes_services_are_neither_settings_nor_strays(monkeypatch, caplog):
+    links = {
+        "GATEWAY_SERVICE_HOST": "10.0.0.1",
+        "GATEWAY_SERVICE_PORT": "8080",
+        "GATEWAY_SERVICE_PORT_HTTP": "8080",
+        "GATEWAY_PORT": "tcp://10.0.0.1:8080",
+        "GATEWAY_PORT_8080_TCP": "tcp://10.0.0.1:8080",
+        "NATS_PORT_4222_TCP_ADDR": "10.0.0.2",
+        "SERVICE_HOST": "10.0.0.3",
+        "PORT": "tcp://10.0.0.3:80",
+    }
+    others = {"TEST_ANYTHING": "1", "SERVICE_ACCOUNT": "a", "METRICS_PORT": "9"}
+    for name, value in (links | others).items():
+        monkeypatch.setenv(f"MODELYARD_{name}", value)
+    settings = Settings.load()
+    assert (settings.gateway_port, settings.service_account, settings.metrics_port) == (
+        None,
+        "a",
+        9,
+    )
+    assert caplog.messages == []

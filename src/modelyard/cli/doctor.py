@@ -20,16 +20,19 @@ _command = commands.command(rich_help_panel="Operate")
 @asynchronous
 async def doctor(
     service: Annotated[
-        str | None, typer.Option(help="Ask only for this service's rights, as in its pod.")
+        str | None,
+        typer.Option(help="Ask only for this service's rights. In a pod, its own is the default."),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Check the bus, the store, cluster rights, the GPU and models, and say what to fix."""
+    settings = operator_settings("doctor")
+    service = service or settings.own_service
     if service is not None and service not in NAMES:
         raise typer.BadParameter(f"{service} is not a service. Choose from {', '.join(NAMES)}.")
     from modelyard.doctor.examination import examine
 
-    findings = await examine(operator_settings("doctor"), NAMES, service)
+    findings = await examine(settings, NAMES, service)
     if as_json:
         show_json([asdict(finding) for finding in findings])
     else:
@@ -79,7 +82,7 @@ async def manifest(
     profiler: Annotated[bool, typer.Option("--profiler", help="The profiling replica's.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Print the InferenceService that these settings give a submission. Nothing is applied."""
+    """Print the Deployment or InferenceService that a submission would get. Nothing is applied."""
     import yaml
 
     from modelyard.serving import ServiceSpec

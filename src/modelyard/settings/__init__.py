@@ -1,14 +1,19 @@
 """Settings, from arguments, then `MODELYARD_*` variables, then a TOML file."""
 
+import difflib
+import functools
 import json
+import logging
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import (
     BaseSettings,
+    EnvSettingsSource,
     InitSettingsSource,
     PydanticBaseSettingsSource,
     SettingsConfigDict,
@@ -31,6 +36,11 @@ from modelyard.system.gpus import find_gpus, has_gpu
 
 PREFIX = "MODELYARD_"
 _DEFAULT_HOME = "~/.modelyard"
+# Kubernetes gives a pod these for each Service of its namespace, such as modelyard-gateway.
+_SERVICE_LINK = re.compile(
+    r"\w+_(SERVICE_(HOST|PORT\w*)=|PORT=(tcp|udp|sctp)://|PORT_\d+_(TCP|UDP|SCTP)\w*=)",
+    re.IGNORECASE,
+)
 
 
 class Settings(
@@ -56,6 +66,8 @@ class Settings(
         default_factory=lambda: Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "modelyard")
     )
     """Where fetched programs are kept. Unset, it is `~/.cache/modelyard`."""
+    own_service: str | None = None
+    """The one service whose rights `doctor` asks for. The chart sets it in each pod."""
 
     @classmethod
     def load(cls, **given: Any) -> Self:
@@ -131,6 +143,8 @@ class Settings(
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
+        assert isinstance(env_settings, EnvSettingsSource)
+        env_settings.env_vars = _own_variables(env_settings.env_vars)
         given = env_settings() | init_settings()
         usual = Path(given.get("home") or _DEFAULT_HOME, "config.toml").expanduser()
         file = given.get("config") or (usual if usual.exists() else None)
@@ -140,3 +154,25 @@ class Settings(
         way = {name: merged[name] for name in RemoteSettings.model_fields if name in merged}
         sources = init_settings, env_settings, InitSettingsSource(settings_cls, from_file)
         return InitSettingsSource(settings_cls, way), *sources
+
+
+def _own_variables(variables: Mapping[str, str | None]) -> dict[str, str | None]:
+    own = {
+        name: value
+        for name, value in variables.items()
+        if name.upper().startswith(PREFIX) and not _SERVICE_LINK.match(f"{name}={value}")
+    }
+    for name in own:
+        _warn_if_stray(name.upper())
+    return own
+
+
+@functools.cache
+def _warn_if_stray(variable: str) -> None:
+    """Not an error: a later release's process may have passed it on."""
+    name = variable.removeprefix(PREFIX).lower()
+    if name in Settings.model_fields or name.startswith("test_"):
+        return
+    close = difflib.get_close_matches(name, Settings.model_fields, n=1)
+    hint = f"Did you mean {PREFIX}{close[0].upper()}?" if close else "Unset it."
+    logging.getLogger(__name__).warning("%s is no setting, and has no effect. %s", variable, hint)
