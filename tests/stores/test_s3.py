@@ -17,7 +17,7 @@ from modelyard.worker.checks import check_needs
 MIB = 2**20
 READ = ("s3:ListBucket", "s3:GetObject")
 ABORT = ("s3:ListBucketMultipartUploads", "s3:AbortMultipartUpload")
-POLICIES = {  # as docs/cluster.md gives them
+POLICIES = {  # as docs/chart.md gives them
     "checker": READ,
     "quantizer": (*READ, *ABORT, "s3:PutObject", "s3:DeleteObject"),
     "deleter": ("s3:ListBucket", *ABORT, "s3:DeleteObject"),
@@ -169,11 +169,14 @@ async def test_a_missing_bucket_that_may_not_be_made_says_so(s3, settings, use_k
             await store.write("m", "a", b"x")
 
 
-async def test_a_missing_bucket_fails_the_checks_until_the_quantizer_has_made_it(settings):
-    (found,) = await check_needs(["deleter"], settings, "mine")
+async def test_any_service_that_may_makes_a_missing_bucket(s3, settings, use_keys):
+    use_keys(s3.keys_for(*READ))
+    (found,) = await check_needs(["gateway"], settings, "mine")
     assert f"no bucket {settings.s3_bucket}" in found.message
-    findings = await check_needs(["deleter", "quantizer"], settings, "mine")
-    assert [found.result for found in findings] == ["ok", "ok"]
+    assert "s3:CreateBucket" in found.message
+    use_keys(s3.keys_for(*READ, "s3:CreateBucket"))
+    (found,) = await check_needs(["gateway"], settings, "mine")
+    assert (found.result, s3.objects(settings.s3_bucket)) == ("ok", [])
 
 
 @pytest.mark.parametrize("service", POLICIES)

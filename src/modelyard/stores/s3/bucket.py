@@ -95,14 +95,15 @@ class Bucket:
                 await self.abort(path, upload_id)
 
     async def require(self, prefix: str) -> None:
+        """Whichever service starts first makes a missing bucket, if it may."""
         try:
             await self.call("list_objects_v2", Prefix=prefix)
-        except MissingError as error:
-            raise BlockedError(
-                "no_bucket",
-                f"There is no bucket {self.name}. Check s3_bucket, and create the bucket unless "
-                "the quantizer may do so as it starts.",
-            ) from error
+        except MissingError:
+            try:
+                await self._create()
+            except BlockedError as error:
+                message = f"There is no bucket {self.name}. Check s3_bucket. {error.message}"
+                raise BlockedError("no_bucket", message) from error
 
     async def is_versioned(self) -> bool:
         with contextlib.suppress(ModelyardError):  # no service needs the right to ask

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from modelyard.errors import ModelyardError
 from modelyard.stores.s3.bucket import Bucket, content_md5
+from modelyard.system.files import sync
 from modelyard.system.tasks import for_each, uninterrupted
 from modelyard.system.threads import off_loop
 
@@ -51,6 +52,7 @@ class Transfers:
         try:
             await off_loop(unfinished.touch)
             await for_each(range(0, size, self._part_bytes), fetch, self.at_once)
+            await off_loop(partial(sync, unfinished))
             await off_loop(partial(unfinished.replace, file))
         finally:
             await off_loop(partial(unfinished.unlink, missing_ok=True))
