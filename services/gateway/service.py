@@ -17,6 +17,7 @@ from modelyard.inference.models import open_chat_models
 from modelyard.services.gateway.callers import Callers
 from modelyard.services.gateway.calls import Gateway
 from modelyard.services.gateway.catalog import Catalog
+from modelyard.services.gateway.drain import Drain
 from modelyard.services.gateway.index import Index
 from modelyard.services.gateway.matchmaker import Matchmaker
 from modelyard.services.gateway.quota import Quota
@@ -46,14 +47,15 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
         await gateway.callers.mirror.catch_up()
         await gateway.catalog.mirror.resume()
         followers = (gateway.callers, gateway.catalog, gateway.thumb_counts, gateway.battles)
+        drain = Drain(settings.stop_grace_seconds)
         async with (
-            _serving(application(gateway, ROUTES), settings) as runner,
+            _serving(drain.watching(application(gateway, ROUTES)), settings) as runner,
             AsyncExitStack() as router,
         ):
             port = settings.gateway_port or _USUAL_PORT
             await _listen(runner, settings.gateway_host, port, "gateway_port")
             if settings.endpoint_url or settings.serving == "process":
-                await router.enter_async_context(_routing(gateway))
+                await router.enter_async_context(_routing(gateway, drain))
             yield Service(
                 routes=[],
                 chores=[
@@ -61,6 +63,8 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
                     Chore(gateway.matchmaker.wake_one, _REPAIRS_A_TURN * settings.repair_seconds),
                 ],
                 daemons=[follower.mirror.follow for follower in followers],
+                drain=drain.until_quiet,
+                needs_bus=False,  # chats go on without it
             )
 
 
@@ -91,14 +95,13 @@ async def open_gateway(settings: Settings, state: State) -> AsyncIterator[Gatewa
 
 
 @asynccontextmanager
-async def _routing(gateway: Gateway) -> AsyncIterator[None]:
+async def _routing(gateway: Gateway, drain: Drain) -> AsyncIterator[None]:
     """Listens for records' endpoints, and announces where."""
     settings, announced = gateway.settings, gateway.state.router
     async with open_session() as session:
         router = Router(gateway.catalog, gateway.models, session)
-        async with _serving(
-            router_application(router, settings.max_body_bytes), settings
-        ) as runner:
+        app = drain.watching(router_application(router, settings.max_body_bytes))
+        async with _serving(app, settings) as runner:
             if url := settings.endpoint_url:
                 port = settings.endpoint_port or _USUAL_ENDPOINT_PORT
                 await _listen(runner, settings.gateway_host, port, "endpoint_port")
@@ -126,7 +129,7 @@ async def _serving(app: web.Application, settings: Settings) -> AsyncIterator[we
         app,
         access_log=None,
         handler_cancellation=True,  # a caller who leaves frees the model
-        shutdown_timeout=max(0.1, settings.stop_grace_seconds / 2),  # aiohttp waits it out twice
+        shutdown_timeout=0.1 + min(1, settings.stop_grace_seconds / 2),  # the drain came first
     )
     await runner.setup()
     try:

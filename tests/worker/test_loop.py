@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from structlog.testing import capture_logs
 
 from modelyard.errors import BlockedError, BusyError, PermanentError, TemporaryError
 from modelyard.schemas.events import SubmissionCreated, SubmissionTeardown, SubmissionTorndown
@@ -254,3 +255,12 @@ async def test_a_worker_whose_result_is_refused_asks_the_deleter_to_look(yard):
     await submit(yard)
     await yard.drained()
     assert await yard.subjects() == ["submission.created", "submission.audit"]
+
+
+async def test_a_failed_stage_is_logged_as_an_error_with_its_cause(yard):
+    with capture_logs() as lines:
+        await yard.start("quantizer", quantizer(raising(PermanentError("bad_model", "No config."))))
+        await submit(yard)
+        await yard.drained()
+    (line,) = (line for line in lines if line["event"].startswith("Stage "))
+    assert (line["log_level"], line["code"], line["reason"]) == ("error", "bad_model", "No config.")

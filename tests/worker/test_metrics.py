@@ -88,3 +88,24 @@ async def test_a_port_that_is_taken_is_a_sentence(tmp_path, port):
         result = await Home(tmp_path, metrics_port=port).run("service", "deleter", status=1)
     assert f"127.0.0.1:{port}" in result.stderr
     assert "metrics_port" in result.stderr
+
+
+async def test_a_gateway_stays_ready_for_chats_while_nats_is_away(nats_server, port, tmp_path):
+    gateway, key = free_port(), "an-admin-key-for-this-test"
+    home = Home(
+        tmp_path, nats_url=nats_server.url, metrics_port=port, gateway_port=gateway, admin_key=key
+    )
+
+    def knows_of_the_outage():
+        url, headers = f"http://127.0.0.1:{gateway}/me", {"Authorization": f"Bearer {key}"}
+        return "cannot reach NATS" in requests.get(url, headers=headers, timeout=60).text
+
+    with home.spawn("service", "gateway") as process:
+        try:
+            await eventually(lambda: get(port, "/readyz")[0] == 200)
+            nats_server.kill()
+            await eventually(knows_of_the_outage)
+            assert get(port, "/readyz")[0] == 200
+            assert 'modelyard_ready{service_name="gateway"} 1.0' in get(port, "/metrics")[1]
+        finally:
+            process.kill()

@@ -64,3 +64,7 @@ class Service:
     chores: Sequence[Chore] = ()
     daemons: Sequence[Callable[[], Coroutine[Any, Any, NoReturn]]] = ()
     """Run for as long as the service does. If one raises, the service ends."""
+    drain: Callable[[], Awaitable[None]] | None = None
+    """Of a service that answers requests: awaited once it is told to stop, while all still runs."""
+    needs_bus: bool = True
+    """Whether it is unready while NATS is away."""

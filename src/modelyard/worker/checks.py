@@ -38,7 +38,6 @@ async def check_needs(
     accesses = {need.store for need in needs if need.store}
     if "deployer" in services and not settings.on_cluster:
         accesses.add("read")
-    # Writing comes first, as it makes a missing bucket.
     checks = [_check_store(sorted(accesses, reverse=True), settings, installation)]
     if uses := {need.serving for need in needs if need.serving}:
         checks.append((await backend_of(settings)).check_rights(uses, settings))

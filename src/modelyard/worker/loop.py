@@ -26,6 +26,7 @@ class Worker:
 
     def __init__(self, name: str, service: Service, state: State, settings: Settings) -> None:
         self.is_pulling = False
+        self.needs_bus = service.needs_bus
         self._name = name
         self._service = service
         self._state = state
@@ -45,7 +46,7 @@ class Worker:
             log.info("Ready.")
             try:
                 await guarded(
-                    stopping.wait(),
+                    self._until_drained(stopping),
                     self._state.link.until_closed(),
                     *(self._pull(route) for route in self._service.routes),
                     *(_repeat(chore) for chore in self._service.chores),
@@ -56,6 +57,11 @@ class Worker:
                 await self._jobs_ended(_HAND_BACK_SECONDS)
             finally:
                 await stop(self._jobs)
+
+    async def _until_drained(self, stopping: asyncio.Event) -> None:
+        await stopping.wait()
+        if self._service.drain:
+            await self._service.drain()
 
     async def backlog(self) -> dict[str, int]:
         """How many events each consumer has left, over all replicas."""

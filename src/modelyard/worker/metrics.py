@@ -1,7 +1,8 @@
-"""Every Prometheus metric of a service. Only one has a series for each submission."""
+"""Every Prometheus metric of a service."""
 
 from prometheus_client import Counter, Gauge, Histogram
 
+READY = Gauge("modelyard_ready", "1 while /readyz answers 200.", ["service_name"])
 EVENTS = Counter(
     "modelyard_events",
     "Deliveries of events, by how they ended: done, again (later) or error.",
@@ -33,3 +34,25 @@ SUBMISSION_DEVICE_SECONDS = Gauge(
     ["submission_id"],
 )
 ORPHANS = Counter("modelyard_orphans_removed", "What the sweep has removed.", ["kind"])
+
+_REPLY_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 180, 600)
+MODEL_REQUESTS = Counter(
+    "modelyard_model_requests",
+    "What the gateway asked of each model, by how it ended: ok, refused, failed or abandoned.",
+    ["model", "outcome"],
+)
+MODEL_SECONDS = Histogram(
+    "modelyard_model_request_seconds",
+    "The time to a whole reply, with any wait for the model to wake.",
+    ["model"],
+    buckets=_REPLY_SECONDS,
+)
+MODEL_FIRST_TOKEN_SECONDS = Histogram(
+    "modelyard_model_first_token_seconds",
+    "The time to the first token of a reply that the model streamed.",
+    ["model"],
+    buckets=_REPLY_SECONDS,
+)
+MODEL_TOKENS = Counter(
+    "modelyard_model_tokens", "Tokens, by kind: prompt or completion.", ["model", "kind"]
+)

@@ -32,7 +32,8 @@ class Health:
     def problems(self) -> list[str]:
         if self.stopping.is_set():
             return ["The service is stopping."]
-        if self.link is None or not self.link.is_connected:
+        needs_bus = self.worker is None or self.worker.needs_bus
+        if self.link is None or (needs_bus and not self.link.is_connected):
             return ["The service is not connected to NATS."]
         if self.worker is None or not self.worker.is_pulling:
             return ["The service is starting."]

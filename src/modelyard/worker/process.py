@@ -37,6 +37,7 @@ async def serve(name: str, open_service: OpenService, settings: Settings) -> Non
     for signal_number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(signal_number, stopping.set)
     health = Health(stopping)
+    metrics.READY.labels(name).set_function(lambda: not health.problems())
     try:
         async with serving_probes(health, settings):
             await guarded(

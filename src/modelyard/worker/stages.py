@@ -13,7 +13,15 @@ from modelyard.errors import BusyError, ModelyardError, PermanentError
 from modelyard.schemas.events import StageFailed, SubmissionAudit
 from modelyard.schemas.lifecycle import Refusal
 from modelyard.schemas.record import Record
-from modelyard.schemas.stages import Change, StagePaused, StageRun, StageStarted, never_fails
+from modelyard.schemas.stages import (
+    Change,
+    ClockStepped,
+    StagePaused,
+    StageRun,
+    StageStarted,
+    never_fails,
+    now,
+)
 from modelyard.settings import Settings
 from modelyard.state import State
 from modelyard.system.tasks import guarded
@@ -54,24 +62,29 @@ class StageRunner:
         # The start is committed under the lease. So either it is refused, or a deleter that
         # commits its intent later sees the lease and waits.
         start = StageStarted(stage=route.stage, generation=record.generation)
+        began = time.monotonic()
         started = await self.state.records.commit(record.submission_id, start)
         if isinstance(started, Refusal) or (run := started.run_of(route.stage)) is None:
             return True
         job = Job(self.state, started, route.stage)
-        began = time.monotonic()
         try:
             with metrics.JOBS.labels(route.stage).track_inprogress():
                 outcome = await self._outcome(route, job, run)
         except WithdrawnError as withdrawn:
             log.info(str(withdrawn))
             return True
-        _count(route.stage, outcome, time.monotonic() - began)
+        _count(route.stage, outcome, seconds := time.monotonic() - began)
         try:
+            if abs(step := (now() - start.time).total_seconds() - seconds) > 1:
+                await job.commit(ClockStepped(stage=route.stage, seconds=step))
             await job.commit(outcome)
         except WithdrawnError as refused:
             # Nothing is undone here, because a twin of this job may own the same names.
             log.info("The result came too late.", reason=str(refused))
             await self._ask_for_audit(record)
+            return True
+        if isinstance(outcome, StageFailed):
+            log.error("Stage failed.", code=outcome.code, reason=outcome.message)
             return True
         if not isinstance(outcome, StagePaused):
             log.info("Stage ended.", outcome=type(outcome).__name__)
