@@ -1,6 +1,7 @@
-"""Writes settings.md, stages.md, schemas/ and asyncapi.json from the code: `make docs`."""
+"""Writes the generated pages and schemas, the chart's too, from the code: `make docs`."""
 
 import json
+import runpy
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,8 @@ echo 'stress_gate_seconds = 10' >> ~/.modelyard/config.toml
 
 Flags go before the command. Put a secret into a variable or the file, since a flag shows in the
 process list. The services read their settings when they start. The cluster's defaults apply when
-`serving` is `kserve`. `make docs` writes this page.
+`serving` is `deployment` or `kserve`. An unknown name in a flag or the file is refused, and an
+unknown `MODELYARD_` variable gets a warning. `make docs` writes this page.
 """
 
 
@@ -47,7 +49,7 @@ def settings_page() -> str:
     inherited = {name for names in titled.values() for name in names}
     own = [name for name in Settings.model_fields if name not in inherited]
     lines = [INTRODUCTION.rstrip()]
-    for title, names in ({"## Folders": own} | titled).items():
+    for title, names in ({"## General": own} | titled).items():
         lines += [
             "",
             title,
@@ -167,3 +169,4 @@ if __name__ == "__main__":
     pages = {"settings.md": settings_page(), "stages.md": stages_page()}
     for path, text in (pages | event_documents()).items():
         (docs / path).write_text(text)
+    runpy.run_path(str(docs / "values_schema.py"), run_name="__main__")

@@ -2,7 +2,7 @@
 
 Three things differ from a node. A volume is a folder, so its path changes. Each pod has a
 loopback address in place of 0.0.0.0 and of its Service's name. And the slim image is this
-environment with torch and transformers made unimportable.
+environment with what that image leaves out made unimportable.
 """
 
 import base64
@@ -11,18 +11,29 @@ import os
 import random
 import re
 import sys
+import tomllib
 from pathlib import Path
 
 import requests
 
 from modelyard.services import NAMES
-from tests.cluster.chart import pod_of
+from tests.cluster.chart import DEPLOY, pod_of
 from tests.cluster.programs import server
+
+_PYPROJECT = tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())
+_MODULES = {"protobuf": "google", "py-rattler": "rattler", "nats-py": "nats", "pyyaml": "yaml"}
+
+
+def module_of(package):
+    return _MODULES.get(package, package.replace("-", "_"))
+
+
+NOT_IN_SLIM = {module_of(each) for each in _PYPROJECT["tool"]["modelyard"]["not-in-slim-image"]}
 
 
 def slim_environment(folder):
     folder.mkdir(parents=True, exist_ok=True)
-    hide = "import sys\nsys.modules.update(torch=None, transformers=None)\n"
+    hide = f"import sys\nsys.modules.update({dict.fromkeys(NOT_IN_SLIM)})\n"
     (folder / "sitecustomize.py").write_text(hide)
     return {"PYTHONPATH": str(folder)}
 

@@ -1,9 +1,10 @@
-"""The servers and tools of the cluster's tests, fetched once from conda-forge into the cache."""
+"""The servers and tools of the cluster's tests, fetched once from conda-forge or Debian into the cache."""
 
 import asyncio
 import concurrent.futures
 import contextlib
 import functools
+import os
 import subprocess
 import time
 
@@ -11,6 +12,7 @@ import requests
 
 from modelyard import Settings
 from modelyard.stack.conda_forge import install
+from modelyard.stack.debian import fetch_program
 
 _KUBERNETES = ("kubernetes", ("kubernetes-server 1.34.*", "etcd"))
 _PACKAGES = {
@@ -23,11 +25,22 @@ _PACKAGES = {
 
 @functools.cache
 def program(name):
-    folder, specs = _PACKAGES[name]
+    folder, specs = _PACKAGES.get(name, (name, None))
     prefix = Settings().cache / "test-servers" / folder
+    file = prefix / "bin" / name
     with concurrent.futures.ThreadPoolExecutor(1) as thread:  # the caller may have a loop running
-        thread.submit(asyncio.run, install(specs, prefix)).result()
-    return prefix / "bin" / name
+        thread.submit(asyncio.run, install(specs, prefix) if specs else _from_debian(file)).result()
+    return file
+
+
+async def _from_debian(file):
+    """conda-forge's Prometheus comes without promtool."""
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = file.with_suffix(f".{os.getpid()}")
+        unfinished.write_bytes(await fetch_program(file.name, "stable"))
+        unfinished.chmod(0o755)
+        unfinished.replace(file)
 
 
 def run(name, *arguments, **options):

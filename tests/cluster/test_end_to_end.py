@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 
 from modelyard import Client
 from modelyard.worker.checks import NEEDS
-from tests.cluster.chart import pod_of, render
+from tests.cluster.chart import EVERYTHING, pod_of, queries_of, render
 from tests.cluster.cluster import running
 from tests.cluster.kserve_standin import KServeStandin
 from tests.cluster.pods import Pods
@@ -25,7 +26,8 @@ POD_SECURITY = "pod-security.kubernetes.io/warn"
 def install(plane, namespace, objects):
     plane.make_namespace(namespace, **{POD_SECURITY: "restricted"})
     for thing in objects.values():
-        plane.apply(thing)
+        if thing["apiVersion"] != "monitoring.coreos.com/v1":  # which the operator's CRDs bring
+            plane.apply(thing)
     plane.make_namespace(namespace, **{POD_SECURITY: "baseline"})  # vLLM's image runs as root
 
 
@@ -53,8 +55,10 @@ def test_the_chart_applies_with_every_option_on(plane):
             "clientCertificate": True,
         },
         services=dict.fromkeys(NEEDS, own),
+        **EVERYTHING,
     )
     install(plane, "options", objects)
+    install(plane, "restored", render("restored", restore={"from": "s3://b/f", "replace": True}))
     assert (len(plane.items("models", "roles")), plane.items("options", "roles")) == (3, {})
 
 
@@ -81,9 +85,10 @@ async def test_no_service_reads_secrets_and_those_that_run_models_have_no_rights
 
 @pytest.fixture
 def pods(plane, s3, tmp_path, nats_program):
-    where = s3.settings()
+    where, version = s3.settings(), subprocess.check_output([nats_program, "-v"], text=True)
     objects = render(
         "trial",
+        nats={"trial": {"image": f"nats:{version.split()[-1]}"}},
         s3={"bucket": where["s3_bucket"], "endpoint": s3.url, "region": "us-east-1"},
         # A tiny model in a folder, served by a CPU that other tests share.
         settings={
@@ -146,8 +151,9 @@ async def test_the_charts_pods_take_an_adapter_and_its_base_through_one_service_
         (service,) = plane.items("trial", "inferenceservices").values()
         dry_run = await in_pod(pods, "deployer", "manifest", submission_id)
         assert dry_run["spec"] == service["spec"]
-        findings = await in_pod(pods, "deleter", "doctor", "--service", "deleter")
-        assert {finding["result"] for finding in findings} == {"ok"}, findings
+        for name in ("deleter", "gateway"):
+            findings = await in_pod(pods, name, "doctor")
+            assert {finding["result"] for finding in findings} == {"ok"}, findings
         key = {"Authorization": f"Bearer {ADMIN_KEY}"}
         shown = pods.get("gateway", f"/models/{submission_id}", "http", headers=key)
         assert shown.json()["status"] == "deployed"
@@ -178,6 +184,9 @@ async def test_the_charts_pods_take_an_adapter_and_its_base_through_one_service_
 
     metrics = "".join(pods.get(service, "/metrics").text for service in NEEDS)
     assert 'modelyard_stage_seconds_count{outcome="done",stage="teardown"} 2.0' in metrics
+    watched = set(re.findall(r"modelyard_\w+", " ".join(queries_of(render(**EVERYTHING)))))
+    only_after_a_setback = {"modelyard_setbacks_total"}
+    assert watched - set(re.findall(r"(?m)^\w+", metrics)) <= only_after_a_setback
     for (kind, _), scaled in render(keda={"enabled": True}).items():
         for trigger in scaled["spec"]["triggers"] if kind == "ScaledObject" else ():
             assert f'modelyard_backlog{{consumer="{trigger["metadata"]["consumer"]}"}}' in metrics

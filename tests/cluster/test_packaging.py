@@ -1,30 +1,34 @@
 """The chart, the Dockerfile and the compose file, as far as they can be judged without running."""
 
 import os
+import pkgutil
 import re
 import subprocess
 import sys
 from dataclasses import replace
 
+import grimp
 import pytest
 import yaml
 
 from modelyard import Settings
 from modelyard.schemas.service import ServiceId
 from modelyard.services import NAMES
-from modelyard.serving import ServiceSpec
-from modelyard.serving.kubernetes import template
-from modelyard.serving.kubernetes.kserve import RIGHTS
+from modelyard.serving import ServiceSpec, kubernetes
+from modelyard.serving.kubernetes import deployment, kserve, template
 from modelyard.worker.checks import NEEDS
-from tests.cluster.chart import DEPLOY, pod_of, render
-from tests.cluster.pods import slim_environment
+from tests.cluster.chart import DEPLOY, container_of, pod_of, render
+from tests.cluster.pods import NOT_IN_SLIM, module_of, slim_environment
 from tests.records import ARTIFACT, FACTS
 
 WITH_TORCH = {"quantizer", "scorer"}
-
-
-def container_of(objects, service):
-    return pod_of(objects, service)["containers"][0]
+SLIM_MODULES = [
+    *(f"modelyard.services.{name}.service" for name in set(NAMES) - WITH_TORCH),
+    *("modelyard.worker.process", "modelyard.doctor.examination", "modelyard.stores.s3.backups"),
+    *(f"{kubernetes.__name__}.{each.name}" for each in pkgutil.iter_modules(kubernetes.__path__)),
+    "modelyard.inference.sandbox_process",
+    "modelyard.inference.grammar_trial",
+]
 
 
 def settings_of(variables, monkeypatch):
@@ -56,7 +60,8 @@ def test_a_service_gets_only_the_credentials_and_rights_that_it_needs(chart):
         assert has_token == bool(needs.serving)
         rules = chart.get(("Role", f"modelyard-{service}"), {}).get("rules", [])
         rights = {f"{v} {r}" for rule in rules for v in rule["verbs"] for r in rule["resources"]}
-        assert rights == set(RIGHTS.get(needs.serving, ()))
+        needed = {it for each in (deployment, kserve) for it in each.RIGHTS.get(needs.serving, ())}
+        assert rights == needed | ({"list configmaps"} if service == "deployer" else set())
 
 
 def test_values_of_every_kind_arrive_as_settings(monkeypatch):
@@ -127,10 +132,10 @@ def test_keda_owns_the_replica_count_of_what_it_scales():
 @pytest.mark.parametrize(
     ("values", "words"),
     [
-        ({"services": {"predictor": {"replicas": 1}}}, "predictor is no service"),
+        ({"ingress": {"enabled": True}}, "ingress.host must name"),
         ({"nats": {"replicas": 3}}, "set nats.url"),
         ({"nats": {"url": "nats://secret@a:4222"}}, "no credentials"),
-        ({"nats": {"url": "nats://a:4222"}, "keda": {"enabled": True}}, "monitoringEndpoint"),
+        ({"nats": {"url": "nats://a:4222"}, "keda": {"enabled": True}}, "must be its headless"),
         ({"settings": {"admin_key": "in-the-clear"}}, "admin_key is a secret"),
     ],
 )
@@ -139,20 +144,20 @@ def test_values_that_cannot_work_are_refused(values, words):
         render(**values)
 
 
-def test_the_slim_image_leaves_out_just_torch_and_transformers():
-    def requirements(image):
-        command = [sys.executable, DEPLOY / "requirements.py", image]
-        lines = subprocess.check_output(command, cwd=DEPLOY.parent, text=True).splitlines()
-        return {re.match(r"[\w-]+", line)[0] for line in lines}
+def test_the_slim_image_has_what_its_services_import_and_no_more():
+    command = [sys.executable, DEPLOY / "requirements.py", "slim"]
+    lines = subprocess.check_output(command, cwd=DEPLOY.parent, text=True).splitlines()
+    installed = {module_of(re.match(r"[\w-]+", line)[0]) for line in lines}
+    graph = grimp.build_graph("modelyard", include_external_packages=True, cache_dir=None)
+    imported = set().union(*map(graph.find_upstream_modules, SLIM_MODULES))
+    for_commands = {"typer", "rich", "xxhash", "filelock"}
+    for_libraries = {"nkeys", "tzdata"}
+    assert installed - imported <= for_commands | for_libraries
+    assert (imported | installed) & NOT_IN_SLIM == set()
 
-    assert requirements("torch") - requirements("slim") >= {"torch", "transformers"}
-    assert {"aioboto3", "kubernetes", "prometheus-client", "nkeys"} <= requirements("slim")
 
-
-def test_the_slim_services_import_without_torch_and_transformers(tmp_path):
-    modules = [f"modelyard.services.{name}.service" for name in set(NAMES) - WITH_TORCH]
-    modules += ["modelyard.cli", "modelyard.worker.process", "modelyard.doctor.examination"]
-    modules += ["modelyard.stores.s3", "modelyard.serving.kubernetes.kserve"]
+def test_the_slim_services_import_without_what_their_image_leaves_out(tmp_path):
+    modules = [*SLIM_MODULES, "modelyard.cli"]
     done = subprocess.run(
         [sys.executable, "-c", f"import {', '.join(modules)}; print('imported'); import torch"],
         env=os.environ | slim_environment(tmp_path),

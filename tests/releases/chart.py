@@ -28,8 +28,8 @@ def trials(defaults):
     trial = {path: mark for path, mark in marked.items() if path[5:] not in _OWN_NATS}
     return {
         "no values": {},
-        "every value": _nested(marked),
-        "every value of the trial NATS, without KEDA": _nested(trial | {"keda.enabled": False}),
+        "every value": nested(marked),
+        "every value of the trial NATS, without KEDA": nested(trial | {"keda.enabled": False}),
     }
 
 
@@ -43,11 +43,12 @@ def _mark(path, default, number):
         return [f"mark{number}" if path == "image.pullSecrets" else {key: f"mark{number}"}]
     if isinstance(default, dict):
         is_a_service = path.rpartition(".")[0] == "services"
-        return {} if is_a_service else {"mark": str(number)}
+        key = "gpu_name" if path.endswith(".settings") else "mark"
+        return {} if is_a_service else {key: str(number)}
     return f"mark{number}"
 
 
-def _nested(values):
+def nested(values):
     tree = {}
     for path, value in values.items():
         *parents, last = path.split(".")

@@ -36,6 +36,9 @@ EXCEPTIONS = {
             r"(strategy|template\.spec\.tolerations|.*\.limits\.nvidia\.com/gpu)": (
                 "The quantizer asks for no GPU unless `gpus` is named: rounding gains nothing."
             ),
+            r"With .*, ConfigMap/modelyard-nats\.data\.nats\.conf was ": (
+                "The trial NATS syncs each write before it acknowledges it."
+            ),
         },
     },
 }
@@ -151,9 +154,9 @@ def test_taking_something_away_is_found(what, monkeypatch):
 
 def test_a_chart_value_that_loses_its_effect_is_found(tmp_path):
     present = shutil.copytree(CHART, tmp_path / "present")
-    template = present / "templates/deployments.yaml"
+    template = present / "templates/_pods.tpl"
     template.write_text(
-        template.read_text().replace("{{ $.Values.image.pullPolicy }}", "IfNotPresent")
+        template.read_text().replace("{{ $root.Values.image.pullPolicy }}", "IfNotPresent")
     )
     breaks = promises.chart(FIRST, chart_of(FIRST, tmp_path / "released"), present)
     assert "imagePullPolicy was 'mark" in "\n".join(unexcused("0.1.0", "chart", breaks))

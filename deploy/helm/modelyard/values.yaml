@@ -1,10 +1,16 @@
+# What runs the models: `deployment` for plain Deployments, or `kserve` for InferenceServices.
+serving: kserve
+
 image:
   # Where you pushed the two targets of deploy/Dockerfile, as TAG and TAG-torch.
   repository: modelyard
-  # Empty means the chart's appVersion.
+  # Empty means the chart's appVersion. Quote a tag like "1.10", which YAML would read as 1.1.
   tag: ""
+  # Each pins one image, as sha256:….
+  digest: ""
+  torchDigest: ""
   pullPolicy: IfNotPresent
-  # Names of Secrets. They serve the vLLM image too.
+  # Names of Secrets. They serve NATS and the models' pods too.
   pullSecrets: []
 
 # The name of a Secret that you make, with these keys:
@@ -28,12 +34,11 @@ s3:
   # ServiceAccounts have roles. `s3SecretName` gives one service keys of its own.
   secretName: modelyard-s3
 
-# The InferenceServices.
+# The models' pods.
 models:
   # Empty means the release's. A namespace of their own keeps them from modelyard's Secrets.
   namespace: ""
-  # The Secret in that namespace from which KServe and the pods' adapter loader take their S3
-  # keys. Empty means s3.secretName.
+  # The Secret in that namespace from which the pods take their S3 keys. Empty means s3.secretName.
   s3SecretName: ""
   serviceAccountAnnotations: {}
 
@@ -60,10 +65,68 @@ gateway:
   port: 8080
   annotations: {}
 
+# Brings the gateway to https://HOST.
+ingress:
+  enabled: false
+  host: ""
+  className: ""
+  # False only where something in front of the Ingress ends TLS.
+  tls: true
+  # The Secret with the certificate. Empty means RELEASE-tls, as in modelyard-tls.
+  tlsSecretName: ""
+  # Uploads are large, replies are streamed, and a chat may wait ten minutes for its model to wake.
+  annotations:
+    nginx.ingress.kubernetes.io/proxy-body-size: "0"
+    nginx.ingress.kubernetes.io/proxy-buffering: "off"
+    nginx.ingress.kubernetes.io/proxy-request-buffering: "off"
+    nginx.ingress.kubernetes.io/proxy-read-timeout: "900"
+
+# Shuts every port but the gateway's to other pods. The lists hold NetworkPolicy peers.
+networkPolicy:
+  enabled: false
+  # Who may call records' endpoints and the models' pods, which ask for no key.
+  endpointClients: []
+  # Who may connect to the trial NATS.
+  natsClients: []
+  # Who may read the services' metrics, and the trial NATS's monitoring.
+  monitoring:
+    - namespaceSelector:
+        matchExpressions:
+          - {key: kubernetes.io/metadata.name, operator: In, values: [monitoring, keda]}
+
+# A drained node takes one replica of a service at a time.
+disruptionBudgets: true
+
+monitoring:
+  # These two need the Prometheus Operator.
+  podMonitor: false
+  alerts: false
+  # A ConfigMap for Grafana's sidecar.
+  dashboard: false
+  # For all three, such as the `release` by which kube-prometheus-stack selects.
+  labels: {}
+
+# Copies all that NATS holds to S3. Its pod, and that of `restore`, take the keys of `defaults`.
+backup:
+  enabled: false
+  schedule: 17 3 * * *
+  # A folder at s3.endpoint, as s3://BUCKET/FOLDER. Empty means `backups` under s3.prefix.
+  url: ""
+  # How many of the newest to keep.
+  keep: 14
+  disk: 10Gi
+
+restore:
+  # A backup in S3, or a folder of them for its newest. While this is set, no service runs.
+  from: ""
+  # First delete what this NATS holds of modelyard's.
+  replace: false
+
 # Scales each service that has `maxReplicas` on the events that wait for it. Needs KEDA.
 keda:
   enabled: false
-  # HOST:PORT of your NATS's monitoring. Empty means the trial server's.
+  # HOST:PORT of your NATS's monitoring. Empty means the trial server's. For a NATS cluster, HOST
+  # is its headless Service, since KEDA asks each server at POD.HOST.
   monitoringEndpoint: ""
   account: $G
 
@@ -80,7 +143,7 @@ defaults:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 1Gi}
   settings: {}
-  # More variables, as in a pod.
+  # More variables, as in a pod. A service's own are added to these, and win by name.
   env: []
   s3SecretName: ""
   serviceAccountAnnotations: {}
@@ -122,6 +185,7 @@ services:
     eventsPerReplica: 4
   deleter: {}
   gateway:
+    # A chat that is open when its replica stops has this long to end.
     graceSeconds: 30
     resources:
       requests: {cpu: 500m, memory: 1Gi}

@@ -12,10 +12,20 @@
 {{- include "modelyard.name" . }}-nats.{{ .Release.Namespace }}.svc
 {{- end -}}
 
+{{- define "modelyard.backupUrl" -}}
+{{- $usual := list .Values.s3.bucket (.Values.s3.prefix | default "" | toString | trimAll "/") "backups" -}}
+{{- (.Values.backup).url | default (printf "s3://%s" (compact $usual | join "/")) -}}
+{{- end -}}
+
+{{/* Every pod that the release itself runs. */}}
+{{- define "modelyard.release" -}}
+app.kubernetes.io/name: modelyard
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
 {{/* These two take (list ROOT COMPONENT). */}}
 {{- define "modelyard.selector" -}}
-app.kubernetes.io/name: modelyard
-app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+{{ include "modelyard.release" (first .) }}
 app.kubernetes.io/component: {{ last . }}
 {{- end -}}
 
@@ -25,18 +35,4 @@ labels:
   {{- include "modelyard.selector" . | nindent 2 }}
   app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
   app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
-{{- end -}}
-
-{{- define "modelyard.podSecurity" -}}
-runAsNonRoot: true
-runAsUser: 10001
-runAsGroup: 10001
-fsGroup: 10001
-seccompProfile: {type: RuntimeDefault}
-{{- end -}}
-
-{{- define "modelyard.containerSecurity" -}}
-allowPrivilegeEscalation: false
-readOnlyRootFilesystem: true
-capabilities: {drop: [ALL]}
 {{- end -}}

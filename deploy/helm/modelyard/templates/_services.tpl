@@ -2,16 +2,22 @@
 {{- define "modelyard.traits" -}}
 manager:
   rights:
-    inferenceservices: [list]
+    - inferenceservices: [list]
+    - deployments: [list]
+    - services: [list]
 quantizer:
   torch: true
   s3: true
   consumers: [submission_created_quantize, submission_redeploy_quantize]
 deployer:
   rights:
-    inferenceservices: [list, watch, create, patch]
-    pods: [list]
-    pods/log: [get]
+    - inferenceservices: [list, watch, create, patch]
+    - pods: [list]
+    - pods/log: [get]
+    - deployments: [list, watch, create, patch]
+    - services: [list, create, patch]
+    - poddisruptionbudgets: [create, patch]
+    - configmaps: [list]
 checker:
   s3: true
   consumers: [service_ready_check, profiler_ready_profile]
@@ -22,26 +28,54 @@ scorer:
 deleter:
   s3: true
   rights:
-    inferenceservices: [list, watch, delete]
-    pods: [list, watch]
+    - inferenceservices: [list, watch, delete]
+    - pods: [list, watch]
+    - deployments: [list, watch, delete]
+    - services: [list, delete]
+    - poddisruptionbudgets: [list, delete]
 gateway:
   s3: true
 {{- end -}}
 
 {{/* Every service by name: the defaults, its own values over them, and its traits. */}}
 {{- define "modelyard.services" -}}
-{{- $traits := include "modelyard.traits" . | fromYaml -}}
 {{- $services := dict -}}
-{{- range $name, $own := .Values.services -}}
-  {{- if not (hasKey $traits $name) -}}
-    {{- fail (printf "services.%s is no service. Choose from %s." $name (keys $traits | sortAlpha | join ", ")) -}}
-  {{- end -}}
-{{- end -}}
-{{- range $name, $fixed := $traits -}}
+{{- range $name, $traits := include "modelyard.traits" . | fromYaml -}}
   {{- $own := get $.Values.services $name | default dict -}}
-  {{- $_ := set $services $name (mergeOverwrite (deepCopy $.Values.defaults) (deepCopy $own) $fixed) -}}
+  {{- $_ := set $services $name (include "modelyard.service" (list $ $own $traits) | fromYaml) -}}
 {{- end -}}
 {{- toYaml $services -}}
+{{- end -}}
+
+{{/* From (list ROOT OWN TRAITS). */}}
+{{- define "modelyard.service" -}}
+{{- $defaults := (first .).Values.defaults -}}
+{{- $own := index . 1 -}}
+{{- $service := mergeOverwrite (deepCopy $defaults) (deepCopy $own) (last .) -}}
+{{- $_ := set $service "env" (include "modelyard.byName" (list $defaults.env $own.env) | fromJsonArray) -}}
+{{- $_ := set $service "settings" (include "modelyard.layered" (list $defaults.settings $own.settings) | fromYaml) -}}
+{{- toYaml $service -}}
+{{- end -}}
+
+{{/* Two lists of named things as one, in which the second wins. */}}
+{{- define "modelyard.byName" -}}
+{{- $theirs := last . | default list -}}
+{{- $names := list -}}
+{{- range $theirs }}{{ $names = append $names .name }}{{ end -}}
+{{- $kept := list -}}
+{{- range first . }}{{ if not (has .name $names) }}{{ $kept = append $kept . }}{{ end }}{{ end -}}
+{{- concat $kept $theirs | default list | toJson -}}
+{{- end -}}
+
+{{/* Maps of settings as one, in which the last wins. MAX-SERVICES is max_services, and wins over it. */}}
+{{- define "modelyard.layered" -}}
+{{- $all := dict -}}
+{{- range $layer := . -}}
+  {{- range $key := keys ($layer | default dict) | sortAlpha | reverse -}}
+    {{- $_ := mergeOverwrite $all (deepCopy (dict ($key | lower | replace "-" "_") (index $layer $key))) -}}
+  {{- end -}}
+{{- end -}}
+{{- toYaml $all -}}
 {{- end -}}
 
 {{/* One service's settings, from (list ROOT NAME SERVICE). */}}
@@ -50,7 +84,8 @@ gateway:
 {{- $service := last . -}}
 {{- $values := $root.Values -}}
 {{- $settings := dict
-  "serving" "kserve"
+  "serving" ($values.serving | default "kserve")
+  "own_service" (index . 1)
   "home" "/data/modelyard"
   "metrics_host" "0.0.0.0"
   "metrics_port" 9090
@@ -81,37 +116,23 @@ gateway:
     {{- $_ := set $settings "nats_key" "/etc/modelyard/nats-tls/tls.key" -}}
   {{- end -}}
 {{- end -}}
-{{- $settings = mergeOverwrite $settings (deepCopy $values.settings) (deepCopy $service.settings) -}}
+{{- if eq (index . 1) "manager" -}}
+  {{- $_ := set $settings "repair_seconds" 5 -}}
+{{- end -}}
 {{- if eq (index . 1) "deployer" -}}
-  {{- $overrides := $settings.predictor_overrides | default dict -}}
-  {{- $loader := include "modelyard.adapterLoader" $root | fromYaml -}}
-  {{- $_ := set $overrides "containers" (prepend ($overrides.containers | default list) $loader) -}}
-  {{- $_ := set $settings "predictor_overrides" $overrides -}}
+  {{- $_ := merge $settings (dict
+    "slim_image" (include "modelyard.image" (list $root false))
+    "torch_image" (include "modelyard.image" (list $root true))
+    "image_pull_policy" $values.image.pullPolicy
+    "pod_s3_secret" ($values.models.s3SecretName | default $values.s3.secretName)
+    "models_owner" (printf "%s-models" (include "modelyard.name" $root))
+  ) -}}
+{{- end -}}
+{{- $settings = include "modelyard.layered" (list $settings $values.settings $service.settings) | fromYaml -}}
+{{- range $secret := list "admin_key" "nats_token" "nats_password" "judge_api_key" -}}
+  {{- if hasKey $settings $secret -}}
+    {{- fail (printf "%s is a secret. Give it through secretName or a service's env." $secret) -}}
+  {{- end -}}
 {{- end -}}
 {{- toYaml $settings -}}
-{{- end -}}
-
-{{/* What only the chart knows about the sidecar of a model's pod that takes adapters. */}}
-{{- define "modelyard.adapterLoader" -}}
-name: adapter-loader
-image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
-imagePullPolicy: {{ .Values.image.pullPolicy }}
-{{- with $keys := .Values.models.s3SecretName | default .Values.s3.secretName }}
-env:
-  {{- range list "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY" }}
-  - name: {{ . }}
-    valueFrom:
-      secretKeyRef: {name: {{ $keys }}, key: {{ . }}}
-  {{- end }}
-{{- end }}
-{{- end -}}
-
-{{/* A variable from the release's Secret, from (list ROOT VARIABLE KEY OPTIONAL). */}}
-{{- define "modelyard.secretVariable" -}}
-- name: {{ index . 1 }}
-  valueFrom:
-    secretKeyRef:
-      name: {{ (first .).Values.secretName }}
-      key: {{ index . 2 }}
-      optional: {{ last . }}
 {{- end -}}

@@ -1,4 +1,5 @@
 {{- $models := include "modelyard.modelsNamespace" . }}
+{{- $groups := dict "inferenceservices" "serving.kserve.io" "deployments" "apps" "poddisruptionbudgets" "policy" }}
 {{- range $name, $service := include "modelyard.services" . | fromYaml }}
 ---
 apiVersion: v1
@@ -16,10 +17,15 @@ metadata:
   {{- include "modelyard.metadata" (list $ $name) | nindent 2 }}
   namespace: {{ $models }}
 rules:
-  {{- range $resource, $verbs := $service.rights }}
-  - apiGroups: [{{ ternary "serving.kserve.io" "" (eq $resource "inferenceservices") | quote }}]
+  {{- range $right := $service.rights }}
+  {{- range $resource, $verbs := $right }}
+  - apiGroups: [{{ get $groups $resource | quote }}]
     resources: [{{ $resource }}]
     verbs: {{ toJson $verbs }}
+    {{- if eq $resource "configmaps" }}
+    resourceNames: [{{ include "modelyard.name" $ }}-models]
+    {{- end }}
+  {{- end }}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -38,7 +44,14 @@ subjects:
 {{- end }}
 {{- end }}
 ---
-# The pods of the InferenceServices. KServe gives their downloader the keys in its Secret.
+# It owns the models' Deployments and InferenceServices, so that they go with the release.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "modelyard.metadata" (list . "models") | nindent 2 }}
+  namespace: {{ $models }}
+---
+# Of the models' pods. KServe's own downloader takes its keys from this Secret.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -50,9 +63,4 @@ automountServiceAccountToken: false
 secrets:
   - name: {{ . }}
 {{- end }}
-{{- with .Values.image.pullSecrets }}
-imagePullSecrets:
-  {{- range . }}
-  - name: {{ . }}
-  {{- end }}
-{{- end }}
+{{ include "modelyard.pullSecrets" . }}

@@ -1,4 +1,4 @@
-{{- if .Values.keda.enabled }}
+{{- if and .Values.keda.enabled (not (.Values.restore).from) }}
 {{- $endpoint := .Values.keda.monitoringEndpoint }}
 {{- if not .Values.nats.url }}
 {{- $endpoint = $endpoint | default (printf "%s:8222" (include "modelyard.natsHost" .)) }}
@@ -20,7 +20,7 @@ spec:
     {{- range $service.consumers }}
     - type: nats-jetstream
       metadata:
-        natsServerMonitoringEndpoint: {{ required "With your own NATS, KEDA needs keda.monitoringEndpoint." $endpoint | quote }}
+        natsServerMonitoringEndpoint: {{ required "With your own NATS, KEDA needs keda.monitoringEndpoint: HOST:PORT of its monitoring. For a NATS cluster, HOST must be its headless Service, as in nats-headless.nats.svc:8222." $endpoint | quote }}
         account: {{ $.Values.keda.account | quote }}
         stream: modelyard_events
         consumer: {{ $name }}_{{ . }}

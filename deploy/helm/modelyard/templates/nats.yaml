@@ -3,13 +3,17 @@
 {{- fail "The trial NATS is one server with a token. For replicas, TLS or a .creds file, set nats.url." }}
 {{- end }}
 {{- $trial := .Values.nats.trial }}
+{{- $config := .Files.Get "files/nats.conf" }}
+{{- if regexMatch `:v?2\.9\b` $trial.image }}
+{{- $config = regexReplaceAll `(?m)^ *sync_interval.*\n` $config "" }}{{/* which 2.9 refuses */}}
+{{- end }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
   {{- include "modelyard.metadata" (list . "nats") | nindent 2 }}
   namespace: {{ .Release.Namespace }}
 data:
-  nats.conf: {{ .Files.Get "files/nats.conf" | quote }}
+  nats.conf: {{ quote $config }}
 ---
 apiVersion: v1
 kind: Service
@@ -38,14 +42,17 @@ spec:
     metadata:
       labels:
         {{- include "modelyard.selector" (list . "nats") | nindent 8 }}
+      annotations:
+        checksum/config: {{ sha256sum $config | quote }}
     spec:
+      {{- include "modelyard.pullSecrets" . | nindent 6 }}
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
         {{- include "modelyard.podSecurity" . | nindent 8 }}
       containers:
         - name: nats
-          image: {{ $trial.image }}
+          image: {{ quote $trial.image }}
           command: [nats-server, --config, /etc/nats/nats.conf, --addr, 0.0.0.0]
           env:
             {{- include "modelyard.secretVariable" (list . "BARE_TOKEN" "nats-token" false) | nindent 12 }}
