@@ -1,4 +1,4 @@
-"""The servers and tools of the cluster's tests, fetched once from conda-forge or Debian into the cache."""
+"""The servers and tools of the cluster's tests, fetched once into the cache."""
 
 import asyncio
 import concurrent.futures

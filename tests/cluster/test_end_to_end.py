@@ -125,6 +125,15 @@ async def in_pod(pods, service, *arguments):
     return json.loads(done.stdout)
 
 
+def assert_all_that_the_chart_watches_is_in(metrics):
+    watched = set(re.findall(r"modelyard_\w+", " ".join(queries_of(render(**EVERYTHING)))))
+    only_after_a_setback = {"modelyard_setbacks_total"}
+    assert watched - set(re.findall(r"(?m)^\w+", metrics)) <= only_after_a_setback
+    for (kind, _), scaled in render(keda={"enabled": True}).items():
+        for trigger in scaled["spec"]["triggers"] if kind == "ScaledObject" else ():
+            assert f'modelyard_backlog{{consumer="{trigger["metadata"]["consumer"]}"}}' in metrics
+
+
 @pytest.mark.timeout(600)
 async def test_the_charts_pods_take_an_adapter_and_its_base_through_one_service_that_sleeps(
     pods, plane, s3, tiny_llama, tmp_path
@@ -184,12 +193,7 @@ async def test_the_charts_pods_take_an_adapter_and_its_base_through_one_service_
 
     metrics = "".join(pods.get(service, "/metrics").text for service in NEEDS)
     assert 'modelyard_stage_seconds_count{outcome="done",stage="teardown"} 2.0' in metrics
-    watched = set(re.findall(r"modelyard_\w+", " ".join(queries_of(render(**EVERYTHING)))))
-    only_after_a_setback = {"modelyard_setbacks_total"}
-    assert watched - set(re.findall(r"(?m)^\w+", metrics)) <= only_after_a_setback
-    for (kind, _), scaled in render(keda={"enabled": True}).items():
-        for trigger in scaled["spec"]["triggers"] if kind == "ScaledObject" else ():
-            assert f'modelyard_backlog{{consumer="{trigger["metadata"]["consumer"]}"}}' in metrics
+    assert_all_that_the_chart_watches_is_in(metrics)
     for service in NEEDS:
         pods.processes[service].terminate()
     for service in NEEDS:

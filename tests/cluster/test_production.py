@@ -124,7 +124,8 @@ def test_every_metric_and_label_that_an_alert_or_a_panel_names_exists(objects):
         for metric in vars(metrics).values()
         for ending in endings.get(type(metric), ())
     } | {name: {"namespace", "cronjob"} for name in OF_KUBE_STATE_METRICS}
-    assert len(queries := queries_of(objects)) > 15
+    queries = queries_of(objects)
+    assert len(queries) > 15
     for query, shown in queries.items():
         names = re.findall(r"(\w+)\{", query)
         groups = ",".join(re.findall(r"(?:by|on) \((.*?)\)", query))

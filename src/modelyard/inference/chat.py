@@ -10,6 +10,7 @@ import aiohttp
 
 from modelyard.errors import ModelyardError
 from modelyard.inference.completions import Completion, CompletionsClient, Reach, Usage
+from modelyard.inference.meter import Meter, unmetered
 from modelyard.inference.prompts import Prompt, build_prompt
 from modelyard.inference.reasoning import Thinking
 from modelyard.inference.request import LONG_REPLY_TOKENS, CompletionRequest
@@ -82,13 +83,16 @@ class ChatModel:
         ranker: Ranker | None = None,
         reach: Reach | None = None,
         whole_turns: bool = False,
+        meter: Meter = unmetered,
     ) -> None:
         self.name = name
         self.tokenizer = tokenizer
         self.formatter = formatter
         self.params = params
         self.ranker = ranker
-        self.client = CompletionsClient(session, endpoint, name, timeout=timeout, reach=reach)
+        self.client = CompletionsClient(
+            session, endpoint, name, timeout=timeout, reach=reach, meter=meter
+        )
         self._whole_turns = whole_turns
 
     async def reply(
