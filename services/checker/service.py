@@ -56,7 +56,7 @@ class Checker:
 
     async def _check(self, job: Job) -> SubmissionDeployed | StageFailed:
         settings = self.settings
-        model = await self.models.acquire(self._as_timed(job.record), rewards=False)
+        model = await self.models.acquire(self._as_timed(job.record), rewards=False, retries=False)
         start = time.perf_counter()
         stress = await stress_check(
             model,

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +11,13 @@ import aiohttp
 from aiohttp import web
 
 from modelyard.errors import PermanentError, TemporaryError
-from modelyard.inference.completions import UNREACHABLE
+from modelyard.inference.completions import UNREACHABLE, Target
+from modelyard.inference.meter import unmetered
 from modelyard.inference.models import ChatModels
 from modelyard.schemas.record import Record
 from modelyard.services.gateway.catalog import Catalog
 from modelyard.services.gateway.routing import body_text, failures
+from modelyard.system.connections import Tries
 
 _CHAT = "v1/chat/completions"
 # No other route of a server is passed on: with those, one user could unload another's adapter.
@@ -64,24 +67,47 @@ class Router:
                 f"{name} is an adapter, and its server knows only the base's chat template. "
                 "Use /v1/completions here, or the gateway's /v1/chat/completions.",
             )
-        try:
-            async with (
-                self.chat_models.hold(record) as target,
-                self.session.post(
-                    f"{target.address}/{path}",
-                    json=body | {"model": target.model},
-                    timeout=aiohttp.ClientTimeout(),  # the caller decides how long to wait
-                    allow_redirects=False,
-                ) as answer,
-            ):
-                kind = {"Content-Type": answer.headers.get("Content-Type", "application/json")}
-                response = web.StreamResponse(status=answer.status, headers=kind)
-                await response.prepare(request)
-                async for lines in _renamed(answer.content, target.model, name):
-                    await response.write(lines)
-                return response
-        except aiohttp.ClientError as error:
-            raise TemporaryError(UNREACHABLE, str(error)) from error
+        meter = self.chat_models.meters(name) if path.endswith("completions") else unmetered
+        with meter() as reading:
+            try:
+                async with (
+                    self.chat_models.hold(record) as target,
+                    self._asked(target, path, body) as (answer, chunks),
+                ):
+                    kind = {"Content-Type": answer.headers.get("Content-Type", "application/json")}
+                    response = web.StreamResponse(status=answer.status, headers=kind)
+                    reading.answered(answer.status)
+                    await response.prepare(request)
+                    async for lines in _renamed(chunks, target.model, name):
+                        reading.passed(lines)
+                        await response.write(lines)
+                    return response
+            except aiohttp.ClientError as error:
+                raise TemporaryError(UNREACHABLE, str(error)) from error
+
+    @asynccontextmanager
+    async def _asked(
+        self, target: Target, path: str, body: dict[str, Any]
+    ) -> AsyncIterator[tuple[aiohttp.ClientResponse, AsyncIterator[bytes]]]:
+        """The answer of the first replica that gets as far as the start of its body."""
+        tries = Tries()
+        timeout = aiohttp.ClientTimeout(
+            sock_connect=tries.connect_seconds
+        )  # the rest is the caller's
+        url, body = f"{target.address}/{path}", body | {"model": target.model}
+        while True:
+            async with AsyncExitStack() as held:
+                try:
+                    post = self.session.post(url, json=body, timeout=timeout, allow_redirects=False)
+                    answer = await held.enter_async_context(post)
+                    first = await answer.content.readany()
+                except aiohttp.ClientError as error:
+                    if await tries.again(error):
+                        continue
+                    raise
+                if not await tries.again(answer.status):
+                    yield answer, _chunks(first, answer.content)
+                    return
 
     async def _record(self, submission_id: str) -> Record:
         record = await self.catalog.find(submission_id) or await self.catalog.current(submission_id)
@@ -102,11 +128,17 @@ async def _json_object(request: web.Request) -> dict[str, Any]:
     return body
 
 
-async def _renamed(content: aiohttp.StreamReader, served: str, name: str) -> AsyncIterator[bytes]:
+async def _chunks(first: bytes, rest: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+    yield first
+    async for chunk in rest.iter_any():
+        yield chunk
+
+
+async def _renamed(chunks: AsyncIterator[bytes], served: str, name: str) -> AsyncIterator[bytes]:
     """Whole lines as they come. Within a JSON string quotes are escaped, so no text can match."""
     field = re.compile(rb'("model": ?")%s"' % re.escape(served.encode()))
     renamed, rest = rb'\g<1>%s"' % name.encode(), b""
-    async for chunk in content.iter_any():
+    async for chunk in chunks:
         lines, end, rest = (rest + chunk).rpartition(b"\n")
         if end:
             yield field.sub(renamed, lines + end)

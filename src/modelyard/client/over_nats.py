@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from typing import TYPE_CHECKING, Any
 
 from modelyard.client.account import Account
-from modelyard.errors import PermanentError
+from modelyard.errors import PermanentError, TemporaryError
 from modelyard.schemas import events
 from modelyard.schemas.arena import VoteFormat
 from modelyard.schemas.calibration import CalibrationData
@@ -100,13 +100,24 @@ class OverNats:
 
     async def chat(self, submission_id: str, conversation: Conversation) -> "Reply":
         from modelyard.inference.models import open_chat_models  # slow, and only chat needs it
+        from modelyard.system.connections import never_connected
 
         async with self._opening:
             if self._models is None:
                 opening = open_chat_models(self._settings, self._state)
                 self._models = await self._resources.enter_async_context(opening)
-        model = await self._models.acquire(await self._serving(submission_id))
-        return await model.reply(conversation)
+        record = await self._serving(submission_id)
+        try:
+            return await (await self._models.acquire(record)).reply(conversation)
+        except TemporaryError as error:
+            if not never_connected(error.__cause__):
+                raise
+            raise TemporaryError(
+                error.code,
+                f"This machine cannot connect to {record.server_address}, where modelyard has "
+                f"{submission_id} as serving. If modelyard runs elsewhere, set url and key to chat "
+                "through its gateway. If it runs here, the service has just ended: try again.",
+            ) from error
 
     async def leaderboard(self) -> list["Row"]:
         from modelyard.arena.leaderboard import ranked, row_of

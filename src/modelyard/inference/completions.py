@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, replace
 from http import HTTPStatus
 from typing import Any, NamedTuple, Self
@@ -13,25 +13,19 @@ from aiohttp.http_exceptions import HttpProcessingError
 from pydantic import BaseModel, ValidationError
 
 from modelyard.errors import ModelyardError, PermanentError, TemporaryError
+from modelyard.inference.meter import Meter, Reading, unmetered
 from modelyard.inference.request import CompletionRequest
 from modelyard.inference.samples import Candidate as Candidate
 from modelyard.inference.samples import Choice, SampleReader
 from modelyard.inference.samples import Delta as Delta
+from modelyard.system.connections import Tries
+from modelyard.system.connections import open_session as open_session
 
 UNREACHABLE = "service_unreachable"
 """The code of the TemporaryError for a connection that was refused or dropped."""
 
-IDLE_SECONDS = 3
-"""vLLM closes a connection after 5 idle seconds, and a request sent just then would be lost."""
-
 _HEALTH_SECONDS = 10
 _LONGEST_ECHO = 2**27  # a stream has the scores of the whole prompt on one line
-
-
-def open_session(headers: Mapping[str, str] | None = None) -> aiohttp.ClientSession:
-    """Connections to inference services. With no limit, a stuck model cannot use them all up."""
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS)
-    return aiohttp.ClientSession(connector=connector, headers=headers)
 
 
 class Target(NamedTuple):
@@ -66,16 +60,32 @@ class Completion:
         return cls([Candidate.of(deltas[index], request) for index in sorted(deltas)], usage)
 
 
+class _Call(NamedTuple):
+    """One call of the client's, over all its tries."""
+
+    target: Target
+    tries: Tries
+    reading: Reading
+
+
+class _NoAnswerError(TemporaryError):
+    """`failure` is the error of the connection, or the status."""
+
+    def __init__(self, code: str, message: str, failure: BaseException | int | None = None) -> None:
+        super().__init__(code, message)
+        self.failure = failure
+
+
 class _Answer(BaseModel):
     choices: list[Choice]
     usage: Usage | None = None
 
 
 class CompletionsClient:
-    """Asks the model `name` at `endpoint`, a base URL without `/v1`. It never retries.
+    """Asks the model `name` at `endpoint`, a base URL without `/v1`.
 
     `timeout` bounds a whole request in seconds, a stream too. `reach`, if given, says for each
-    request where the model is.
+    request where the model is. Only with `retries` is a request that lost its server sent again.
     """
 
     def __init__(
@@ -86,7 +96,10 @@ class CompletionsClient:
         *,
         timeout: float,
         reach: Reach | None = None,
+        meter: Meter = unmetered,
     ) -> None:
+        self.retries = False
+        self._meter = meter
         self._session = session
         self._endpoint = endpoint.rstrip("/")
         self._name = name
@@ -94,15 +107,17 @@ class CompletionsClient:
         self._reach = reach or (lambda: contextlib.nullcontext(Target(self._endpoint, name)))
 
     async def complete(self, request: CompletionRequest) -> Completion:
-        if request.stops_on_client or request.open_ended:
-            return await Completion.of(self.stream(request, scored=True), request)
-        async with self._post(request, logprobs=_logprobs(request, scored=True)) as response:
-            answer = self._parse(await response.read())
-        if not answer.choices:
-            raise self._garbled("it holds no choices")
-        choices = sorted(answer.choices, key=lambda choice: choice.index)
-        deltas = (SampleReader(request).read(choice) for choice in choices)
-        return Completion([Candidate.of([delta], request) for delta in deltas], answer.usage)
+        with self._meter() as reading:
+            async with self._reach() as target:
+                tries = Tries(several=self.retries)
+                while True:
+                    try:
+                        completion = await self._complete(_Call(target, tries, reading), request)
+                        reading.used(completion.usage)
+                        return completion
+                    except _NoAnswerError as error:
+                        if not await tries.again(error.failure):
+                            raise
 
     async def stream(
         self, request: CompletionRequest, *, scored: bool = False
@@ -112,16 +127,46 @@ class CompletionsClient:
         Once every sample has ended, one of them at a stop word that the server does not know,
         the request is dropped, which frees the server.
         """
+        with self._meter() as reading:
+            async with self._reach() as target:
+                call, has_begun = _Call(target, Tries(several=self.retries), reading), False
+                while True:
+                    try:
+                        async with contextlib.aclosing(self._stream(call, request, scored)) as each:
+                            async for event in each:
+                                has_begun = True
+                                yield event
+                        return
+                    except _NoAnswerError as error:
+                        if has_begun or not await call.tries.again(error.failure):
+                            raise
+
+    async def _complete(self, call: _Call, request: CompletionRequest) -> Completion:
+        if request.stops_on_client or request.open_ended:
+            return await Completion.of(self._stream(call, request, scored=True), request)
+        async with self._post(call, request, logprobs=_logprobs(request, scored=True)) as response:
+            answer = self._parse(await response.read())
+        if not answer.choices:
+            raise self._garbled("it holds no choices")
+        choices = sorted(answer.choices, key=lambda choice: choice.index)
+        deltas = (SampleReader(request).read(choice) for choice in choices)
+        return Completion([Candidate.of([delta], request) for delta in deltas], answer.usage)
+
+    async def _stream(
+        self, call: _Call, request: CompletionRequest, scored: bool
+    ) -> AsyncGenerator[Delta | Usage]:
         readers = {index: SampleReader(request) for index in range(request.samples)}
         running, on_server = set(readers), set(readers)
         usage = None
         async with self._post(
+            call,
             request,
             stream=True,
             stream_options={"include_usage": True},
             logprobs=_logprobs(request, scored=scored or request.stops_on_client),  # to count them
         ) as response:
             async for answer in self._events(response):
+                call.reading.first_token()
                 usage = answer.usage or usage
                 for choice in answer.choices:
                     if choice.finish_reason is not None:
@@ -133,21 +178,23 @@ class CompletionsClient:
                 if on_server and not running:
                     break
         if running:
-            raise self._unreachable("the stream ended before the reply did")
+            raise self._unreachable(call, aiohttp.ClientPayloadError("the stream ended early"))
         if on_server:
             counted = all(reader.token_count for reader in readers.values())
-            usage = await self._usage_of_prompt(request) if counted else None
+            usage = await self._usage_of_prompt(call, request) if counted else None
         if usage := _usage(request, usage, readers.values()):
+            call.reading.used(usage)
             yield usage
 
-    async def _usage_of_prompt(self, request: CompletionRequest) -> Usage | None:
+    async def _usage_of_prompt(self, call: _Call, request: CompletionRequest) -> Usage | None:
         if not isinstance(request.prompt, str):
             return Usage(prompt_tokens=len(request.prompt), completion_tokens=0)
         # Only the server knows how it splits a text, and it has this one in its prefix cache.
         brief = request.params.model_copy(
             update={"max_output_tokens": 1, "best_of": 1, "stopping_words": []}
         )
-        return (await self.complete(replace(request, params=brief, schema=None, more={}))).usage
+        request = replace(request, params=brief, schema=None, more={})
+        return (await self._complete(call, request)).usage
 
     async def is_healthy(self) -> bool:
         timeout = aiohttp.ClientTimeout(total=_HEALTH_SECONDS)
@@ -170,24 +217,26 @@ class CompletionsClient:
 
     @contextlib.asynccontextmanager
     async def _post(
-        self, request: CompletionRequest, **more: Any
+        self, call: _Call, request: CompletionRequest, **more: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         body = {field: it for field, it in (request.body() | more).items() if it is not None}
         total, silence = None if request.open_ended else self._timeout, self._timeout
+        timeout = aiohttp.ClientTimeout(
+            total, connect=silence, sock_connect=call.tries.connect_seconds, sock_read=silence
+        )
         try:
-            async with (
-                self._reach() as target,
-                self._session.post(
-                    f"{target.address}/v1/completions",
-                    json={"model": target.model, **body},
-                    timeout=aiohttp.ClientTimeout(total, connect=silence, sock_read=silence),
-                    allow_redirects=False,
-                    read_bufsize=_LONGEST_ECHO if request.echo else None,
-                ) as response,
-            ):
+            async with self._session.post(
+                f"{call.target.address}/v1/completions",
+                json={"model": call.target.model, **body},
+                timeout=timeout,
+                allow_redirects=False,
+                read_bufsize=_LONGEST_ECHO if request.echo else None,
+            ) as response:
                 if response.status != HTTPStatus.OK:
                     raise self._refusal(response.status, await response.read())
                 yield response
+        except aiohttp.ConnectionTimeoutError as error:
+            raise self._unreachable(call, error) from error
         except TimeoutError as error:
             raise TemporaryError(
                 "service_timeout",
@@ -200,7 +249,7 @@ class CompletionsClient:
                 f"{self._endpoint!r} is not a URL. Give one like http://127.0.0.1:8000.",
             ) from error
         except (aiohttp.ClientError, HttpProcessingError) as error:
-            raise self._unreachable(str(error) or type(error).__name__) from error
+            raise self._unreachable(call, error) from error
 
     @property
     def _service(self) -> str:
@@ -221,11 +270,13 @@ class CompletionsClient:
             "service_error", f"{self._service} gave no completion: {cause}. See its log."
         )
 
-    def _unreachable(self, cause: str) -> TemporaryError:
-        return TemporaryError(
+    def _unreachable(self, call: _Call, error: Exception) -> TemporaryError:
+        cause = str(error) or type(error).__name__
+        return _NoAnswerError(
             UNREACHABLE,
-            f"{self._service} cannot be reached at {self._endpoint}: {cause}. "
+            f"{self._service} cannot be reached at {call.target.address}: {cause}. "
             "Check that it is running.",
+            error,
         )
 
     def _refusal(self, status: int, body: bytes) -> ModelyardError:
@@ -233,7 +284,7 @@ class CompletionsClient:
         if status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS):
             return TemporaryError("service_busy", message)
         if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
-            return TemporaryError("service_error", message)
+            return _NoAnswerError("service_error", message, status)
         return PermanentError("request_refused", message)
 
 

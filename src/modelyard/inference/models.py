@@ -1,7 +1,7 @@
 """`acquire`, the one way to reach a submission's model."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import (
     AbstractAsyncContextManager,
     aclosing,
@@ -17,6 +17,7 @@ import aiohttp
 from modelyard.errors import ModelyardError, TemporaryError
 from modelyard.inference.chat import ChatModel, Ranker
 from modelyard.inference.completions import Target, open_session
+from modelyard.inference.meter import Meter, unmetered
 from modelyard.inference.rewards import RewardLine
 from modelyard.inference.routing import Routing
 from modelyard.inference.tokenizer_cache import TokenizerCache
@@ -39,14 +40,22 @@ class ChatModels:
     _routing: Routing
     _activity: Activity
     _settings: Settings
+    meters: Callable[[str], Meter]
+    """By submission."""
     _counting: set[asyncio.Task[None]] = field(default_factory=set)
 
     async def acquire(
-        self, record: Record, *, rewards: bool = True, for_profile: bool = False
+        self,
+        record: Record,
+        *,
+        rewards: bool = True,
+        for_profile: bool = False,
+        retries: bool = True,
     ) -> ChatModel:
         """Something to send the submission's prompts to. Each counts as a use, and wakes it.
 
-        Without `rewards`, the scorer is never asked to rank the samples.
+        Without `rewards`, the scorer is never asked to rank the samples. Without `retries`, as
+        for a profile, a request that loses its server fails, and goes to no other replica.
         """
         endpoint = record.profiler_endpoint if for_profile else record.endpoint
         if endpoint is None or record.artifact is None:
@@ -55,7 +64,7 @@ class ChatModels:
             )
         replica = Target(endpoint, record.served_as(ServiceId.of(record, profiler=True)))
         live = not for_profile or record.profiles_live
-        return ChatModel(
+        model = ChatModel(
             self._session,
             endpoint,
             record.submission_id,
@@ -67,6 +76,8 @@ class ChatModels:
             reach=partial(self.hold, record) if live else lambda: nullcontext(replica),
             whole_turns=record.preset == "assistant",
         )
+        model.client.retries = retries and not for_profile
+        return model
 
     def hold(self, record: Record) -> AbstractAsyncContextManager[Target]:
         """Where to send one request of the submission's."""
@@ -93,13 +104,15 @@ class ChatModels:
 
 
 @asynccontextmanager
-async def open_chat_models(settings: Settings, state: State) -> AsyncIterator[ChatModels]:
+async def open_chat_models(
+    settings: Settings, state: State, meters: Callable[[str], Meter] = lambda _: unmetered
+) -> AsyncIterator[ChatModels]:
     async with (
-        open_session() as session,
+        open_session(pooled=not settings.on_cluster) as session,
         open_store(settings, state.installation) as store,
     ):
         rewards = await RewardLine.open(state.link)
         routing, tokenizers = Routing(state, settings.wake_timeout_seconds), TokenizerCache(store)
-        models = ChatModels(session, tokenizers, rewards, routing, state.activity, settings)
+        models = ChatModels(session, tokenizers, rewards, routing, state.activity, settings, meters)
         async with aclosing(models):
             yield models

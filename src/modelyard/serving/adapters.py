@@ -9,8 +9,12 @@ from pathlib import Path
 import aiohttp
 
 from modelyard.errors import PermanentError, TemporaryError
+from modelyard.stores.integrity import DamagedArtifactError
+from modelyard.system.connections import Tries, open_session
 
 CONFIG_NAME = "adapter_config.json"
+DAMAGED = 507
+"""The status with which a pod says that an adapter's files fail their hashes."""
 
 _LOAD_SECONDS = 120
 _UNLOAD_SECONDS = 5
@@ -39,19 +43,27 @@ def lay(files: Path, target: Path, base: str) -> None:
 async def refusal_of(endpoint: str, key: str) -> str | None:
     """Ask for one token under the adapter's key. Returns the engine's words if it refuses."""
     request = {"model": key, "prompt": [0], "max_tokens": 1}
-    try:
-        async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_LOAD_SECONDS)) as session,
-            session.post(f"{endpoint}/v1/completions", json=request) as response,
-        ):
-            if response.ok:
-                return None
-            words = _message_in(await response.text(errors="replace"))
-            if response.status not in _REFUSALS:
-                raise unreachable(endpoint, words or f"it answered {response.status}.")
+    tries = Tries()
+    timeout = aiohttp.ClientTimeout(_LOAD_SECONDS, sock_connect=tries.connect_seconds)
+    while True:
+        try:
+            async with (
+                open_session() as session,
+                session.post(f"{endpoint}/v1/completions", json=request, timeout=timeout) as answer,
+            ):
+                if answer.ok:
+                    return None
+                words = _message_in(await answer.text(errors="replace"))
+        except (aiohttp.ClientError, TimeoutError) as error:
+            if await tries.again(error):
+                continue
+            raise unreachable(endpoint, str(error) or "it took too long") from error
+        if answer.status == DAMAGED:
+            raise DamagedArtifactError(words)
+        if answer.status in _REFUSALS:
             return words
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise unreachable(endpoint, str(error) or "it took too long") from error
+        if not await tries.again(answer.status):
+            raise unreachable(endpoint, words or f"it answered {answer.status}.")
 
 
 def unreachable(endpoint: str, why: str) -> TemporaryError:
