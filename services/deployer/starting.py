@@ -10,6 +10,7 @@ import structlog
 from modelyard.errors import BusyError, ModelyardError, PermanentError
 from modelyard.schemas.events import ProfilerReady, ServiceReady, SubmissionAudit
 from modelyard.schemas.service import ServiceId
+from modelyard.schemas.stages import StageDelayed
 from modelyard.services.deployer.profiles import profiled_alike
 from modelyard.services.deployer.room import Room
 from modelyard.services.deployer.sharing import Sharing
@@ -128,18 +129,19 @@ class Deployer:
             nonlocal latest, room_made
             latest = delay
             wants_room = delay is not None and delay.wants_room and not spec.id.is_profiler
+            if job.record.waits_for_room and not wants_room:
+                await self._start_the_clock(job)
+            await _show(job, delay)
             if delay is not None and wants_room and clock() - room_made > _SCHEDULER_SECONDS:
                 await self.room.make_for_a_pod(job, spec.id, delay)
                 room_made = clock()
-            if job.record.waits_for_room and not wants_room:
-                await self._start_the_clock(job)
             if delay is not None and delay.code not in said:
                 said.add(delay.code)
                 await job.say(f"The service is not ready yet. {delay.message}", "WARNING")
 
         try:
             async with asyncio.timeout(await self._seconds_left(job)):
-                return await self.serving.wait_ready(spec, note)
+                ready = await self.serving.wait_ready(spec, note)
         except TimeoutError as error:
             if job.stage == "wake" and latest is not None and latest.wants_room:
                 raise BusyError("no_memory", latest.message) from error
@@ -147,6 +149,9 @@ class Deployer:
             cause = latest or Delay("deploy_timeout", cure)
             late = f"The inference service was not ready after {self.timeout_seconds:g} s."
             raise PermanentError(cause.code, f"{late} {cause.message}") from error
+        if latest is not None:
+            await _show(job, None)
+        return ready
 
     async def _seconds_left(self, job: Job) -> float:
         """One deadline for all attempts, which leaves out the time before the service had room.
@@ -177,3 +182,11 @@ class Deployer:
                 generation=job.record.generation,
             )
         )
+
+
+async def _show(job: Job, delay: Delay | None) -> None:
+    """Put what holds the service up on the record, unless that says what room it waits for."""
+    run, code = job.record.run_of(job.stage), delay.code if delay else None
+    if run is not None and run.code != code and not (delay and job.record.waits_for_room):
+        note = delay.message if delay else None
+        await job.commit(StageDelayed(stage=job.stage, code=code, note=note))

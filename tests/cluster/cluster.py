@@ -4,16 +4,30 @@ import asyncio
 import contextlib
 import uuid
 
+import pytest
+
 from modelyard.schemas.stages import ArtifactClaimed
 from modelyard.serving.backends import open_serving
 from modelyard.stores.opening import open_store
 from modelyard.system.tasks import stop
 from tests import records
+from tests.artifacts import finish
+from tests.cluster.deployment_standin import DeploymentStandin
 from tests.cluster.kserve_standin import KServeStandin
 from tests.waiting import eventually
 from tests.yard import Yard
 
+STANDINS = {"kserve": KServeStandin, "deployment": DeploymentStandin}
+BOTH = pytest.mark.parametrize("backend", list(STANDINS))
+DEPLOYMENT = pytest.mark.parametrize("backend", ["deployment"])
+OWNER = "modelyard-models"
 _ACCESS_KINDS = ("ServiceAccount", "Role", "RoleBinding")
+_GROUPS = {
+    "inferenceservices": "serving.kserve.io",
+    "deployments": "apps",
+    "poddisruptionbudgets": "policy",
+}
+_LEFT_BEHIND = ("inferenceservices", "deployments", "services", "poddisruptionbudgets", "pods")
 
 
 class Cluster:
@@ -55,7 +69,7 @@ class Cluster:
         await bus.records.commit(submission_id, ArtifactClaimed(generation=1, digest="abc"))
         key = await bus.artifacts.join("abc", submission_id, 1)
         async with self.store() as store:
-            await store.write(key, "config.json", b"{}")
+            await finish(store, key, {"config.json": b"{}"})
             artifact = records.ARTIFACT.model_copy(update={"uri": store.uri(key), "key": key})
         await bus.records.commit(submission_id, records.quantized(artifact=artifact))
 
@@ -72,17 +86,22 @@ class Cluster:
     async def until_torn_down(self, submission_id):
         await self.yard.until(submission_id, lambda record: record.status == "torndown")
         async with self.store() as store:
-            assert (self.services(), self.pods(), await store.keys()) == ({}, {}, set())
+            assert (self.objects(), await store.keys()) == (set(), set())
 
     def services(self):
-        return self.plane.items(self.namespace, "inferenceservices")
+        return self.plane.items(self.namespace, self.standin.plural)
+
+    def objects(self):
+        return {
+            (kind, it) for kind in _LEFT_BEHIND for it in self.plane.items(self.namespace, kind)
+        }
 
     def pods(self):
         return self.plane.items(self.namespace, "pods")
 
     def may(self, service, verb, resource, namespace=None):
         plural, _, part = resource.partition("/")
-        group = "serving.kserve.io" if plural == "inferenceservices" else ""
+        group = _GROUPS.get(plural, "")
         attributes = {"verb": verb, "group": group, "resource": plural, "subresource": part}
         spec = {
             "user": f"system:serviceaccount:{self.namespace}:modelyard-{service}",
@@ -121,24 +140,24 @@ async def running(standin):
 
 
 @contextlib.asynccontextmanager
-async def open_cluster(plane, chart, s3, nats_url, folder):
+async def open_cluster(plane, chart, s3, nats_url, folder, serving):
     namespace = f"n{uuid.uuid4().hex[:8]}"
     plane.make_namespace(namespace)
-    for (kind, _), thing in chart.items():
-        if kind in _ACCESS_KINDS:
+    for (kind, name), thing in chart.items():
+        if kind in _ACCESS_KINDS or (kind, name) == ("ConfigMap", OWNER):
             moved = thing | {"metadata": thing["metadata"] | {"namespace": namespace}}
             if kind == "RoleBinding":
                 moved["subjects"] = [each | {"namespace": namespace} for each in thing["subjects"]]
             plane.apply(moved)
     settings = {
-        "serving": "kserve",
+        "serving": serving,
         "kube_namespace": namespace,
         "service_account": "modelyard-models",
         "max_backoff_seconds": 0.2,
         "repair_seconds": 0.2,
     }
     async with (
-        running(KServeStandin(plane, namespace, folder)) as standin,
+        running(STANDINS[serving](plane, namespace, folder)) as standin,
         Yard(nats_url, folder / "home", **settings, **s3.settings()) as yard,
     ):
         cluster = Cluster(plane, yard, standin, folder)

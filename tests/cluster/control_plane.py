@@ -20,7 +20,6 @@ _GROUPS = {
     "roles": "rbac.authorization.k8s.io/v1",
     "rolebindings": "rbac.authorization.k8s.io/v1",
     "deployments": "apps/v1",
-    "poddisruptionbudgets": "policy/v1",
     "statefulsets": "apps/v1",
     "poddisruptionbudgets": "policy/v1",
     "cronjobs": "batch/v1",

@@ -1,4 +1,4 @@
-"""Runs the containers of an InferenceService's pod as processes, with what the template gives.
+"""Runs the containers of a model's pod as processes, with what the template gives.
 
 Volumes are folders, and ports are free ones on loopback. The predictor can stand in for vLLM.
 """
@@ -25,18 +25,30 @@ _NO_OTHER_KEYS = {
 class ModelPod(contextlib.ExitStack):
     """`secret` gives the value of a `secretKeyRef`."""
 
-    def __init__(self, predictor, model, folder, port, secret=None, *, real_vllm=False):
+    def __init__(
+        self, predictor, model, folder, port, secret=None, *, host="127.0.0.1", real_vllm=False
+    ):
         super().__init__()
-        self._containers = {each["name"]: each for each in predictor["containers"]}
+        first, then = predictor.get("initContainers", []), predictor["containers"]
+        self._containers = {each["name"]: each for each in (*first, *then)}
+        self._steps = [*([each] for each in first), then]
         self._folder, self._secret, self._real_vllm = folder, secret, real_vllm
         self.adapters = folder / "adapters"
         self.adapters.mkdir(parents=True)
-        served = str(self._containers[CONTAINER]["ports"][0]["containerPort"])
+        served = str(then[0]["ports"][0]["containerPort"])
         self._here = {"/mnt/models": model, "/mnt/adapters": self.adapters, served: port}
-        self._here["8079"] = free_port()
+        self._here |= {"8079": free_port(), "/tmp": folder}
+        self._host = self._here["0.0.0.0"] = host
         self.processes = {}
-        for name in self._containers:
-            self.start(name)
+        self.advance()
+
+    def advance(self):
+        """Start the next containers, once those before them have ended well."""
+        if self._steps and all(each.poll() is not None for each in self.processes.values()):
+            for name, process in self.processes.items():
+                assert process.returncode == 0, self.log(name).read_text()
+            for container in self._steps.pop(0):
+                self.start(container["name"])
 
     def log(self, name):
         return self._folder / f"{name}.log"
@@ -50,17 +62,21 @@ class ModelPod(contextlib.ExitStack):
             for each in container["env"]
         }
         command = [*container["command"], *map(self._local, container["args"])]
-        if name == LOADER:
-            assert command[0] == "python"
+        listens = name == LOADER or "ports" in container
+        host = ["--host", self._host] if listens else []
+        if "--host" in command:
+            host = ["--host", command[command.index("--host") + 1]]
+        if command[0] == "python":
             command[0] = sys.executable
-            variables |= slim_environment(self._folder / "slim")
+            if not container["image"].endswith("-torch"):
+                variables |= slim_environment(self._folder / "slim")
         elif not self._real_vllm:
             command = _as_predictor(command, variables)
         inherited = {
             n: v for n, v in os.environ.items() if not n.startswith(("AWS_", "MODELYARD_"))
         }
         options = {"env": inherited | _NO_OTHER_KEYS | variables, "start_new_session": True}
-        starting = server([*command, "--host", "127.0.0.1"], self.log(name), **options)
+        starting = server([*command, *host], self.log(name), **options)
         self.processes[name] = self.enter_context(starting)
         self.callback(self._kill, self.processes[name])
 

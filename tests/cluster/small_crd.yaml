@@ -25,6 +25,7 @@ spec:
                   properties:
                     minReplicas: {type: integer}
                     maxReplicas: {type: integer}
+                    terminationGracePeriodSeconds: {type: integer}
                     serviceAccountName: {type: string}
                     runtimeClassName: {type: string}
                     automountServiceAccountToken: {type: boolean}
@@ -32,5 +33,7 @@ spec:
                     deploymentStrategy: &anything {type: object, x-kubernetes-preserve-unknown-fields: true}
                     nodeSelector: *anything
                     tolerations: &anythings {type: array, items: *anything}
+                    topologySpreadConstraints: *anythings
+                    initContainers: *anythings
                     containers: *anythings
                     volumes: *anythings

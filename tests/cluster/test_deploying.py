@@ -1,4 +1,4 @@
-"""The KServe back end's way up, on a real API server, with only the chart's rights."""
+"""A service's way up, on a real API server, with only the chart's rights."""
 
 import asyncio
 import http.server
@@ -10,8 +10,8 @@ import pytest
 
 from modelyard.errors import BlockedError, PermanentError
 from modelyard.serving import ServiceSpec
-from modelyard.serving.kubernetes import api
-from modelyard.serving.kubernetes.kserve import RIGHTS, open_kubernetes
+from modelyard.serving.kubernetes import api, deployment, kserve
+from modelyard.serving.kubernetes.backend import open_kubernetes
 from modelyard.serving.kubernetes.template import context_of
 from modelyard.system.processes import free_port
 from modelyard.worker.checks import NEEDS, check_needs
@@ -118,10 +118,11 @@ async def test_what_the_operator_must_change_is_named(cluster, monkeypatch):
 
 
 async def test_the_checks_name_a_missing_right_and_each_service_has_just_its_own(cluster):
-    every_right = {right for rights in RIGHTS.values() for right in rights}
+    both = {use: {*kserve.RIGHTS[use], *deployment.RIGHTS[use]} for use in kserve.RIGHTS}
+    every_right = set().union(*both.values())
     for service, needs in NEEDS.items():
         granted = {right for right in every_right if cluster.may(service, *right.split())}
-        assert granted == set(RIGHTS.get(needs.serving, ())), service
+        assert granted == both.get(needs.serving, set()), service
     settings = cluster.settings("deleter")
     await check_needs(["quantizer"], settings, "i")  # which makes the bucket
     assert {found.result for found in await check_needs(["deleter"], settings, "i")} == {"ok"}

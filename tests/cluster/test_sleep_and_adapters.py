@@ -1,4 +1,4 @@
-"""InferenceServices that sleep and take adapters, with their pods run as processes."""
+"""Services that sleep and take adapters, with their pods run as processes."""
 
 import asyncio
 import json
@@ -11,8 +11,9 @@ from modelyard.errors import BlockedError, PermanentError
 from modelyard.schemas.events import ServiceWanted
 from modelyard.services.deployer import sleeping, starting
 from modelyard.serving import ServiceSpec
+from modelyard.stores.integrity import DamagedArtifactError
 from tests import records
-from tests.cluster.chart import pod_of
+from tests.cluster.cluster import BOTH, DEPLOYMENT
 from tests.serving.behaviour import SHARED, SleepAndAdapters, answer
 from tests.stores.s3_server import ROOT_KEYS
 from tests.waiting import eventually
@@ -20,21 +21,21 @@ from tests.waiting import eventually
 SPEC = ServiceSpec(SHARED, records.ARTIFACT, records.FACTS, 128)
 
 
-class TestKServe(SleepAndAdapters):
+class InPods(SleepAndAdapters):
     @pytest.fixture
     async def store(self, cluster):
         async with cluster.store() as store:
             yield store
 
     @pytest.fixture
-    async def deploying(self, cluster, chart, s3):
+    async def deploying(self, cluster, s3):
         self.standin, cluster.standin.s3 = cluster.standin, s3
         metadata = {"name": "modelyard-s3", "namespace": cluster.namespace}
         secret = {"apiVersion": "v1", "kind": "Secret", "stringData": ROOT_KEYS}
         cluster.plane.apply(secret | {"metadata": metadata})
-        variables = {v["name"]: v for v in pod_of(chart, "deployer")["containers"][0]["env"]}
-        overrides = json.loads(variables["MODELYARD_PREDICTOR_OVERRIDES"]["value"])
-        async with cluster.serving("deployer", predictor_overrides=overrides) as serving:
+        async with cluster.serving(
+            "deployer", pod_s3_secret="modelyard-s3", gpus_per_replica=0
+        ) as serving:
             yield serving
 
     @pytest.fixture
@@ -46,6 +47,13 @@ class TestKServe(SleepAndAdapters):
         (pod,) = self.standin.running.values()
         await eventually(lambda: not list(pod.adapters.rglob(key)))
 
+
+class TestKServe(InPods):
+    """With KServe's own downloader. The chart's pods have ours."""
+
+
+@DEPLOYMENT
+class TestDeployment(InPods):
     async def test_a_pod_fetches_only_finished_adapters_of_its_own_base_and_passes_streams_on(
         self, deploying, store, spec, adapter
     ):
@@ -58,6 +66,11 @@ class TestKServe(SleepAndAdapters):
         for name in ("unfinished-0", spec.artifact.key, "../abc-0", ".fetched", ""):
             assert await answer(endpoint, name) == 404
         assert await answer(endpoint, None) == 400
+
+        damaged = await adapter("damaged-0", 1)
+        await store.write(damaged.key, "adapter_model.safetensors", b"other bytes")
+        with pytest.raises(DamagedArtifactError, match=r"adapter_model\.safetensors"):
+            await deploying.attach(SHARED, endpoint, damaged)
 
         key = (await adapter("unannounced-0", 1)).key
         (text,) = set(await asyncio.gather(*(answer(endpoint, key) for _ in range(4))))
@@ -89,6 +102,7 @@ async def test_a_wake_never_takes_the_status_from_before_the_sleep_for_ready(clu
         await serving.wait_ready(SPEC)
 
 
+@BOTH
 async def test_a_newcomer_with_other_settings_does_not_replace_the_pods_of_a_service(cluster):
     async with cluster.serving("deployer") as serving:
         await serving.apply(SPEC)
@@ -107,7 +121,6 @@ async def test_a_newcomer_with_other_settings_does_not_replace_the_pods_of_a_ser
 def routed(monkeypatch):
     monkeypatch.setattr(sleeping, "QUIET_SECONDS", 0.5)
     monkeypatch.setattr(starting, "_SCHEDULER_SECONDS", 0)
-    monkeypatch.setattr("modelyard.serving.kubernetes.kserve._LOOK_SECONDS", 0.1)
     return {
         "endpoint_url": "http://127.0.0.1:9",
         "share_services": False,
@@ -121,6 +134,7 @@ async def find_no_node(cluster, name):
     cluster.standin.set_pod(name, {"conditions": [full]})
 
 
+@BOTH
 async def test_a_pod_that_no_node_has_room_for_waits_until_a_service_is_idle(cluster, routed):
     await cluster.start("deployer", **routed)
     await cluster.deployed("idle_v1")

@@ -11,10 +11,10 @@ import aiohttp
 import pytest
 
 from modelyard.errors import PermanentError, TemporaryError
-from modelyard.schemas.artifact import MANIFEST_NAME
 from modelyard.schemas.service import ServiceId
 from modelyard.schemas.sharing import Shape
 from modelyard.serving import ServiceSpec
+from tests.artifacts import finish
 from tests.records import ARTIFACT, FACTS
 from tests.tiny_models import build_adapter
 
@@ -22,9 +22,7 @@ SHARED = ServiceId(Shape.needed(ARTIFACT.key, 128, 4).key, 2)
 
 
 async def stored(store, key, folder):
-    for file in folder.iterdir():
-        await store.write(key, file.name, file.read_bytes())
-    await store.write(key, MANIFEST_NAME, b"{}")
+    await finish(store, key, {file.name: file.read_bytes() for file in folder.iterdir()})
     return ARTIFACT.model_copy(update={"key": key, "uri": store.uri(key)})
 
 

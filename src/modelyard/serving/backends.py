@@ -13,7 +13,8 @@ from modelyard.system.threads import off_loop
 
 BACKENDS = {
     "process": "modelyard.serving.process",
-    "kserve": "modelyard.serving.kubernetes.kserve",
+    "deployment": "modelyard.serving.kubernetes.backend",
+    "kserve": "modelyard.serving.kubernetes.backend",
 }
 
 

@@ -59,9 +59,7 @@ class EngineKind:
 def _predictor_flags(
     spec: ServiceSpec, placement: Placement, settings: Settings, adapters: Path
 ) -> list[str]:
-    flags = []
-    if spec.adapter_rank:
-        flags += ["--adapters", str(adapters), "--max-lora-rank", str(spec.adapter_rank)]
+    flags = predictor_adapter_flags(spec, str(adapters))
     if placement.gpu:
         return [*flags, "--device", "cuda", "--memory-bytes", str(placement.bytes)]
     # Not --memory-bytes, under which an estimate that is a little short would fail the model.
@@ -84,6 +82,11 @@ def _vllm_flags(spec: ServiceSpec, placement: Placement, settings: Settings, _: 
         share = math.ceil(asked / gpu.memory * 1000) / 1000
         flags += ["--gpu-memory-utilization", str(share)]
     return [*flags, *settings.vllm_arguments]
+
+
+def predictor_adapter_flags(spec: ServiceSpec, folder: str) -> list[str]:
+    rank = spec.adapter_rank
+    return ["--adapters", folder, "--max-lora-rank", str(rank)] if rank else []
 
 
 def vllm_tower_flags(spec: ServiceSpec) -> list[str]:

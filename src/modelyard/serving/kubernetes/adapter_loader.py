@@ -1,6 +1,6 @@
 """The sidecar of a pod that takes adapters. It fetches one when a request first names it.
 
-It passes every request on to vLLM, which listens on the pod's loopback and has no S3 keys.
+It passes every request on to the engine, which listens on the pod's loopback and has no S3 keys.
 """
 
 import argparse
@@ -23,7 +23,9 @@ from modelyard.schemas.artifact import MANIFEST_NAME
 from modelyard.serving import adapters
 from modelyard.settings import Settings
 from modelyard.stores import ArtifactStore
+from modelyard.stores.integrity import DamagedArtifactError, fetch_whole
 from modelyard.stores.opening import open_store
+from modelyard.system.connections import never_connected
 from modelyard.system.tasks import stop
 from modelyard.system.threads import off_loop
 
@@ -73,7 +75,7 @@ class Shelf:
             raise _NoSuchAdapterError(f"The model `{key}` does not exist.")
         if json.loads(config).get("base_model_name_or_path") != self.base_digest:
             raise _NoSuchAdapterError(f"The adapter `{key}` was made for another base.")
-        files = await self.store.fetch(key, self.folder / _FETCHED / key)
+        files = await fetch_whole(self.store, key, self.folder / _FETCHED / key)
         await off_loop(partial(adapters.lay, files, self.folder / key, self.base_path))
 
 
@@ -96,6 +98,8 @@ class Proxy:
                 await self.shelf.require(name)
         except _NoSuchAdapterError as error:
             return _error(404, str(error))
+        except DamagedArtifactError as error:
+            return _error(adapters.DAMAGED, error.message)
         except (ModelyardError, OSError) as error:
             return _error(503, f"The pod cannot fetch the adapter: {error}")
         return await self.pass_on(request)
@@ -116,7 +120,8 @@ class Proxy:
                     await response.write(chunk)
         except (aiohttp.ClientError, ConnectionError) as error:
             if not response.prepared:
-                return _error(503, f"vLLM does not answer: {error}")
+                status = 503 if never_connected(error) else 502  # by which a caller tries again
+                return _error(status, f"The engine does not answer: {error}")
             if request.transport:
                 request.transport.abort()  # or half a reply would pass for a whole one
         return response
@@ -173,6 +178,7 @@ def main() -> None:
         host=given.host,
         port=given.port,
         access_log=None,
+        keepalive_timeout=5,  # as vLLM's. An idle connection would hold up the pod's drain
         handler_cancellation=True,  # so that vLLM stops generating for a caller who has gone
     )
 

@@ -32,13 +32,18 @@ class Resource:
     group: str
     version: str
     plural: str
+    kind: str = "object"
 
     def __str__(self) -> str:
         return f"{self.plural}.{self.group}" if self.group else self.plural
 
 
-SERVICES = Resource("serving.kserve.io", "v1beta1", "inferenceservices")
-PODS = Resource("", "v1", "pods")
+SERVICES = Resource("serving.kserve.io", "v1beta1", "inferenceservices", "InferenceService")
+DEPLOYMENTS = Resource("apps", "v1", "deployments", "Deployment")
+CLUSTER_IPS = Resource("", "v1", "services", "Service")
+BUDGETS = Resource("policy", "v1", "poddisruptionbudgets", "PodDisruptionBudget")
+CONFIG_MAPS = Resource("", "v1", "configmaps", "ConfigMap")
+PODS = Resource("", "v1", "pods", "pod")
 POD_LOGS = Resource("", "v1", "pods/log")
 _REVIEWS = Resource("authorization.k8s.io", "v1", "selfsubjectaccessreviews")
 
@@ -90,27 +95,26 @@ class Kubernetes:
 
     async def apply(
         self, resource: Resource, manifest: Object, *, manager: str, force: bool
-    ) -> None:
+    ) -> Object:
         query = {"fieldManager": manager, "force": str(force).lower(), "fieldValidation": "Strict"}
         path = self._path(resource, manifest["metadata"]["name"])
 
-        async def send() -> None:
-            async with self._request("patch", resource, path, query, manifest):
-                pass
+        async def send() -> Object:
+            async with self._request("patch", resource, path, query, manifest) as response:
+                applied: Object = await response.json()
+                return applied
 
-        await uninterrupted(send())
+        return await uninterrupted(send())
 
-    async def annotate(
-        self, resource: Resource, seen: Object, name: str, value: str | None
-    ) -> None:
-        """Set or remove an annotation, unless the object has changed since it was seen."""
+    async def patch(self, resource: Resource, seen: Object, change: Object) -> None:
+        """Merge a change into the object, unless that has changed since it was seen."""
         metadata = seen["metadata"]
-        patch = {"resourceVersion": metadata["resourceVersion"], "annotations": {name: value}}
+        marks = change.get("metadata", {}) | {"resourceVersion": metadata["resourceVersion"]}
         path = self._path(resource, metadata["name"])
 
         async def send() -> None:
             with contextlib.suppress(ChangedError):
-                async with self._request("patch", resource, path, {}, {"metadata": patch}):
+                async with self._request("patch", resource, path, {}, change | {"metadata": marks}):
                     pass
 
         await uninterrupted(send())
@@ -129,11 +133,13 @@ class Kubernetes:
         async with self._request("get", POD_LOGS, self._path(PODS, pod, "log"), query) as response:
             return await response.text(errors="replace")
 
-    async def require(self, verb: str, resource: Resource) -> None:
+    async def require(self, verb: str, resource: Resource, name: str = "") -> None:
         """Raise the error that using this right would, if it is missing."""
         plural, _, part = resource.plural.partition("/")
         what = {"verb": verb, "group": resource.group, "resource": plural, "subresource": part}
-        review = {"spec": {"resourceAttributes": what | {"namespace": self.namespace}}}
+        review = {
+            "spec": {"resourceAttributes": what | {"namespace": self.namespace, "name": name}}
+        }
         path = f"/apis/{_REVIEWS.group}/{_REVIEWS.version}/{_REVIEWS.plural}"
         async with self._request("create", _REVIEWS, path, {}, review) as response:
             if not (await response.json())["status"]["allowed"]:
@@ -221,12 +227,12 @@ class Kubernetes:
                 f"The namespace {self.namespace} is missing. Create it, or set kube_namespace."
             )
             return BlockedError("no_namespace", message)
-        if status == 404:
+        if status == 404 and resource.group == SERVICES.group:
             return _no_crd()
         if verb == "patch" and (status in (400, 422) or "typed patch object" in said):
             return PermanentError(
                 "bad_manifest",
-                f"The cluster refuses the InferenceService: {said} The operator can see it with "
+                f"The cluster refuses the {resource.kind}: {said} The operator can see it with "
                 "`modelyard manifest`, and should check the overrides in the settings.",
             )
         return TemporaryError("cluster_failed", f"The Kubernetes API answered {status}: {said}")
@@ -285,5 +291,7 @@ def _message(text: str) -> str:
 
 def _no_crd() -> BlockedError:
     return BlockedError(
-        "no_kserve", f"The cluster does not know {SERVICES}. Install KServe, with its CRDs."
+        "no_kserve",
+        f"The cluster does not know {SERVICES}. Install KServe, with its CRDs, or do without it "
+        'by setting serving = "deployment".',
     )

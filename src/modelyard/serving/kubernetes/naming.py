@@ -1,4 +1,4 @@
-"""The name and the labels that tie an InferenceService to its submission and installation."""
+"""The name and the labels that tie an inference service to its submission and installation."""
 
 import base64
 import hashlib
@@ -8,12 +8,16 @@ from modelyard.errors import BlockedError
 from modelyard.schemas.service import ServiceId
 
 INSTALLATION = "modelyard/installation"
+SERVICE = "modelyard/service"
+REVISION = "modelyard/revision"
+"""An annotation that tells the pods of the present template from those that it replaces."""
 _GENERATION = "modelyard/generation"
 _PROFILER_RUN = "modelyard/profiler-run"
 _SUBMISSION = "modelyard/submission-id"  # an annotation, since not every id is a valid label
 
 # KServe makes the host NAME-predictor-NAMESPACE and the label isvc.NAME-predictor. It checks
-# the length of neither, and a service with one that is too long just never comes up.
+# the length of neither, and a service with one that is too long just never comes up. A Deployment
+# has the same name, so that a service keeps it when the operator changes the back end.
 _LABEL_LENGTH = 63
 _LONGEST_NAME = _LABEL_LENGTH - len("isvc.-predictor")
 _ROOM_FOR_WORDS = 24
@@ -26,7 +30,7 @@ def name_length(namespace: str) -> int:
     if len(namespace) > room - _ROOM_FOR_A_HASH:
         raise BlockedError(
             "namespace_too_long",
-            f"KServe's host names have no room for a model beside the namespace {namespace}. "
+            f"A host name has no room for a model beside the namespace {namespace}. "
             f"Set kube_namespace to one of {room - _ROOM_FOR_A_HASH} characters or fewer.",
         )
     return min(_LONGEST_NAME, room - len(namespace))
@@ -41,16 +45,19 @@ def name_of(service: ServiceId, namespace: str) -> str:
 
 
 def metadata_of(service: ServiceId, namespace: str, installation: str) -> dict[str, Any]:
-    """KServe copies the labels and annotations to the pods."""
+    """Its pods get the same labels and annotations."""
+    name = name_of(service, namespace)
     labels = {
         "app.kubernetes.io/managed-by": "modelyard",
+        "app.kubernetes.io/component": "model",
         INSTALLATION: installation,
+        SERVICE: name,
         _GENERATION: str(service.generation),
     }
     if service.is_profiler:
         labels[_PROFILER_RUN] = str(service.profiler_run)
     return {
-        "name": name_of(service, namespace),
+        "name": name,
         "namespace": namespace,
         "labels": labels,
         "annotations": {_SUBMISSION: service.key},
@@ -62,8 +69,13 @@ def installation_of(thing: dict[str, Any]) -> str | None:
     return installation
 
 
+def revision_of(thing: dict[str, Any]) -> str | None:
+    revision: str | None = thing["metadata"].get("annotations", {}).get(REVISION)
+    return revision
+
+
 def id_of(thing: dict[str, Any]) -> ServiceId | None:
-    """Of an InferenceService or its pod. None if it lacks modelyard's marks."""
+    """Of a service or its pod. None if it lacks modelyard's marks."""
     metadata = thing["metadata"]
     try:
         run = metadata["labels"].get(_PROFILER_RUN)
