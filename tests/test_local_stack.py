@@ -1,5 +1,6 @@
 """`modelyard up`, with real processes that are really killed."""
 
+import asyncio
 import json
 import os
 import signal
@@ -26,7 +27,8 @@ def hub(tiny_llama):
 
 @pytest.fixture(scope="module")
 def shared_home(tmp_path_factory, nats_program, hub):
-    home = Home(tmp_path_factory.mktemp("stack") / "my hôme", lease_seconds=4, repair_seconds=0.5)
+    quick = {"lease_seconds": 4, "repair_seconds": 0.5, "max_backoff_seconds": 0.5}
+    home = Home(tmp_path_factory.mktemp("stack") / "my hôme", **quick)
     home.environment["HF_ENDPOINT"] = hub.url
     yield home
     home.close()
@@ -88,16 +90,21 @@ async def test_the_commands_take_a_submission_through_its_life(home, tiny_llama,
     record = result.json
     assert (record["status"], record["generation_params"]["top_k"]) == ("deployed", 7)
     assert "check: done in" in result.stderr
-    assert record["endpoint"] in (await home.run("status", "mine")).stdout
-    assert "mine" in [row["submission_id"] for row in (await home.run("list", "--json")).json]
-    assert "Passed the stress check" in (await home.run("logs", "mine")).stdout
 
-    replies = (await home.run("chat", "mine", "--json", stdin="One {x}\nTwo\n")).stdout.splitlines()
-    assert "One {x}" in json.loads(replies[1])["model_input"]
-
-    mistyped = await home.run("resubmit", "mine", "--set", "model_repo=./absent", status=2)
+    status, listed, logs, chat, mistyped, needless = await asyncio.gather(
+        home.run("status", "mine"),
+        home.run("list", "--json"),
+        home.run("logs", "mine"),
+        home.run("chat", "mine", "--json", stdin="One {x}\nTwo\n"),
+        home.run("resubmit", "mine", "--set", "model_repo=./absent", status=2),
+        home.run("redeploy", "mine", status=1),
+    )
+    assert record["endpoint"] in status.stdout
+    assert "mine" in [row["submission_id"] for row in listed.json]
+    assert "Passed the stress check" in logs.stdout
+    assert "One {x}" in json.loads(chat.stdout.splitlines()[1])["model_input"]
     assert "There is no folder" in mistyped.stderr
-    assert "already deployed" in (await home.run("redeploy", "mine", status=1)).stderr
+    assert "already deployed" in needless.stderr
     assert (await home.run("deactivate", "mine", "--wait", "--json")).json["status"] == "inactive"
     assert (await home.run("teardown", "mine", "--wait", "--json")).json["status"] == "torndown"
     with home.spawn("tail", "mine", "--from-start", "--json", stdout=-1) as tail:
@@ -170,20 +177,22 @@ async def test_killing_each_service_in_mid_job_still_gives_one_deployment(home, 
         assert len(steps) == len(set(steps)) == 6
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-async def test_the_next_stack_has_all_records_and_brings_models_back(home, ending):
+async def test_the_next_stack_has_all_records_and_brings_models_back_at_their_address(home):
     async with Client(home=home.path) as client:
         name = (await client.submit("org/tiny", wait=True)).submission_id
         before = [(record.submission_id, record.status) for record in await client.list()]
-    old = home.processes()
-    home.up_process.send_signal(ending)
-    home.up_process.wait()
-    if ending == signal.SIGINT:
-        assert (home.up_process.returncode, home.processes(), home.endpoints) == (0, [], None)
+    for ending in (signal.SIGINT, signal.SIGKILL):
+        old, gateway = home.processes(), home.endpoints["gateway_url"]
+        home.up_process.send_signal(ending)
+        home.up_process.wait()
+        if ending == signal.SIGINT:
+            assert (home.up_process.returncode, home.processes(), home.endpoints) == (0, [], None)
 
-    await home.up()
-    assert not set(old) & set(home.processes())
+        await home.up()
+        assert not set(old) & set(home.processes())
+        assert home.endpoints["gateway_url"] == gateway
+        async with Client(home=home.path) as client:
+            assert [(each.submission_id, each.status) for each in await client.list()] == before
+            assert (await client.chat(name, "Are you back?")).candidates
     async with Client(home=home.path) as client:
-        assert [(record.submission_id, record.status) for record in await client.list()] == before
-        assert (await client.chat(name, "Are you back?")).candidates
         await client.teardown(name, wait=True)

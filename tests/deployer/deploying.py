@@ -4,6 +4,7 @@ import requests
 
 from modelyard.serving.backends import open_serving
 from tests import records
+from tests.artifacts import finish_in
 
 
 async def deployer(yard, **settings):
@@ -12,6 +13,9 @@ async def deployer(yard, **settings):
 
 async def submit(yard, *names, **quantized):
     """Returns once each has a service, waits for one, or has failed."""
+    artifact = quantized.get("artifact", records.ARTIFACT)
+    await yard.state.artifacts.join(artifact.digest, "keeps-it-from-the-sweep", 1)
+    await finish_in(yard, artifact.key)
     for name in names:
         await yard.state.records.create(records.pending(name))
         await yard.state.records.commit(name, records.quantized(**quantized))

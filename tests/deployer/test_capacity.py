@@ -10,6 +10,7 @@ from modelyard.schemas.profile import Profile
 from modelyard.schemas.service import ServiceId
 from modelyard.state.slots import Cap, Slots
 from tests import records
+from tests.artifacts import finish_in
 from tests.deployer.deploying import deployer, pass_the_check, ready, running, said, submit
 from tests.stack_process import Home
 from tests.waiting import eventually
@@ -121,6 +122,7 @@ async def test_a_deployer_killed_with_a_slot_in_hand_leaks_none(yard, nats_serve
 async def test_restarting_the_deployer_does_not_restart_the_deadline(yard, loading, monkeypatch):
     monkeypatch.setattr("modelyard.services.deployer.starting._LAST_LOOK_SECONDS", 0.01)
     loading.touch()
+    await finish_in(yard)
     await yard.state.records.create(records.pending("a"))
     await yard.state.records.commit("a", records.quantized())
     for _ in range(30):  # each works for a fifth of the deadline

@@ -9,9 +9,9 @@ from modelyard.inference import routing
 from modelyard.schemas.prompting import GenerationParams
 from modelyard.services.deployer import sleeping
 from modelyard.serving.backends import open_serving
-from modelyard.stores.opening import open_store
 from modelyard.system.processes import free_port
 from tests import records
+from tests.artifacts import finish_in
 from tests.gateway.harness import ADMIN, Caller
 from tests.inference.tiny_tokenizers import tokenizer_files
 from tests.waiting import eventually
@@ -37,9 +37,7 @@ class Farm:
     async def submit(self, name, weights="abc", tokens=100, **fields):
         state = self.yard.state
         key = await state.artifacts.join(weights, name, 1)
-        async with open_store(self.yard.settings, state.installation) as store:
-            for file, data in tokenizer_files().items():
-                await store.write(key, file, data)
+        await finish_in(self.yard, key, tokenizer_files())
         made = records.quantized(
             artifact=records.ARTIFACT.model_copy(update={"digest": weights, "key": key}),
             model=records.FACTS.model_copy(update={"context_length": 8192}),

@@ -2,8 +2,9 @@ import os
 import signal
 
 import psutil
+import pytest
 
-from modelyard.system.processes import free_port, spawn
+from modelyard.system.processes import ProcessId, free_port, spawn
 from tests.waiting import eventually, is_gone
 
 
@@ -22,3 +23,34 @@ async def test_a_group_without_its_leader_is_ended_only_if_it_writes_to_our_log(
     assert not is_gone(child.pid)
     assert leader.end(0.05, log)
     assert is_gone(child.pid)
+
+
+@pytest.fixture
+def sleeper(tmp_path):
+    ids = []
+    child = spawn(["sleep", "300"], os.environ, tmp_path / "log", ids.append)
+    yield ids[0]
+    child.kill()
+
+
+@pytest.mark.parametrize("step", [5, -5, 86_400])
+@pytest.mark.parametrize("fields", [{"pid", "started"}, None], ids=["from 0.1.0", "new"])
+def test_a_process_is_still_known_and_ended_after_a_clock_step(
+    sleeper, tmp_path, monkeypatch, step, fields
+):
+    stored, before = sleeper.model_dump_json(include=fields), psutil.Process.create_time
+    monkeypatch.setattr(psutil.Process, "create_time", lambda process: before(process) + step)
+    assert ProcessId.model_validate_json(stored).is_alive(tmp_path / "log")
+    assert ProcessId.model_validate_json(stored).end(5, tmp_path / "log")
+    assert is_gone(sleeper.pid)
+
+
+def test_a_stranger_with_the_pid_and_the_start_time_of_an_earlier_boot_is_left(sleeper, tmp_path):
+    earlier = sleeper.model_copy(update={"birth": f"earlier-{sleeper.birth}"})
+    assert earlier.end(0, tmp_path / "our-log")
+    assert not is_gone(sleeper.pid)
+
+
+def test_a_process_is_still_known_when_its_log_is_deleted(sleeper, tmp_path):
+    (tmp_path / "log").unlink()
+    assert sleeper.is_alive(tmp_path / "log")

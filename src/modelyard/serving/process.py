@@ -7,19 +7,18 @@ import os
 import shutil
 import subprocess
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import aiohttp
 import psutil
-from pydantic import BaseModel, ValidationError
 
 from modelyard.errors import BlockedError, TemporaryError
+from modelyard.schemas.artifact import MANIFEST_NAME
 from modelyard.schemas.events import Artifact
 from modelyard.schemas.service import ServiceFacts, ServiceId
-from modelyard.schemas.unknown import rewritten
 from modelyard.serving import ListedService, NoRoomError, Ready, Report, ServiceSpec, adapters
 from modelyard.serving.engines import (
     ANY_NAME_VARIABLE,
@@ -31,40 +30,28 @@ from modelyard.serving.engines import (
     root_cause,
 )
 from modelyard.serving.placement import Placement, Tenant, place, place_twin
+from modelyard.serving.process_state import (
+    LOG,
+    ProcessState,
+    end,
+    read_state,
+    readable_states,
+    stamp_of,
+)
 from modelyard.settings import PREFIX, Settings
 from modelyard.stores import Access, ArtifactStore
+from modelyard.stores.integrity import damage_in, fetch_whole
 from modelyard.stores.opening import open_store
 from modelyard.system.disk import using_folder
-from modelyard.system.files import write_private
+from modelyard.system.files import make_folder
 from modelyard.system.findings import Finding
 from modelyard.system.processes import ProcessId, free_port, log_end, spawn
 from modelyard.system.threads import off_loop
 
-_STATE = "service.json"
-_LOG = "service.log"
 _ADAPTERS = "adapters"
 _FETCHED_ADAPTERS = "fetched-adapters"
-_STOP_SECONDS = 3
 _TAKEN = ("Free memory on", "Address already in use")
 _SECRET_VARIABLES = (PREFIX, "AWS_", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "VLLM_API_KEY")
-
-
-class _State(BaseModel, frozen=True):
-    format_version: Literal[1] = 1
-    id: ServiceId
-    port: int
-    process: ProcessId
-    placement: Placement | None = None
-    """None if release 0.1.0 started it."""
-    ready: bool = False
-    asleep: bool = False
-    """Noted before the process is ended, so that it is never taken for one that died."""
-    weights: str = ""
-    """The folder that the engine was given."""
-
-    @property
-    def endpoint(self) -> str:
-        return f"http://127.0.0.1:{self.port}"
 
 
 @contextlib.asynccontextmanager
@@ -98,7 +85,8 @@ class ProcessServing:
             if not await off_loop(partial(self._may_start, spec)):  # before any download
                 return
         key = spec.artifact.key
-        weights = await self._store.fetch(key, self._folder(spec.id) / key)
+        weights = await fetch_whole(self._store, key, self._folder(spec.id) / key)
+        await self._drop_damaged_adapters(spec.id)
         with using_folder(self._root):
             await off_loop(partial(self._start, spec, weights))
 
@@ -106,7 +94,7 @@ class ProcessServing:
         folder = self._folder(spec.id)
         try:
             async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
-                while (state := _read(folder)) and state.id == spec.id and _runs(state):
+                while (state := read_state(folder)) and state.id == spec.id and self._runs(state):
                     if model := await _served(session, state.endpoint, spec.served_name):
                         with using_folder(self._root):
                             await off_loop(partial(self._note_ready, state))
@@ -119,12 +107,12 @@ class ProcessServing:
     async def attach(self, service: ServiceId, endpoint: str, adapter: Artifact) -> None:
         folder, key = self._folder(service), adapter.key
         if not await off_loop((folder / _ADAPTERS / key).exists):
-            files = await self._store.fetch(key, folder / _FETCHED_ADAPTERS / key)
+            files = await fetch_whole(self._store, key, folder / _FETCHED_ADAPTERS / key)
             with using_folder(self._root):
                 await off_loop(partial(self._lay, service, files, key))
         words = await adapters.refusal_of(endpoint, key)
-        state = await off_loop(partial(_read, folder))
-        if not (state and state.id == service and state.endpoint == endpoint and _runs(state)):
+        state = await off_loop(partial(read_state, folder))
+        if not (state and state.id == service and state.endpoint == endpoint and self._runs(state)):
             raise adapters.unreachable(endpoint, "it has ended.")  # another may have its port
         if words is not None:
             raise adapters.refused(key, words, await self.log(service))
@@ -135,18 +123,18 @@ class ProcessServing:
         await asyncio.gather(*(adapters.unload(endpoint, key) for endpoint in holders))
 
     async def sleep(self, service: ServiceId) -> None:
-        def end() -> None:
+        def put_to_sleep() -> None:
             folder = self._folder(service)
             with self._locked():
-                if (state := _read(folder)) and not state.id.is_later_than(service):
-                    _note(state, folder, asleep=True)
-                    _end(state, folder)
+                if (state := read_state(folder)) and not state.id.is_later_than(service):
+                    state.note(folder, asleep=True)
+                    end(state, folder)
 
         with using_folder(self._root):
-            await off_loop(end)
+            await off_loop(put_to_sleep)
 
     async def log(self, service: ServiceId) -> str:
-        return await off_loop(partial(log_end, self._folder(service) / _LOG))
+        return await off_loop(partial(log_end, self._folder(service) / LOG))
 
     async def services(self) -> list[ListedService]:
         return await off_loop(self._listed)
@@ -155,11 +143,9 @@ class ProcessServing:
         def remove() -> None:
             folder = self._folder(service)
             with self._locked():
-                if state := _read(folder):
-                    if state.id.is_later_than(service):
-                        return
-                    _end(state, folder)
-                _remove(folder)
+                if not ((state := read_state(folder)) and state.id.is_later_than(service)):
+                    end(state, folder)
+                    _remove(folder)
 
         with using_folder(self._root):
             await off_loop(remove)
@@ -170,6 +156,24 @@ class ProcessServing:
     def _folder(self, service: ServiceId) -> Path:
         return self._root / service.name()
 
+    def _runs(self, state: ProcessState) -> bool:
+        return state.runs(self._folder(state.id))
+
+    def _serves(self, state: ProcessState) -> bool:
+        """One whose files have changed counts as lost, so that its restore checks their hashes."""
+        if not (self._runs(state) and state.has_changed_files):
+            return self._runs(state)
+        with self._locked():  # an adapter may be on its way out
+            current = read_state(self._folder(state.id))
+            return current is not None and not current.has_changed_files
+
+    async def _drop_damaged_adapters(self, service: ServiceId) -> None:
+        """The engine then refuses their names, until they are whole and attached again."""
+        folder = self._folder(service)
+        for files in await off_loop(partial(_laid, folder)):
+            if await damage_in(files):
+                await off_loop(partial(_remove, folder / _ADAPTERS / files.name))
+
     def _may_start(self, spec: ServiceSpec) -> bool:
         with self._locked():
             return self._make_way(spec) is not None
@@ -177,11 +181,11 @@ class ProcessServing:
     def _make_way(self, spec: ServiceSpec) -> Placement | None:
         """End any earlier service of the name, and find room. None if there is nothing to start."""
         folder = self._folder(spec.id)
-        if state := _read(folder):
-            running = state.id == spec.id and _runs(state)
+        if state := read_state(folder):
+            running = state.id == spec.id and self._runs(state) and not state.has_changed_files
             if running or state.id.is_later_than(spec.id):
                 return None
-            _end(state, folder)
+        end(state, folder)
         return self._place(spec)
 
     def _start(self, spec: ServiceSpec, weights: Path) -> None:
@@ -189,20 +193,20 @@ class ProcessServing:
         with self._locked():  # until the placement is stored, so that no two get the same bytes
             if (placement := self._make_way(spec)) is None:
                 return
-            folder.mkdir(exist_ok=True)
+            make_folder(folder)
             self._prepare_adapters(spec, weights)
-            (folder / _LOG).unlink(missing_ok=True)
+            (folder / LOG).unlink(missing_ok=True)
             port = free_port()
 
             def remember(process: ProcessId) -> None:
-                state = _State(
+                ProcessState(
                     id=spec.id,
                     port=port,
                     process=process,
                     placement=placement,
                     weights=str(weights),
-                )
-                write_private(folder / _STATE, state.model_dump_json())
+                    stamps={str(each): stamp_of(each) for each in (weights, *_laid(folder))},
+                ).write(folder)
 
             environment = {
                 name: value
@@ -212,24 +216,30 @@ class ProcessServing:
             command = local_command(
                 spec, weights, port, placement, self._settings, folder / _ADAPTERS
             )
-            self._children[spec.id] = spawn(command, environment, folder / _LOG, remember)
+            self._children[spec.id] = spawn(command, environment, folder / LOG, remember)
 
     def _prepare_adapters(self, spec: ServiceSpec, weights: Path) -> None:
         """Those of an earlier life may have been made for other weights."""
         folder = self._folder(spec.id)
-        earlier = _read(folder)
+        earlier = read_state(folder)
+        kept = _laid(folder)
+        _remove(folder / _ADAPTERS)  # laid afresh, as a power cut may have emptied their configs
         if not earlier or (earlier.id, earlier.weights) != (spec.id, str(weights)):
-            for name in (_ADAPTERS, _FETCHED_ADAPTERS):
-                _remove(folder / name)
+            _remove(folder / _FETCHED_ADAPTERS)
+            kept = []
         if spec.adapter_rank:
-            (folder / _ADAPTERS).mkdir(exist_ok=True)
+            (folder / _ADAPTERS).mkdir()
+        for files in kept:
+            adapters.lay(files, folder / _ADAPTERS / files.name, str(weights))
 
     def _lay(self, service: ServiceId, files: Path, key: str) -> None:
         folder = self._folder(service)
         with self._locked():
-            if (state := _read(folder)) is None:
+            if (state := read_state(folder)) is None:
+                end(None, folder)
                 _remove(folder)  # which the fetch has made anew
             elif state.id == service and not (folder / _ADAPTERS / key).exists():
+                state.note(folder, stamps=state.stamps | {str(files): stamp_of(files)})
                 adapters.lay(files, folder / _ADAPTERS / key, state.weights)
 
     def _remove_adapter(self, key: str) -> list[str]:
@@ -242,14 +252,17 @@ class ProcessServing:
         if not (found := [each for each in places if each.exists()]):
             return []
         with self._locked():
+            holders = list(readable_states({each.parent.parent for each in found}))
             for each in found:
                 _remove(each)
-        holders = _readable({each.parent.parent for each in found})
-        return [state.endpoint for _, state in holders if _runs(state)]
+            for folder, state in holders:
+                others = {at: it for at, it in state.stamps.items() if Path(at).name != key}
+                state.note(folder, stamps=others)
+        return [state.endpoint for _, state in holders if self._runs(state)]
 
     def _listed(self) -> list[ListedService]:
         states = self._states()
-        running = {state.id: _share_of_memory(state) for state in states if _runs(state)}
+        running = {state.id: _share_of_memory(state) for state in states if self._serves(state)}
         totals: Counter[str] = Counter()
         for device, size in running.values():
             totals[device] += size
@@ -261,13 +274,13 @@ class ProcessServing:
             for s in states
         ]
 
-    def _states(self) -> list[_State]:
-        return [state for _, state in _readable(self._root.glob("*/"))]
+    def _states(self) -> list[ProcessState]:
+        return [state for _, state in readable_states(self._root.glob("*/"))]
 
     def _place(self, spec: ServiceSpec) -> Placement:
         engine, devices = find_devices(self._settings)
         states = self._states()
-        running = [state for state in states if _runs(state)]
+        running = [state for state in states if self._runs(state)]
         tenants = [Tenant(s.id, s.placement, s.ready) for s in running if s.placement]
         lost = [s for s in states if s.ready and not s.asleep and s not in running]
         # A newcomer must not take what a restore will need.
@@ -282,11 +295,11 @@ class ProcessServing:
             _require_host_memory(live.process)
         return place_twin(live.placement, devices)
 
-    def _note_ready(self, state: _State) -> None:
+    def _note_ready(self, state: ProcessState) -> None:
         folder = self._folder(state.id)
         with self._locked():
-            if _read(folder) == state:
-                _note(state, folder, ready=True)
+            if read_state(folder) == state:
+                state.note(folder, ready=True)
 
     async def _cause_of_death(self, service: ServiceId) -> Exception:
         child = self._children.get(service)
@@ -305,7 +318,7 @@ class ProcessServing:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        self._root.mkdir(parents=True, exist_ok=True)
+        make_folder(self._root)
         with (self._root / ".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
@@ -313,37 +326,17 @@ class ProcessServing:
 
 def end_all(home: Path) -> None:
     """End every inference service's process. The next manager finds them dead and restores them."""
-    for folder, state in _readable(home.glob("services/*/*/")):
-        _end(state, folder)
-
-
-def _readable(folders: Iterable[Path]) -> Iterator[tuple[Path, _State]]:
-    for folder in sorted(folders):
+    for folder in sorted(home.glob("services/*/*/")):
         with contextlib.suppress(BlockedError):
-            if state := _read(folder):
-                yield folder, state
+            end(read_state(folder), folder)
 
 
-def _read(folder: Path) -> _State | None:
-    try:
-        return _State.model_validate_json((folder / _STATE).read_bytes())
-    except FileNotFoundError:
-        return None
-    except ValidationError as error:
-        message = f"{folder / _STATE} has an unknown format. If a newer version wrote it, upgrade."
-        raise BlockedError("unknown_format", message) from error
+def _laid(folder: Path) -> list[Path]:
+    """The artifacts that a service's adapters are links into."""
+    return [(each / MANIFEST_NAME).resolve().parent for each in folder.glob(f"{_ADAPTERS}/[!.]*")]
 
 
-def _note(state: _State, folder: Path, **changes: bool) -> None:
-    file, noted = folder / _STATE, state.model_copy(update=changes)
-    write_private(file, rewritten(file.read_bytes(), state, noted).decode())
-
-
-def _runs(state: _State) -> bool:
-    return state.process.is_alive()
-
-
-def _share_of_memory(state: _State) -> tuple[str, int]:
+def _share_of_memory(state: ProcessState) -> tuple[str, int]:
     """Its device, and its bytes there. Release 0.1.0 kept neither."""
     return (state.placement.device, state.placement.bytes) if state.placement else ("unknown", 1)
 
@@ -353,7 +346,7 @@ def _remove(folder: Path) -> None:
         shutil.rmtree(folder)
 
 
-def _ready(state: _State, listed_context: int | None) -> Ready:
+def _ready(state: ProcessState, listed_context: int | None) -> Ready:
     """The engine has the last word on its context: `vllm_arguments` or the model may set it."""
     if (placement := state.placement) is None:
         return Ready(state.endpoint, None)
@@ -374,13 +367,6 @@ def _require_host_memory(live: ProcessId) -> None:
         if used > (free := psutil.virtual_memory().available):
             sizes = f"It needs {used / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free."
             raise NoRoomError(sizes, ())
-
-
-def _end(state: _State, folder: Path) -> None:
-    if not state.process.end(_STOP_SECONDS, folder / _LOG):
-        raise TemporaryError(
-            "service_remains", f"Process {state.process.pid} is still there after SIGKILL."
-        )
 
 
 async def _served(session: aiohttp.ClientSession, endpoint: str, model: str) -> dict[str, Any]:

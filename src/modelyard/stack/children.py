@@ -9,10 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
+from modelyard.services import NAMES
 from modelyard.system.files import write_private
-from modelyard.system.processes import ProcessId, last_line, spawn
+from modelyard.system.processes import ProcessId, end_writers, last_line, spawn
+
+NATS = "nats-server"
 
 _LARGEST_LOG = 16 * 2**20
 _LONGEST_PAUSE = 10.0
@@ -43,8 +46,11 @@ class Children:
         self._logs = home / "logs"
         self._logs.mkdir(exist_ok=True)
         self._file = home / "children.json"
-        left = self._file.read_bytes() if self._file.exists() else None
-        self._roster = _Roster.model_validate_json(left) if left else _Roster()
+        self._roster, self._lost_track = _Roster(), False
+        try:
+            self._roster = _Roster.model_validate_json(self._file.read_bytes())
+        except (FileNotFoundError, ValidationError) as error:
+            self._lost_track = isinstance(error, ValidationError)
         self._children: dict[str, _Child] = {}
 
     @property
@@ -81,6 +87,10 @@ class Children:
 
     def end(self, grace_seconds: float, *, keep: Collection[str] = ()) -> None:
         """End the children side by side, those that an earlier stack left among them."""
+        if self._lost_track:
+            self._lost_track = False
+            for name in (*NAMES, NATS):
+                end_writers(self._log(name), grace_seconds)
         ending = [name for name in self._roster.processes if name not in keep]
         with ThreadPoolExecutor(max_workers=len(ending) or 1) as threads:
             list(threads.map(lambda name: self._end(name, grace_seconds), ending))

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Self, TextIO
 
 from modelyard.errors import PermanentError
+from modelyard.system.files import make_folder
 
 
 def lock_file(home: Path, name: str) -> TextIO:
     try:
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_folder(home, 0o700)
         return (home / f"{name}.lock").open("w")
     except OSError as error:
         raise PermanentError(

@@ -10,15 +10,15 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import Literal, NoReturn, TypeVar
 
-from pydantic import SecretStr
+from pydantic import BaseModel, Field, SecretStr, ValidationError
 
 from modelyard.bus.link import Link, ping_subject
 from modelyard.errors import BusyError, PermanentError, TemporaryError
 from modelyard.serving.process import end_all
 from modelyard.settings import Settings
-from modelyard.stack.children import Children
+from modelyard.stack.children import NATS, Children
 from modelyard.stack.nats_binary import find_nats_server
 from modelyard.stack.runs import lock_file
 from modelyard.state import create_layout
@@ -31,9 +31,15 @@ from modelyard.system.threads import off_loop
 
 T = TypeVar("T")
 
-_NATS = "nats-server"
 _GATEWAY = "gateway"
 _START_SECONDS = 180
+
+
+class _KeptPort(BaseModel):
+    format_version: Literal[1] = 1
+    home: str
+    """So that a copy of the folder leaves the port to the original."""
+    port: int = Field(gt=0, lt=2**16)
 
 
 class LocalStack:
@@ -57,10 +63,12 @@ class LocalStack:
     async def supervise(self, say: Callable[[str], object]) -> NoReturn:
         while True:
             await asyncio.sleep(0.1)
-            if self._children.dead():
-                for obituary in await off_loop(self._children.restart_dead):
-                    self.endpoints.write(self._settings.home)
-                    say(f"{obituary} It has been started again.")
+            dead = self._children.dead()
+            obituaries = await off_loop(self._children.restart_dead) if dead else []
+            with contextlib.suppress(OSError):  # a full disk is no reason to stop the stack
+                self.endpoints.write(self._settings.home)
+            for obituary in obituaries:
+                say(f"{obituary} It has been started again.")
 
 
 @contextlib.asynccontextmanager
@@ -72,7 +80,7 @@ async def local_stack(settings: Settings, services: Sequence[str]) -> AsyncItera
 
         def stop() -> None:
             Endpoints.remove(settings.home)
-            children.end(grace, keep=[_NATS])  # the services hand their jobs back over the bus
+            children.end(grace, keep=[NATS])  # the services hand their jobs back over the bus
             end_all(settings.home)
             children.end(grace)
 
@@ -107,8 +115,20 @@ def _sole_owner(home: Path) -> Iterator[None]:
 
 def _with_gateway(settings: Settings) -> Settings:
     """Chosen once, so that a gateway that is started again has the same address and key."""
-    port, key = settings.gateway_port or free_port(), settings.admin_key or SecretStr(new_secret())
+    port = settings.gateway_port or _kept_port(settings.home)
+    key = settings.admin_key or SecretStr(new_secret())
     return settings.model_copy(update={"gateway_port": port, "admin_key": key})
+
+
+def _kept_port(home: Path) -> int:
+    """That of the last start while it is free, so that bookmarks and endpoints go on working."""
+    file, place, wanted = home / "gateway.json", home.resolve().as_uri(), 0
+    with contextlib.suppress(FileNotFoundError, ValidationError):
+        kept = _KeptPort.model_validate_json(file.read_bytes())
+        wanted = kept.port if kept.home == place else 0
+    if (port := free_port(wanted)) != wanted:
+        write_private(file, _KeptPort(home=place, port=port).model_dump_json())
+    return port
 
 
 def _gateway_url(settings: Settings) -> str:
@@ -140,7 +160,7 @@ async def _start_nats(settings: Settings, children: Children) -> str:
         "jetstream": {"store_dir": str(settings.home / "bus")},
     }
     write_private(config, json.dumps(options, indent=2, ensure_ascii=False) + "\n")
-    await off_loop(partial(children.start, _NATS, [str(program), "-c", str(config)], os.environ))
+    await off_loop(partial(children.start, NATS, [str(program), "-c", str(config)], os.environ))
     return f"nats://{token}@127.0.0.1:{port}"
 
 

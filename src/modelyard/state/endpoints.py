@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from modelyard.errors import PermanentError
 from modelyard.settings import Settings
 from modelyard.system.files import write_private
+from modelyard.system.processes import is_of_another_folder
 
 _NAME = "endpoints.json"
 
@@ -21,13 +22,19 @@ class Endpoints(BaseModel, frozen=True):
 
     @classmethod
     def read(cls, home: Path) -> Self | None:
+        """None also if it is damaged, or came with a copy of the home of a running stack."""
         try:
-            return cls.model_validate_json((home / _NAME).read_bytes())
-        except (FileNotFoundError, NotADirectoryError):
+            found = cls.model_validate_json((home / _NAME).read_bytes())
+        except (FileNotFoundError, NotADirectoryError, ValidationError):
             return None
+        logs = {pid: home / "logs" / f"{name}.log" for name, pid in found.pids.items()}
+        return None if any(map(is_of_another_folder, logs, logs.values())) else found
 
     def write(self, home: Path) -> None:
-        write_private(home / _NAME, self.model_dump_json(indent=2) + "\n")
+        """Unless the file says just this."""
+        file, text = home / _NAME, self.model_dump_json(indent=2) + "\n"
+        if not file.exists() or file.read_bytes() != text.encode():
+            write_private(file, text)
 
     @staticmethod
     def remove(home: Path) -> None:

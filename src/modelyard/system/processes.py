@@ -9,30 +9,46 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import not_
 from pathlib import Path
+from typing import Self
 
 import psutil
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 # The shell becomes the program once it reads a line. If its parent dies first, it reads none.
 _GATE = ("/bin/sh", "-c", 'read go && exec "$@"', "modelyard")
 _CLOCK_SLACK_SECONDS = 3
 _LOG_END_BYTES = 2**16
+_STDERR = 2
+_START_TICK_FIELD = 19  # of /proc/PID/stat, counted from the field after the name
 
 _ports_given: deque[int] = deque(maxlen=1000)
 
 
 class ProcessId(BaseModel, frozen=True):
-    """A pid and its start time, which together are never another process's."""
+    """A pid and its start, which together are never another process's."""
 
     pid: int
     started: float
+    """By the wall clock, whose steps move it. Release 0.1.0 kept no more."""
+    birth: str | None = Field(default=None, exclude_if=not_)
+    """On Linux, the boot and the tick at which it started."""
 
-    def is_alive(self) -> bool:
+    @classmethod
+    def of(cls, pid: int) -> Self:
+        return cls(pid=pid, started=psutil.Process(pid).create_time(), birth=_birth(pid))
+
+    def is_alive(self, log: Path | None = None) -> bool:
+        """One that writes to another folder's `log` is that folder's: ours is a copy of it."""
+        writes_here = _writes_to(self.pid, log) if log else None
         try:
             process = psutil.Process(self.pid)
-            same = abs(process.create_time() - self.started) < _CLOCK_SLACK_SECONDS
-            return same and process.status() != psutil.STATUS_ZOMBIE
+            if writes_here is False or process.status() == psutil.STATUS_ZOMBIE:
+                return False
+            if self.birth:
+                return self.birth == _birth(self.pid)
+            return writes_here or abs(process.create_time() - self.started) < _CLOCK_SLACK_SECONDS
         except psutil.NoSuchProcess:
             return False
 
@@ -41,7 +57,7 @@ class ProcessId(BaseModel, frozen=True):
 
         With its `log`, that includes the children that have outlived it.
         """
-        members = {self, *(self._children(log) if log else ())}
+        members = list(self._members(log))
 
         def remain() -> bool:
             return any(member.is_alive() for member in members)
@@ -55,15 +71,48 @@ class ProcessId(BaseModel, frozen=True):
                 time.sleep(0.01)
         return not remain()
 
-    def _children(self, log: Path) -> "Iterator[ProcessId]":
+    def _members(self, log: Path | None) -> "Iterator[ProcessId]":
         """Once the leader is gone a stranger's group may have its id, but not its log."""
-        path = str(log.resolve())
+        leads = self.is_alive(log)
         for pid in psutil.pids():
             with contextlib.suppress(psutil.Error, OSError):
-                if pid != self.pid and os.getpgid(pid) == self.pid:
-                    process = psutil.Process(pid)
-                    if self.is_alive() or any(file.path == path for file in process.open_files()):
-                        yield ProcessId(pid=pid, started=process.create_time())
+                if os.getpgid(pid) == self.pid and (leads or (log and _writes_to(pid, log))):
+                    yield ProcessId.of(pid)
+
+
+def end_writers(log: Path, grace_seconds: float) -> bool:
+    """End what `spawn` started with this log, when the file with its id has been damaged."""
+    groups = set()
+    for pid in psutil.pids() if log.exists() else ():
+        with contextlib.suppress(OSError):
+            if _writes_to(pid, log) and (group := os.getpgid(pid)) == os.getsid(pid):
+                groups.add(group)
+    ended = [ProcessId(pid=group, started=0).end(grace_seconds, log) for group in groups]
+    return all(ended)
+
+
+def is_of_another_folder(pid: int, log: Path) -> bool:
+    return _writes_to(pid, log) is False
+
+
+def _writes_to(pid: int, log: Path) -> bool | None:
+    """False if its errors go to a log of the same name in another folder. None if to neither."""
+    with contextlib.suppress(psutil.Error, OSError, StopIteration):
+        if psutil.LINUX:
+            path = Path(f"/proc/{pid}/fd/{_STDERR}").readlink()
+        else:
+            path = Path(next(f.path for f in psutil.Process(pid).open_files() if f.fd == _STDERR))
+        if path.name.removesuffix(" (deleted)") == log.name:
+            return path.parent.samefile(log.parent)
+    return None
+
+
+def _birth(pid: int) -> str | None:
+    with contextlib.suppress(OSError):
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{int(fields[_START_TICK_FIELD])}"
+    return None
 
 
 def spawn(
@@ -87,15 +136,19 @@ def spawn(
         )
     assert child.stdin is not None
     with child.stdin:
-        started = psutil.Process(child.pid).create_time()
+        process = ProcessId.of(child.pid)
         threading.Thread(target=child.wait, daemon=True).start()  # leaves no zombie
-        remember(ProcessId(pid=child.pid, started=started))
+        remember(process)
         child.stdin.write(b"go\n")
     return child
 
 
-def free_port() -> int:
+def free_port(wanted: int = 0) -> int:
     """Never one of those lately given out, which the system offers again until they are bound."""
+    if wanted:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", wanted)):
+            _ports_given.append(wanted)
+            return wanted
     while True:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
