@@ -27,3 +27,5 @@ class Feedback(BaseModel, frozen=True):
     """It was given under `keep_battle_text`. Only then are the memory and the prompt kept."""
     memory: str = Field(default="", exclude_if=not_)
     prompt: str = Field(default="", exclude_if=not_)
+    edition: str | None = Field(default=None, exclude_if=not_)
+    """The name of the edition that replied, unless that is the submission's first."""

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, computed_field
 
 from modelyard.schemas.arena import Rating
 from modelyard.schemas.artifact import ModelFacts
+from modelyard.schemas.editions import edition_name, fingerprint
 from modelyard.schemas.events import AdapterUse, Artifact
 from modelyard.schemas.profile import LatencyLevel, Profile
 from modelyard.schemas.prompting import Formatter, GenerationParams, Preset
@@ -54,6 +55,8 @@ class Ledger(BaseModel, frozen=True):
     """The digest of every artifact that the submission may hold."""
     measured_digest: str | None = None
     """The artifact that the profile, the score and `saved` belong to."""
+    editions: dict[int, str] = Field(default={}, exclude_if=not_)
+    """From its first redeploy on: the fingerprint of each edition, by where that began."""
     was_calibrated: bool = False
     saved: dict[str, dict[str, Any]] = {}
     service: ServiceId | None = None
@@ -109,6 +112,8 @@ class Record(BaseModel, frozen=True):
     profiler_endpoint: str | None = None
     profile: Profile | None = None
     family_friendly: Score | None = None
+    reward_error: str | None = Field(default=None, exclude_if=not_)
+    """Why its reward model does not choose among its samples, as of the last try."""
     rating: Rating | None = None
     pinned: bool = False
     is_internal_developer: bool = True
@@ -169,6 +174,22 @@ class Record(BaseModel, frozen=True):
         assert weights is not None, "only a quantized model is served"
         return weights
 
+    @property
+    def edition(self) -> str | None:
+        """The fingerprint of the weights and settings that it has, or had last."""
+        digest = self.ledger.measured_digest
+        return digest and fingerprint(digest, self.formatter, self.generation_params)
+
+    @property
+    def rated_as(self) -> str:
+        """The name under which its rating and its thumbs are counted."""
+        return edition_name(self.submission_id, self.ledger.editions, self.generation)
+
+    @property
+    def has_untraced_editions(self) -> bool:
+        """Release 0.1.0 noted none at a redeploy."""
+        return self.generation > 1 and 1 not in self.ledger.editions
+
     def holds(self, digest: str) -> bool:
         """Whether that is its finished artifact, or its base's."""
         return self.artifact is not None and digest in (self.artifact.digest, self.weights.digest)
@@ -225,6 +246,8 @@ class Record(BaseModel, frozen=True):
     def why_not_serving(self) -> str:
         if self.is_being_torn_down:
             return f"{self.submission_id} is being torn down."
+        if self.starting_stage == "restore":
+            return f"{self.submission_id} lost its service, and is being restored. Try again soon."
         if self.status in ("pending", "deployed"):
             return f"{self.submission_id} is at its {self.stage} stage. Try again after that."
         return f"{self.submission_id} is {self.status}. Redeploy it first."

@@ -24,11 +24,15 @@ _RULES: dict[type[Change], Callable[[Record, Any], Record | Refusal]] = {
     stages.StageFinished: notes.ended,
     stages.ProgressSaved: notes.progress_saved,
     stages.ArtifactClaimed: notes.artifact_claimed,
+    stages.RewardTried: notes.reward_tried,
     stages.Rated: notes.rated,
+    stages.EditionsTraced: notes.editions_traced,
     stages.Charged: notes.charged,
+    stages.ClockStepped: notes.clock_stepped,
     stages.ServiceChosen: serving.chosen,
     stages.ServiceChanged: serving.changed,
     events.ModelQuantized: pipeline.quantized,
+    events.ModelDamaged: pipeline.damaged,
     events.ServiceReady: serving.ready,
     events.ServiceWanted: serving.wanted,
     events.ServiceLost: serving.lost,
@@ -68,7 +72,7 @@ def advance(record: Record, change: Change) -> Record | Refusal:
     """Apply `change`. Any event that must be published is in the next record's outbox."""
     if isinstance(change, events.Request):
         return _request(record, change)
-    timeless = isinstance(change, stages.Rated | stages.Charged)
+    timeless = isinstance(change, stages.Rated | stages.EditionsTraced | stages.Charged)
     if change.generation != record.generation and not timeless:
         return _stale(record, change)
     return _RULES[type(change)](record, change)

@@ -1,5 +1,7 @@
 """The rules for what workers note on the record without an event."""
 
+from datetime import timedelta
+
 from modelyard.schemas import events, stages
 from modelyard.schemas.lifecycle.edits import (
     Refusal,
@@ -26,6 +28,7 @@ def started(record: Record, change: stages.StageStarted) -> Record | Refusal:
         state="running",
         start=run.start or change.time,
         running_since=change.time,
+        paused=run.start and (run.start + timedelta(seconds=run.seconds or 0), change.time),
         attempts=run.attempts + (run.state != "waiting"),
     )
 
@@ -49,6 +52,14 @@ def delayed(record: Record, change: stages.StageDelayed) -> Record | Refusal:
     if isinstance(run, Refusal):
         return run
     return with_run(record, change.stage, code=change.code, note=change.note)
+
+
+def clock_stepped(record: Record, change: stages.ClockStepped) -> Record | Refusal:
+    run = open_run(record, change.stage)
+    if isinstance(run, Refusal):
+        return run
+    since = run.running_since and run.running_since + timedelta(seconds=change.seconds)
+    return with_run(record, change.stage, running_since=since)
 
 
 def ended(record: Record, change: stages.StageFinished) -> Record | Refusal:
@@ -75,7 +86,18 @@ def charged(record: Record, change: stages.Charged) -> Record:
     return with_fields(record, device_seconds=round(total, 3))
 
 
-def rated(record: Record, change: stages.Rated) -> Record:
+def reward_tried(record: Record, change: stages.RewardTried) -> Record:
+    return with_fields(record, reward_error=change.error)
+
+
+def editions_traced(record: Record, change: stages.EditionsTraced) -> Record:
+    traced = with_ledger(record, editions={1: ""} | change.editions | record.ledger.editions)
+    return traced if traced.rated_as == record.rated_as else with_fields(traced, rating=None)
+
+
+def rated(record: Record, change: stages.Rated) -> Record | Refusal:
+    if (change.rated_as or record.submission_id) != record.rated_as:
+        return Refusal(f"{record.submission_id} has other weights or settings by now.")
     if record.rating is not None and record.rating.last_vote > change.rating.last_vote:
         return record  # a slower replica's older fit
     return with_fields(record, rating=change.rating)

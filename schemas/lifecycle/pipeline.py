@@ -1,6 +1,7 @@
 """The rules for the events that take a submission from checkpoint to endpoint, and away again."""
 
 from modelyard.schemas import events
+from modelyard.schemas.editions import fingerprint
 from modelyard.schemas.lifecycle import evaluation
 from modelyard.schemas.lifecycle.edits import (
     Refusal,
@@ -8,6 +9,7 @@ from modelyard.schemas.lifecycle.edits import (
     finished,
     not_due,
     out_of_service,
+    queued,
     stopped,
     with_fields,
     with_ledger,
@@ -22,10 +24,9 @@ from modelyard.schemas.stages import STAGES, never_fails
 def quantized(record: Record, event: events.ModelQuantized) -> Record | Refusal:
     if refusal := not_due(record, "quantize"):
         return refusal
-    if event.artifact.digest != record.ledger.measured_digest:
-        # A redeployed folder may hold other weights, of which nothing is known yet.
-        record = with_fields(record, profile=None, family_friendly=None)
-        record = with_ledger(record, measured_digest=event.artifact.digest, saved={})
+    edition = fingerprint(event.artifact.digest, event.formatter, event.generation_params)
+    if edition != record.edition:
+        record = with_ledger(_as_new(record, edition), measured_digest=event.artifact.digest)
     record = with_ledger(record, was_calibrated=event.artifact.calibration is not None)
     return finished(
         with_ledger(record, service=ServiceId(record.submission_id, record.generation)),
@@ -39,6 +40,24 @@ def quantized(record: Record, event: events.ModelQuantized) -> Record | Refusal:
         formatter=event.formatter,
         generation_params=event.generation_params,
     )
+
+
+def _as_new(record: Record, edition: str) -> Record:
+    """A redeployed folder may hold other weights, to which nothing that was earned belongs."""
+    if record.generation > 1:
+        began = record.generation if record.edition else 1
+        record = with_ledger(record, editions=record.ledger.editions | {began: edition})
+    rating = None if record.edition else record.rating
+    record = with_fields(record, profile=None, family_friendly=None, rating=rating)
+    return with_ledger(record, saved={})
+
+
+def damaged(record: Record, event: events.ModelDamaged) -> Record | Refusal:
+    if not record.wants_service:
+        return Refusal(f"{record.submission_id} has no service to load its artifact.")
+    if record.is_due("remake", record.generation):
+        return record
+    return announcing(queued(record, "remake"), event)
 
 
 def deployed(record: Record, event: events.SubmissionDeployed) -> Record | Refusal:
@@ -75,8 +94,10 @@ def failed(record: Record, event: events.StageFailed) -> Record | Refusal:
 
 
 def torndown(record: Record, event: events.SubmissionTorndown) -> Record | Refusal:
+    retired = record.status_reason if record.status == "inactive" else None
+    reason = " ".join(filter(None, (retired, record.ledger.teardown_reason))) or None
     return not_due(record, "teardown") or finished(
-        with_status(record, "torndown", record.ledger.teardown_reason, event.time),
+        with_status(record, "torndown", reason, event.time),
         "teardown",
         event,
         artifact=None,

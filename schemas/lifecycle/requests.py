@@ -37,6 +37,8 @@ def redeploy(record: Record, request: events.SubmissionRedeploy) -> Record | Ref
         return Refusal(f"{record.submission_id} is already {record.status}.")
     if request.sequence <= record.ledger.request_sequence:
         return Refusal(f"A later request for {record.submission_id} has overtaken this one.")
+    if record.generation == 1:
+        record = with_ledger(record, editions={1: record.edition or ""})
     record = with_fields(
         with_status(record, "pending", "Redeployed on request.", request.time),
         generation=record.generation + 1,

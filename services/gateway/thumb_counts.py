@@ -13,7 +13,7 @@ COUNTS = """
 (SELECT count(*) FROM thumbs WHERE submission_id = {0} AND up = 1),
 (SELECT count(*) FROM thumbs WHERE submission_id = {0} AND up = 0)
 """
-"""Two columns of a query, up and down, once the submission's id is put in."""
+"""Two columns of a query, up and down, once a record's `rated_as` is put in."""
 
 
 class Counts(BaseModel):
@@ -27,12 +27,12 @@ class ThumbCounts:
         self._index = index
         index.define(_TABLE)
 
-    async def current(self, submission_id: str) -> Counts:
+    async def current(self, rated_as: str) -> Counts:
         await self.mirror.catch_up()
-        select, given = f"SELECT {COUNTS.format(':id')}", {"id": submission_id}
+        select, given = f"SELECT {COUNTS.format(':id')}", {"id": rated_as}
         up, down = await self._index.read(lambda db: db.execute(select, given).fetchone())
         return Counts(thumbs_up=up, thumbs_down=down)
 
     def _note(self, key: str, thumb: Thumb | None) -> None:
-        about = submission_of(key)
+        about = (thumb and thumb.edition) or submission_of(key)
         self._index.put("thumbs", key, {"submission_id": about, "up": thumb.up} if thumb else None)

@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import AsyncGenerator
 
 from modelyard.arena.export import CSV_HEADER, csv_line, json_line
-from modelyard.schemas.arena import NOTE, VoteFormat
+from modelyard.schemas.arena import NOTE, Vote, VoteFormat
 from modelyard.services.gateway.training_rows import Row, dpo_rows, kto_rows
 from modelyard.state import State
+from modelyard.state.editions import Editions
 from modelyard.state.votes import Votes
 
+_NAMED_AT_ONCE = 1000
 _NO_ROWS = (
     "There is nothing to train on yet. Rows come only from {} given while the gateway runs with "
     "the setting keep_battle_text, which is off by default."
@@ -29,9 +31,16 @@ def exported_votes(state: State, form: VoteFormat, *, notes: bool = True) -> Asy
 async def _vote_lines(state: State, form: VoteFormat) -> AsyncGenerator[str]:
     header, line = (CSV_HEADER, csv_line) if form == "csv" else ("", json_line)
     yield header
+    editions, batch = Editions(state.records, state.events), list[Vote]()
     async with contextlib.aclosing((await Votes.open(state.link)).read()) as counted:
         async for _, vote in counted:
-            yield line(vote)
+            if len(batch) >= _NAMED_AT_ONCE:
+                for named in await editions.named_in(batch):
+                    yield line(named)
+                batch = []
+            batch.append(vote)
+    for named in await editions.named_in(batch):
+        yield line(named)
 
 
 async def _training_lines(

@@ -33,8 +33,8 @@ class Counting:
                 Vote(
                     **event.model_dump(include=_AS_GIVEN),
                     ranking_group=a.ranking_group,
-                    generation_a=a.generation,
-                    generation_b=b.generation,
+                    generation_a=min(a.generation, event.generation_a or a.generation),
+                    generation_b=min(b.generation, event.generation_b or b.generation),
                 )
             )
             return

@@ -9,7 +9,7 @@ import contextlib
 import heapq
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, NoReturn
 
@@ -19,7 +19,8 @@ from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 from modelyard.arena.ratings import Method, Ratings, rate
 from modelyard.arena.tally import Tally
 from modelyard.errors import BlockedError
-from modelyard.schemas.arena import Vote
+from modelyard.schemas.arena import Rating, Vote
+from modelyard.schemas.editions import submission_of
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import Rated
 from modelyard.services.manager.roster import Roster
@@ -41,6 +42,7 @@ class Fit:
     last_vote: int
     tally: Tally
     ratings: Ratings
+    """As in the tally, by the names of editions."""
 
 
 class _Shown(NamedTuple):
@@ -49,11 +51,10 @@ class _Shown(NamedTuple):
     last_vote: int
     battles: int
     pool: str
-    low: float
-    high: float
+    ends: tuple[float, ...]
 
 
-_LEFT_ALONE = _Shown(sys.maxsize, 0, "", 0, 0)
+_LEFT_ALONE = _Shown(sys.maxsize, 0, "", ())
 """For a record in a later format, as for one that is rated from later votes."""
 
 
@@ -70,6 +71,9 @@ class Rater:
         self._room = asyncio.Event()
         self._shown: dict[str, _Shown] = {}
         self._outdated: set[str] = set()
+        self._later_editions: dict[str, str] = {}
+        self._untraced: set[str] = set()
+        self._fitted_by = method
         self._fit_again_at = 0.0
         self._caught_up = False
         self.fit: Fit | None = None
@@ -85,8 +89,10 @@ class Rater:
 
     async def _follow(self) -> NoReturn:
         if summary := await self._votes.load_summary():
-            self._tally = await off_loop(partial(Tally.from_bytes, summary[1]))
-            self._tallied = self._summarised = summary[0]
+            tally = await off_loop(partial(Tally.from_bytes, summary[1]))
+            # Release 0.1.0 added up all of a submission's editions.
+            if not await self._roster.editions.later_ones(tally.generations.items()):
+                self._tally, self._tallied, self._summarised = tally, summary[0], summary[0]
         after = self._tallied
         while True:
             reading = self._votes.read(after=after, follow=self._caught_up)
@@ -104,8 +110,13 @@ class Rater:
             self._shown[submission_id] = _LEFT_ALONE
         elif (rating := record.rating) is not None:
             pool = sys.intern(rating.pool or "")
-            shown = _Shown(rating.last_vote, rating.num_battles, pool, *rating.celo_interval)
+            shown = _Shown(rating.last_vote, rating.num_battles, pool, _ends(rating))
             self._shown[submission_id] = shown
+            if record.has_untraced_editions:
+                self._untraced.add(submission_id)
+        self._later_editions.pop(submission_id, None)
+        if record is not None and record.rated_as != submission_id:
+            self._later_editions[submission_id] = record.rated_as
         if self._is_outdated(submission_id):
             self._outdated.add(submission_id)
         else:
@@ -114,12 +125,17 @@ class Rater:
     async def update(self) -> None:
         """Take in the new votes, and write the ratings that have visibly changed."""
         caught_up = self._caught_up
+        if untraced := set(self._untraced):
+            await self._roster.editions.traced(untraced)
+            self._untraced -= untraced
         if unread := self._unread[:]:
-            self._tally = await off_loop(partial(self._tally.with_votes, (v for _, v in unread)))
+            votes = await self._roster.editions.named_in([vote for _, vote in unread])
+            self._tally = await off_loop(partial(self._tally.with_votes, votes))
             self._tallied = unread[-1][0]
             del self._unread[: len(unread)]
             self._room.set()
         behind = self.fit is None or self.fit.last_vote < self._tallied
+        behind |= self._anchored != self._fitted_by
         if caught_up and behind and time.monotonic() >= self._fit_again_at:
             await self._refit()
         await self._write()
@@ -129,19 +145,29 @@ class Rater:
 
     async def _refit(self) -> None:
         began = time.monotonic()
-        previous = self.fit.ratings if self.fit else None
-        ratings = await off_loop(partial(self._rate, self._tally, previous))
-        self.fit = Fit(self._tallied, self._tally, ratings)
+        method = self._anchored
+        previous = self.fit.ratings if self.fit and method == self._fitted_by else None
+        ratings = await off_loop(partial(self._rate, self._tally, method, previous))
+        self.fit, self._fitted_by = Fit(self._tallied, self._tally, ratings), method
         # `note` goes on adding to the set meanwhile, so it is not replaced.
-        outdated = await off_loop(lambda: list(filter(self._is_outdated, ratings)))
+        outdated = await off_loop(
+            lambda: list(filter(self._is_outdated, map(submission_of, ratings)))
+        )
         self._outdated.update(outdated)
         ended = time.monotonic()
         self._fit_again_at = ended + (ended - began) / 2  # so a flood of votes leaves time over
 
-    def _rate(self, tally: Tally, previous: Ratings | None) -> Ratings:
+    @property
+    def _anchored(self) -> Method:
+        return replace(self._method, anchor=self._method.anchor and self._name(self._method.anchor))
+
+    def _name(self, submission_id: str) -> str:
+        return self._later_editions.get(submission_id, submission_id)
+
+    def _rate(self, tally: Tally, method: Method, previous: Ratings | None) -> Ratings:
         # BLAS threads wait by spinning, which is ten times slower where the cores are shared.
         with self._threads.limit(limits=1, user_api="blas"):
-            return rate(tally, self._method, previous)
+            return rate(tally, method, previous)
 
     async def _write(self) -> None:
         if (fit := self.fit) is None:
@@ -149,26 +175,29 @@ class Rater:
 
         def urgency(submission_id: str) -> tuple[bool, bool]:
             shown = self._shown.get(submission_id)
-            voted_on = shown is None or shown.battles != fit.ratings.battles_of(submission_id)
+            name = self._name(submission_id)
+            battles = fit.ratings.battles_of(name) if name in fit.ratings else 0
+            voted_on = shown is None or shown.battles != battles
             return submission_id in self._roster.active, voted_on
 
         outdated = self._outdated
         if not self._roster.mirror.has_the_past.is_set():  # a retired one may show it already
             outdated = outdated.intersection(self._roster.active)
         for submission_id in heapq.nlargest(_WRITES_A_ROUND, outdated, key=urgency):
-            rating = fit.ratings[submission_id].model_copy(update={"last_vote": fit.last_vote})
             self._outdated.discard(submission_id)
             try:
                 if self._is_outdated(submission_id):
-                    await self._records.commit(submission_id, Rated(rating=rating))
+                    name = self._name(submission_id)
+                    rating = fit.ratings[name].model_copy(update={"last_vote": fit.last_vote})
+                    await self._records.commit(submission_id, Rated(rating=rating, rated_as=name))
             except Exception:
                 self._outdated.add(submission_id)
                 raise
 
     def _is_outdated(self, submission_id: str) -> bool:
-        if (fit := self.fit) is None or submission_id not in fit.ratings:
+        if (fit := self.fit) is None or (name := self._name(submission_id)) not in fit.ratings:
             return False
-        shown, true = self._shown.get(submission_id), fit.ratings[submission_id]
+        shown, true = self._shown.get(submission_id), fit.ratings[name]
         if shown is None:
             return True
         if shown.last_vote > fit.last_vote:
@@ -177,5 +206,9 @@ class Rater:
             return True
         active = submission_id in self._roster.active
         visible = _VISIBLE_POINTS if active else _VISIBLE_POINTS_WHEN_RETIRED
-        ends = zip((shown.low, shown.high), true.celo_interval, strict=True)
+        ends = zip(shown.ends, _ends(true), strict=True)
         return any(abs(old - new) >= visible for old, new in ends)
+
+
+def _ends(rating: Rating) -> tuple[float, ...]:
+    return *rating.celo_interval, *rating.shown.interval

@@ -45,7 +45,7 @@ def next_to_retire(
     for submission_id, reason in (
         *_under_the_floor(serving, settings.family_friendly_floor),
         *_weaker(pools, settings),
-        *_idle(idle_seconds, fit, settings.idle_lifetime_seconds),
+        *_idle(idle_seconds, pools, settings.idle_lifetime_seconds),
         *(each for each in in_the_way if each[0] in holders),
     ):
         record = records[submission_id]
@@ -61,12 +61,14 @@ def _frees_room(record: Record) -> bool:
 
 
 def _pools(serving: Sequence[Record], fit: Fit) -> list[list[Contender]]:
-    results = fit.tally.results({record.submission_id: record.generation for record in serving})
+    ids = {record.rated_as: record.submission_id for record in serving}
+    results = fit.tally.results({record.rated_as: record.generation for record in serving})
     pools = defaultdict(list)
     for record in serving:
-        name = record.submission_id
-        if rating := fit.ratings.get(name):
-            pools[rating.pool].append(Contender(name, rating, results[name], record.pinned))
+        if rating := fit.ratings.get(record.rated_as):
+            # An earlier edition of a model that serves must not pass for it.
+            met = {ids.get(it, f"gone {it}"): how for it, how in results[record.rated_as].items()}
+            pools[rating.pool].append(Contender(record.submission_id, rating, met, record.pinned))
     return list(pools.values())
 
 
@@ -104,11 +106,12 @@ def _weaker(pools: list[list[Contender]], settings: Settings) -> Iterator[tuple[
             )
 
 
-def _idle(seconds: Mapping[str, float], fit: Fit, lifetime: float) -> Iterator[tuple[str, str]]:
-    def rating(name: str) -> float:
-        return fit.ratings[name].celo_rating if name in fit.ratings else -math.inf
-
-    for name in sorted(seconds, key=rating):  # so that if all are idle, the best is the last
+def _idle(
+    seconds: Mapping[str, float], pools: list[list[Contender]], lifetime: float
+) -> Iterator[tuple[str, str]]:
+    ratings = {each.submission_id: each.rating.celo_rating for pool in pools for each in pool}
+    # So that if all are idle, the best is the last.
+    for name in sorted(seconds, key=lambda name: ratings.get(name, -math.inf)):
         if lifetime and seconds[name] >= lifetime:
             yield (
                 name,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from modelyard.schemas.record import Record
 from modelyard.state import State
+from modelyard.state.editions import Editions
 from modelyard.state.record_mirror import RecordMirror
 from modelyard.state.records import is_live
 
@@ -13,11 +14,13 @@ from modelyard.state.records import is_live
 class Entry:
     ranking_group: str
     generation: int
+    """The latest that has had weights."""
 
 
 class Roster:
     def __init__(self, state: State) -> None:
         self._records = state.records
+        self.editions = Editions(state.records, state.events)
         self.mirror = RecordMirror(state, self._note)
         self.listeners: list[Callable[[str, Record | None], None]] = []
         self.active: dict[str, Entry] = {}
@@ -46,4 +49,5 @@ class Roster:
 
 
 def _entry(record: Record) -> Entry:
-    return Entry(record.ranking_group, record.generation)
+    quantizing = record.generation > 1 and record.is_due("quantize", record.generation)
+    return Entry(record.ranking_group, record.generation - quantizing)

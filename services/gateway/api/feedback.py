@@ -60,7 +60,7 @@ async def give(call: Call, body: FeedbackBody) -> Given:
     """Give a conversation a thumb up or down. The model's developer can then read it."""
     record = await call.named(call.submission_id)
     # Asked first too, so that a thumb whose count cannot be told is refused before it is stored.
-    await call.gateway.thumb_counts.current(record.submission_id)
+    await call.gateway.thumb_counts.current(record.rated_as)
     for_training = call.gateway.settings.keep_battle_text
     await call.gateway.thumbs.give(
         Feedback(
@@ -73,20 +73,21 @@ async def give(call: Call, body: FeedbackBody) -> Given:
             chat_history=_end_of(body.chat_history),
             bot_name=body.bot_name[:_LONGEST_NAME],
             user_name=body.user_name[:_LONGEST_NAME],
+            edition=None if record.rated_as == record.submission_id else record.rated_as,
             for_training=for_training,
             memory=body.memory[:KEPT_CHARACTERS] if for_training else "",
             prompt=body.prompt[:KEPT_CHARACTERS] if for_training else "",
         )
     )
-    counts = await call.gateway.thumb_counts.current(record.submission_id)
+    counts = await call.gateway.thumb_counts.current(record.rated_as)
     return Given(notes=[_KEPT] * for_training, **dict(counts))
 
 
 async def read(call: Call) -> AllFeedback:
     """A model's thumbs. Only its owner also gets the conversations, the latest 1,000."""
     record = await call.named(call.submission_id)
-    counts = await call.gateway.thumb_counts.current(record.submission_id)
-    given = await call.gateway.thumbs.latest(record.submission_id) if call.owns(record) else []
+    counts = await call.gateway.thumb_counts.current(record.rated_as)
+    given = await call.gateway.thumbs.latest(record.rated_as) if call.owns(record) else []
     entries = [_entry(feedback, record.model_name) for feedback in given]
     by_id = {entry.conversation_id: entry for entry in entries}
     return AllFeedback(feedback=by_id, **dict(counts))

@@ -1,9 +1,10 @@
 """Open battles, and the one vote that each takes: stored first, then published and kept."""
 
 import secrets
+from operator import not_
 from typing import Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from modelyard.bus.layout import open_table
 from modelyard.bus.link import Link
@@ -17,6 +18,7 @@ from modelyard.state.preferences import Preferences
 from modelyard.state.records import Records
 
 _OPEN_SECONDS = 86_400
+_SIDES = {"model_a", "model_b", "generation_a", "generation_b", "ranking_group", "voter"}
 
 
 class Battle(BaseModel, frozen=True):
@@ -26,6 +28,8 @@ class Battle(BaseModel, frozen=True):
     model_b: str
     ranking_group: str
     voter: str
+    generation_a: int | None = Field(default=None, exclude_if=not_)
+    generation_b: int | None = Field(default=None, exclude_if=not_)
     vote: BattleVoted | None = None
     published: bool = False
     text: BattleText | None = None
@@ -70,7 +74,7 @@ class Battles:
             if battle.voter != voter:
                 raise PermanentError("forbidden", "Only who began a battle may vote on it.")
             if battle.vote is None:
-                sides = battle.model_dump(include={"model_a", "model_b", "ranking_group", "voter"})
+                sides = battle.model_dump(include=_SIDES)
                 vote = BattleVoted(
                     event_id=f"vote.{battle_id}", battle_id=battle_id, winner=winner, **sides
                 )

@@ -4,14 +4,16 @@ import hashlib
 import json
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from operator import not_
 from typing import Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from modelyard.bus.layout import open_table
 from modelyard.bus.link import Link
 from modelyard.bus.mirror import Mirror
 from modelyard.bus.tables import Table
+from modelyard.schemas import editions
 from modelyard.schemas.feedback import Feedback
 
 _KEPT_SECONDS = 90 * 86_400
@@ -23,6 +25,7 @@ class Thumb(BaseModel, frozen=True):
 
     format_version: Literal[1] = 1
     up: bool
+    edition: str | None = Field(default=None, exclude_if=not_)
 
 
 class Thumbs:
@@ -37,21 +40,23 @@ class Thumbs:
         return cls(link, await open_table(link, "thumbs", Thumb), feedback)
 
     async def give(self, feedback: Feedback) -> None:
-        """A sender's later thumb on the same conversation replaces the earlier."""
-        whose = json.dumps([feedback.sender, feedback.conversation_id]).encode()
-        key = f"{feedback.submission_id}.{hashlib.sha256(whose).hexdigest()[:24]}"
+        """A sender's later thumb on the same conversation and edition replaces the earlier."""
+        edition = feedback.edition
+        whose = json.dumps([feedback.sender, feedback.conversation_id, *filter(None, [edition])])
+        key = f"{feedback.submission_id}.{hashlib.sha256(whose.encode()).hexdigest()[:24]}"
         await self._feedback.change(key, lambda _: feedback)
-        await self._thumbs.change(key, lambda _: Thumb(up=feedback.thumbs_up))
+        await self._thumbs.change(key, lambda _: Thumb(up=feedback.thumbs_up, edition=edition))
 
     def mirror(
         self, note: Callable[[str, Thumb | None], None], pace: Callable[[], Awaitable[None]]
     ) -> Mirror[Thumb]:
         return Mirror(self._link, "thumbs", Thumb, note, pace)
 
-    async def latest(self, submission_id: str) -> list[Feedback]:
+    async def latest(self, edition: str) -> list[Feedback]:
         found: deque[Feedback] = deque(maxlen=_MOST_READ)
-        async for _, feedback in self._feedback.entries(f"{submission_id}.*"):
-            found.append(feedback)
+        async for _, feedback in self._feedback.entries(f"{editions.submission_of(edition)}.*"):
+            if (feedback.edition or feedback.submission_id) == edition:
+                found.append(feedback)
         return list(found)
 
     def read(self) -> AsyncGenerator[tuple[str, Feedback]]:
