@@ -13,6 +13,7 @@ from modelyard.services.quantizer.finished import finished_artifact
 from modelyard.services.quantizer.pipeline import LayerProgress, Progress
 from modelyard.services.quantizer.plan import Plan
 from modelyard.stores.folder import FolderStore
+from modelyard.system.files import sync
 from modelyard.system.threads import off_loop
 
 # Inside the folder, which may be a mount with no room beside it.
@@ -87,8 +88,10 @@ def absent_folders(out: Path) -> list[Path]:
 
 
 def _publish(built: Path, out: Path, manifest: Manifest) -> None:
-    for name in [*manifest.files, MANIFEST_NAME]:
-        (built / name).rename(out / name)
+    for names in (manifest.files, [MANIFEST_NAME]):
+        for name in names:
+            (built / name).rename(out / name)
+        sync(out)
     shutil.rmtree(built.parent)
 
 

@@ -22,11 +22,3 @@ async def stand_in(record: Record, records: Records, settings: Settings) -> Reco
     if message := why_folder_is_needed(asked, earlier):
         raise PermanentError("no_such_model", message)
     return earlier
-
-
-def lost(earlier: Record) -> PermanentError:
-    return PermanentError(
-        "no_such_model",
-        f"{earlier.model_repo} no longer exists, and nor does the artifact of "
-        f"{earlier.submission_id}. Put the folder back.",
-    )

@@ -6,6 +6,7 @@ from modelyard.schemas.artifact import StoredFile
 from modelyard.services.quantizer.plan import Plan
 from modelyard.services.quantizer.shards import Shard
 from modelyard.stores import ArtifactStore
+from modelyard.stores.integrity import damaged_files
 
 JOURNAL_NAME = "modelyard-journal.json"
 
@@ -50,10 +51,6 @@ async def resume(
     # Devices round alike, but may sum products in different orders.
     if journal.digest != plan.digest or (plan.merges and journal.device != device):
         return fresh
-    sizes, names = await store.files(key), {shard.name for shard in shards}
-    journal.files = {
-        name: file
-        for name, file in journal.files.items()
-        if name in names and sizes.get(name) == file.bytes
-    }
+    names = {shard.name for shard in shards} - {*await damaged_files(store, key, journal.files)}
+    journal.files = {name: file for name, file in journal.files.items() if name in names}
     return journal

@@ -1,9 +1,8 @@
 """The quantizer on the bus: it finds a submission's artifact, or makes it."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 
 from pydantic import ValidationError
 
@@ -22,32 +21,25 @@ from modelyard.schemas.events import (
 from modelyard.schemas.mistakes import explain
 from modelyard.schemas.prompting import Formatter, GenerationParams
 from modelyard.schemas.record import Record
-from modelyard.schemas.stages import ArtifactClaimed
-from modelyard.services.quantizer.adapter_artifact import AdapterPlan, build_adapter_artifact
+from modelyard.schemas.stages import ArtifactClaimed, StageFinished
+from modelyard.services.quantizer.adapter_artifact import AdapterPlan
 from modelyard.services.quantizer.attaching import AdapterChooser
-from modelyard.services.quantizer.build import build_artifact, ensure_verified, lacks_kl, verifies
-from modelyard.services.quantizer.calibrating import Calibration, calibrates
+from modelyard.services.quantizer.calibrating import calibrates
 from modelyard.services.quantizer.configs import unused_generation_settings
-from modelyard.services.quantizer.devices import describe_devices
 from modelyard.services.quantizer.fidelity import check_fidelity
-from modelyard.services.quantizer.finished import finished_artifact
-from modelyard.services.quantizer.inheriting import lost, stand_in
-from modelyard.services.quantizer.job_progress import JobProgress
-from modelyard.services.quantizer.plan import Plan, make_plan
+from modelyard.services.quantizer.inheriting import stand_in
+from modelyard.services.quantizer.making import Made, Maker
+from modelyard.services.quantizer.plan import Plan
 from modelyard.services.quantizer.schemes import default_scheme
 from modelyard.services.quantizer.sources import parse_json
-from modelyard.services.quantizer.uploaded import open_upload
-from modelyard.serving.engines import choose_engine
+from modelyard.serving.engines import serving_engine
 from modelyard.settings import Settings
 from modelyard.state import State
 from modelyard.state.calibration_data import KeptData
 from modelyard.stores import ArtifactStore
 from modelyard.stores.opening import open_store
-from modelyard.system.tasks import guarded
 from modelyard.system.threads import off_loop
 from modelyard.worker import Job, Reaction, Service, stage_routes
-
-_BUSY = "Another submission is quantizing the same weights, and both will use the result."
 
 
 @asynccontextmanager
@@ -57,19 +49,16 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
         quantizer, slots = Quantizer(settings, state, store), settings.quantize_jobs
         yield Service(
             [
-                *stage_routes("quantizer", quantize=(quantizer.quantize, slots)),
+                *stage_routes(
+                    "quantizer",
+                    quantize=(quantizer.quantize, slots),
+                    remake=(quantizer.remake, slots),
+                ),
                 Reaction(ModelQuantized, quantizer.drop_token),
                 Reaction(StageFailed, quantizer.drop_token),
                 Reaction(SubmissionTorndown, quantizer.drop_token),
             ]
         )
-
-
-@dataclass(frozen=True)
-class _Made:
-    key: str
-    manifest: Manifest
-    reused: bool
 
 
 @dataclass(frozen=True)
@@ -105,38 +94,46 @@ class Quantizer:
         if use and base:
             quantized = await self._attach(job, plan, use, base)
         else:
-            made = await self._weights(job, plan, await self._claim(job, plan.digest))
+            made = await self._maker.weights(job, plan, await self._claim(job, plan.digest))
             quantized = await self._quantized(record, made, plan.revision, use)
         return quantized.model_copy(update={"is_public": plan.sources[0].is_public})
+
+    async def remake(self, job: Job) -> StageFinished:
+        """Make the submission's artifacts whole again, under the keys that its service knows."""
+        for artifact in filter(None, (job.record.attached, job.record.weights)):
+            await self._maker.whole(job, job.record, artifact, artifact.key)
+        return StageFinished(stage="remake")
 
     async def _inherited(self, job: Job) -> ModelQuantized | None:
         """A resubmission whose folder is gone takes the artifacts that were made from it."""
         earlier = await stand_in(job.record, self.state.records, self.settings)
         if earlier is None:
             return None
-        if not (kept := await self._kept(job, earlier)):
-            raise lost(earlier)
+        kept = await self._kept(job, earlier)
         await job.say(f"The folder is gone, so the weights are those of {earlier.submission_id}.")
         return kept
 
     async def _kept(self, job: Job, holder: Record) -> ModelQuantized | None:
-        """A redeploy needs no source while its artifacts are whole."""
-        record, use = job.record, holder.adapter
-        if holder.artifact is None or not (own := await self._find(job, holder.artifact)):
+        """A redeploy keeps its weights, and needs no source while its artifacts are whole."""
+        if holder.artifact is None:
             return None
+        record, use = job.record, holder.adapter
+        own = await self._whole(job, holder, holder.artifact)
         if not (use and use.base):
             return await self._quantized(record, own, holder.model_revision, use)
         architecture, scheme = own.manifest.model.architecture, own.manifest.scheme
         if obstacle := await self._chooser.serving_obstacle(architecture, scheme):
             raise obstacle.refusal(record)
-        if not (base := await self._find(job, use.base)):
-            return None
+        base = await self._whole(job, holder, use.base)
         return await self._quantized(record, own, holder.model_revision, use, base)
 
-    async def _find(self, job: Job, artifact: Artifact) -> _Made | None:
+    async def _whole(self, job: Job, holder: Record, artifact: Artifact) -> Made:
         key = await self._claim(job, artifact.digest)
-        manifest = await finished_artifact(self.store, key)
-        return _Made(key, manifest, reused=True) if manifest else None
+        return await self._maker.whole(job, holder, artifact, key)
+
+    @property
+    def _maker(self) -> Maker:
+        return Maker(self.settings, self.state, self.store)
 
     @property
     def _chooser(self) -> AdapterChooser:
@@ -161,103 +158,35 @@ class Quantizer:
         plan = await AdapterPlan.of(merged, base.digest)
         key, base_key = await self._claim(job, plan.digest), await self._claim(job, base.digest)
         # The adapter first: it takes a moment, and if it has diverged no base is needed.
-        own = await self._find_or_make(key, partial(build_adapter_artifact, plan, self.store, key))
-        shared = await self._weights(job, base, base_key)
+        own = await self._maker.adapter(job, plan, key)
+        shared = await self._maker.weights(job, base, base_key)
         verb = "Reusing" if shared.reused else "Made"
         await job.say(f"{verb} the base's artifact of {shared.manifest.bytes / 1e6:,.1f} MB.")
         use = use.model_copy(update={"rank": plan.rank})
         return await self._quantized(job.record, own, merged.revision, use, shared)
 
     async def _plan(self, job: Job) -> Plan:
-        record = job.record
-        model, revision = record.submission.source
-        given = await self.state.source_tokens.get(record.ledger.admission_key)
-        fallback = None if record.is_internal_developer else ""  # the operator's token, or none
-        scheme = record.submission.scheme or default_scheme(
+        record, asked = job.record, job.record.submission
+        scheme = asked.scheme or default_scheme(
             await off_loop(lambda: self.settings.serving_capability)
         )
-        calibration = await self._calibration(job, scheme)
-        is_upload = record.submission.upload_id is not None
-        return await make_plan(
-            await open_upload(record, self.state.uploads, self.store) if is_upload else model,
-            revision=record.model_revision or revision,
-            scheme=scheme,
-            max_bytes=self.settings.max_model_bytes,
-            token=given.token if given else fallback,
-            allow_folders=self.settings.allow_folders and record.is_internal_developer,
-            base_model=record.submission.base_model,
-            calibration=calibration,
-            offline_repos=None if record.is_internal_developer else self.settings.offline_repos,
-        )
-
-    async def _calibration(self, job: Job, scheme: str) -> Calibration | None:
-        record, asked = job.record, job.record.submission
         # A redeploy keeps its weights, whatever has become of the operator's default.
         by_default = record.ledger.was_calibrated if record.model else self.settings.calibrate
-        if not calibrates(
+        calibrated = calibrates(
             asked.calibrates, scheme, by_default=by_default, chosen=bool(asked.scheme)
-        ):
-            if asked.calibration_data:
-                await job.say("The calibration data is not used, as calibrate is off.")
-            return None
-        if asked.calibration_data is None:
-            return Calibration()
-        kept = await KeptData.open(self.state.link, asked.developer_uid)
-        return Calibration(data=await kept.use(asked.calibration_data))
+        )
+        if asked.calibration_data and not calibrated:
+            await job.say("The calibration data is not used, as calibrate is off.")
+        return await self._maker.plan(record, scheme, calibrated=calibrated)
 
     async def _claim(self, job: Job, digest: str) -> str:
         await job.commit(ArtifactClaimed(digest=digest))
         record = job.record
         return await self.state.artifacts.join(digest, record.submission_id, record.generation)
 
-    async def _find_or_make(self, key: str, make: Callable[[], Awaitable[Manifest]]) -> _Made:
-        async def unless_made_meanwhile() -> _Made:
-            found = await finished_artifact(self.store, key)
-            return _Made(key, found or await make(), reused=found is not None)
-
-        # Reuse takes no lease, or the variants of a sweep would wait for each other.
-        if found := await finished_artifact(self.store, key):
-            return _Made(key, found, reused=True)
-        return await self.state.leases.holding(f"artifact.{key}", unless_made_meanwhile, busy=_BUSY)
-
-    async def _weights(self, job: Job, plan: Plan, key: str) -> _Made:
-        verify, device = verifies(plan, self.settings.verify), self.settings.quantize_device
-
-        async def build() -> Manifest:
-            told = JobProgress(job, key)
-            building = build_artifact(
-                plan,
-                self.store,
-                key,
-                device=device,
-                verify=verify,
-                progress=told.on_bytes,
-                on_layer=told.on_layer,
-            )
-            manifest = await guarded(building, told.keep_saving())
-            for note in manifest.notes:
-                if note not in plan.notes:
-                    await job.say(note)
-            if manifest.devices:
-                await job.say(describe_devices(manifest.devices))
-            return manifest
-
-        async def measure() -> Manifest:
-            found = await finished_artifact(self.store, key) or made.manifest
-            manifest = await ensure_verified(plan, self.store, key, found, device=device)
-            if manifest is not found:
-                await job.say(describe_devices({"verify": manifest.devices["verify"]}))
-            return manifest
-
-        made = await self._find_or_make(key, build)
-        if not (verify and lacks_kl(made.manifest)):
-            return made
-        manifest = await self.state.leases.holding(f"artifact.{key}", measure, busy=_BUSY)
-        return replace(made, manifest=manifest)
-
     def _check_engine(self, plan: Plan) -> None:
         settings = self.settings
-        if plan.vllm_objection and (settings.on_cluster or choose_engine(settings)[0] == "vllm"):
+        if plan.vllm_objection and serving_engine(settings)[0] == "vllm":
             cure = "Correct config.json if it is mistaken, or serve it with the engine predictor."
             raise PermanentError("unsupported_by_engine", f"{plan.vllm_objection} {cure}")
 
@@ -291,10 +220,10 @@ class Quantizer:
     async def _quantized(
         self,
         record: Record,
-        own: _Made,
+        own: Made,
         revision: str | None,
         use: AdapterUse | None,
-        base: _Made | None = None,
+        base: Made | None = None,
     ) -> ModelQuantized:
         weights, model = (base or own).manifest, own.manifest.model
         check_fidelity(weights, self.settings)
@@ -311,7 +240,7 @@ class Quantizer:
             generation_params=self._params(record, model, generation_config),
         )
 
-    def _artifact(self, made: _Made, weights: Manifest) -> Artifact:
+    def _artifact(self, made: Made, weights: Manifest) -> Artifact:
         return Artifact(
             uri=self.store.uri(made.key),
             scheme=made.manifest.scheme,

@@ -10,7 +10,7 @@ from modelyard.cli.record_view import _rows
 from modelyard.errors import PermanentError, TemporaryError
 from modelyard.schemas.artifact import MANIFEST_NAME
 from modelyard.schemas.calibration import CalibrationData, Chat
-from modelyard.services.quantizer import calibrating, service, steps
+from modelyard.services.quantizer import calibrating, making, steps
 from modelyard.services.quantizer.calibrating import Calibration
 from modelyard.services.quantizer.calibration import CALIBRATING, METHOD, WRITING
 from tests.client.exporting.exports import card_of, exported, folder_of, refused, stored
@@ -185,7 +185,7 @@ async def test_deaths_are_forgiven_for_a_new_layer_and_not_for_one_that_was_reac
             )
         raise TemporaryError("died", "It died.")
 
-    monkeypatch.setattr(service, "build_artifact", dying)
+    monkeypatch.setattr(making, "build_artifact", dying)
     await yard.start("quantizer", max_attempts=3)
     record = await yard.until(name, lambda record: record.status == "failed")
     assert record.run_of("quantize").attempts == 1 + 3

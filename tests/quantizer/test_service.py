@@ -275,7 +275,7 @@ async def test_what_vllm_would_refuse_is_refused_only_where_vllm_serves(yard, mo
     edit_json(model / "config.json", hidden_act="gelu")
     await yard.start("quantizer")
     assert (await quantize(yard, model)).error is None
-    monkeypatch.setattr(service, "choose_engine", lambda _: ("vllm", []))
+    monkeypatch.setattr(service, "serving_engine", lambda _: ("vllm", []))
     refused = await quantize(yard, model)
     assert (refused.error.code, refused.ledger.claims) == ("unsupported_by_engine", ())
 

@@ -8,6 +8,8 @@ from weakref import WeakValueDictionary
 
 from modelyard.inference.tokenizer import TOKENIZER_FILES, ChatTokenizer
 from modelyard.stores import ArtifactStore
+from modelyard.stores.integrity import DamagedArtifactError, describe_damage, hash_bytes
+from modelyard.stores.manifests import read_manifest
 from modelyard.system.threads import off_loop
 
 
@@ -32,6 +34,11 @@ class TokenizerCache:
     async def _load(self, key: str) -> ChatTokenizer:
         read = {name: await self._store.read(key, name) for name in TOKENIZER_FILES}
         files = {name: data for name, data in read.items() if data is not None}
+        if manifest := await read_manifest(self._store, key):
+            hashes = await off_loop(lambda: {name: hash_bytes(it) for name, it in files.items()})
+            listed = manifest.files.keys() & read.keys()
+            if damaged := [it for it in listed if hashes.get(it) != manifest.files[it].hash]:
+                raise DamagedArtifactError(describe_damage(key, damaged))
         digest = await off_loop(lambda: _digest(files))
         tokenizer = self._by_content.get(digest) or await off_loop(lambda: ChatTokenizer(files))
         return self._by_content.setdefault(digest, tokenizer)

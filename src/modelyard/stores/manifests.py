@@ -4,6 +4,7 @@ import json
 
 import pydantic
 
+from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import MANIFEST_NAME, Manifest
 from modelyard.schemas.unknown import rewritten
 from modelyard.stores import ArtifactStore
@@ -16,7 +17,15 @@ async def read_manifest(store: ArtifactStore, key: str) -> Manifest | None:
 
 async def write_manifest(store: ArtifactStore, key: str, manifest: Manifest) -> None:
     stored = await store.read(key, MANIFEST_NAME) or b""
-    body = rewritten(stored, _parsed(stored), manifest, edited=("model", "fidelity"))
+    # Only plain rounding gives the same bytes on every device.
+    may_differ = manifest.calibration or "merge" in manifest.devices
+    if (earlier := _parsed(stored)) and may_differ and earlier.files != manifest.files:
+        raise PermanentError(
+            "not_the_same",
+            f"The damaged artifact {key} came out with other bytes than it had, as can happen on "
+            "another device. It is made afresh once all that use it are torn down.",
+        )
+    body = rewritten(stored, earlier, manifest, edited=("model", "fidelity"))
     await store.write(key, MANIFEST_NAME, json.dumps(json.loads(body), indent=2).encode())
 
 

@@ -222,8 +222,8 @@ class WeightSource:
                 raise PermanentError(
                     "damaged_artifact",
                     f"{name} of {self._record.submission_id} does not have the hash in its "
-                    "manifest, so the stored file is damaged. Tear down the submissions that use "
-                    "it, and redeploy this one, which makes it again from its source.",
+                    "manifest, so the stored file is damaged. Deactivate and redeploy it, which "
+                    "makes the file again from its source.",
                 )
         return folder
 
