@@ -1,6 +1,7 @@
 """People's votes, and a model's standing by them."""
 
 from datetime import UTC, datetime
+from operator import not_
 from typing import Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, Field
@@ -50,6 +51,13 @@ class Preference(BattleText, frozen=True):
     time: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
 
 
+class Steady(BaseModel, frozen=True):
+    """A rating from the mean of the pool's established models, which a newcomer hardly moves."""
+
+    rating: float
+    interval: tuple[float, float]
+
+
 class Rating(BaseModel, frozen=True):
     celo_rating: float
     celo_interval: tuple[float, float]
@@ -59,3 +67,9 @@ class Rating(BaseModel, frozen=True):
     """Names the models that battles connect this one to. Ratings compare only within a pool."""
     last_vote: int = 0
     """The place, among all counted votes, of the latest that the rating takes in."""
+    steady: Steady | None = Field(default=None, exclude_if=not_)
+    """None where it is the same as `celo_rating` and `celo_interval`."""
+
+    @property
+    def shown(self) -> Steady:
+        return self.steady or Steady(rating=self.celo_rating, interval=self.celo_interval)

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from pydantic import BaseModel, Field, NonNegativeInt
 
+from modelyard.arena.setups import differences, setup_of
 from modelyard.schemas.record import Record, Status
 from modelyard.services.gateway.index import Columns, Index
 from modelyard.services.gateway.long_json import LongJson
@@ -36,6 +37,10 @@ class Summary(BaseModel, from_attributes=True):
     sweep_id: str | None = None
     asleep: bool = False
     flags: tuple[str, ...] = ()
+    run: str | None = Field(None, description="The training run that it is a checkpoint of.")
+    setup: dict[str, str] = Field({}, description="Its sampling, scheme and so on, as text.")
+    differs: str = Field("", description="What tells it from others of its model on this page.")
+    steady_rating: float | None = None
 
 
 class Cost(BaseModel):
@@ -50,7 +55,7 @@ class Page(BaseModel):
 
 
 class Search(BaseModel):
-    search: str = Field("", description="Part of the id, name, repo, developer or sweep.")
+    search: str = Field("", description="Part of the id, name, repo, developer, sweep or run.")
     status: Status | None = None
     sweep_id: str | None = Field(None, description="Only this sweep's members.")
     offset: NonNegativeInt = 0
@@ -87,6 +92,9 @@ class Listings:
                 given | {"offset": min(query.offset, total)},  # SQLite's integers have 64 bits
             )
             summaries = [Summary.model_validate_json(summary) for [summary] in rows]
+            differs = differences(summaries)
+            for summary in summaries:
+                summary.differs = differs[summary.submission_id]
             return Page(total=total, submissions=summaries)
 
         return await self._index.read(page)
@@ -108,12 +116,15 @@ def _columns(record: Record) -> Columns:
     words = (record.submission_id, record.model_name, record.model_repo, record.developer_uid)
     sweep_id, summary = record.submission.sweep_id, Summary.model_validate(record)
     summary.sweep_id, summary.asleep = sweep_id, record.is_asleep
+    summary.run = record.submission.training.run if record.submission.training else None
+    summary.steady_rating = record.rating.shown.rating if record.rating else None
+    summary.setup = setup_of(record)
     return {
         "developer_uid": record.developer_uid,
         "time": record.timestamp.timestamp(),
         "status": record.status,
         "sweep_id": sweep_id,
         "device_seconds": record.device_seconds,
-        "words": "\n".join(filter(None, (*words, sweep_id))).lower(),
+        "words": "\n".join(filter(None, (*words, sweep_id, summary.run))).lower(),
         "summary": summary.model_dump_json(),
     }

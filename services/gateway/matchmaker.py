@@ -11,7 +11,7 @@ import structlog
 
 from modelyard.arena.pairing import choose_pair
 from modelyard.errors import ModelyardError, PermanentError, TemporaryError
-from modelyard.inference.chat import Ask, ChatModel
+from modelyard.inference.chat import Ask, ChatModel, Reply
 from modelyard.inference.messages import bad_request
 from modelyard.inference.models import ChatModels
 from modelyard.inference.prompts import build_prompt
@@ -31,7 +31,7 @@ _TRIES = 3
 _REST_SECONDS = 60
 _GIVEN_UP_SECONDS = 15
 
-Side = tuple[Record, str]
+Side = tuple[Record, Reply]
 """A model and its reply."""
 Asked = Conversation | Messages
 
@@ -55,10 +55,7 @@ class Matchmaker:
             await self._catalog.mirror.catch_up_live()
             contenders = self._contenders(ranking_group)
         if not contenders:
-            group = f"the ranking group {ranking_group}" if ranking_group else "one ranking group"
-            raise PermanentError(
-                "too_few_models", f"A battle needs two deployed models in {group}. Submit more."
-            )
+            raise self._too_few(ranking_group)
         refusing: set[str] = set()
         for _ in range(_TRIES):
             pair = self._pair(contenders)
@@ -130,6 +127,15 @@ class Matchmaker:
         ]
         return self._one_group(self._rested(serving)) or self._one_group(serving)
 
+    def _too_few(self, ranking_group: str | None) -> PermanentError:
+        group = f"the ranking group {ranking_group}" if ranking_group else "one ranking group"
+        deployed = self._catalog.deployed.values()
+        soon = self._one_group([r for r in deployed if ranking_group in (None, r.ranking_group)])
+        cure = "One is being restored. Try again in a moment." if soon else "Submit more."
+        return PermanentError(
+            "too_few_models", f"A battle needs two deployed models in {group}. {cure}"
+        )
+
     def _one_group(self, records: list[Record]) -> list[Record]:
         """A larger group is drawn more often, so that each model gets its share of battles."""
         groups: defaultdict[str, list[Record]] = defaultdict(list)
@@ -145,7 +151,7 @@ class Matchmaker:
     async def _side(self, record: Record, conversation: Asked, refusing: set[str]) -> Side:
         asked = time.monotonic()
         try:
-            text = await self._reply(record, conversation)
+            reply = await self._reply(record, conversation)
         except ModelyardError as error:
             # Messages can be written to be refused, by which anyone could bench a model.
             if error.code == "bad_request" and isinstance(conversation, Messages):
@@ -158,9 +164,9 @@ class Matchmaker:
                 self._rest(record, "The voter gave up waiting for it.")
             raise
         self._resting_until.pop(record.submission_id, None)
-        return record, text
+        return record, reply
 
-    async def _reply(self, record: Record, asked: Asked) -> str:
+    async def _reply(self, record: Record, asked: Asked) -> Reply:
         model = await self._models.acquire(record)
         if isinstance(asked, Conversation):
             reply = await model.reply(asked)
@@ -169,7 +175,7 @@ class Matchmaker:
             reply = await model.best(ask, asked.conversation())
         if lapse := reply.candidates[0].lapse:
             raise PermanentError("no_answer", lapse)
-        return reply.text
+        return reply
 
     def _rest(self, record: Record, reason: str) -> None:
         log.warning("A model sits out battles.", submission_id=record.submission_id, reason=reason)

@@ -14,6 +14,7 @@ from modelyard.arena.leaderboard import Row, leaderboard
 from modelyard.errors import BlockedError
 from modelyard.services.gateway import index as indexing
 from modelyard.services.gateway import long_json
+from modelyard.services.gateway.aliases import Aliases, Viewer
 from modelyard.services.gateway.catalog import Catalog
 from modelyard.services.gateway.index import Index
 from modelyard.services.gateway.standings import Selection, Standings
@@ -24,6 +25,7 @@ from tests.records import ENDPOINT, deployed, pending
 from tests.waiting import eventually
 
 USUAL = deployed_record("usual", ENDPOINT, developer_uid="alice")
+ADMIN = Viewer(sees_all=True, developer=None)
 
 
 @pytest.fixture
@@ -126,10 +128,11 @@ def test_the_gateway_ranks_as_the_command_line_does(changes, selection):
     async def served():
         async with contextlib.aclosing(Index()) as index:
             index.define("CREATE TABLE thumbs (submission_id, up)")
+            Aliases(index)
             standings = Standings(index)
             for record in records:
                 standings.note(record.submission_id, record)
-            return json.loads((await standings.as_json(selection)).response().body)
+            return json.loads((await standings.as_json(selection, ADMIN)).response().body)
 
     expected = leaderboard(
         record
@@ -143,9 +146,9 @@ def test_the_gateway_ranks_as_the_command_line_does(changes, selection):
 async def test_a_leaderboard_is_shared_until_the_next_change(index):
     index.define("CREATE TABLE thumbs (submission_id, up)")
     standings = Standings(index)
-    first, second = await together(standings.as_json(Selection()) for _ in range(2))
+    first, second = await together(standings.as_json(Selection(), ADMIN) for _ in range(2))
     standings.note("usual", USUAL)
-    assert first is second is not await standings.as_json(Selection())
+    assert first is second is not await standings.as_json(Selection(), ADMIN)
 
 
 async def test_a_past_is_written_as_it_is_read(yard, index):

@@ -39,7 +39,7 @@ def rows(lines: Iterator[str]) -> Rows:
     """Each battle's line number and cells. The content tells the format, whatever the name."""
     top = list(islice(lines, _LINES_ABOVE_HEADER))
     opening = "".join(line[:1000] for line in top).lstrip()
-    if opening.startswith("{"):
+    if next((line.lstrip() for line in top if not _is_remark(line)), "").startswith("{"):
         return _json_lines(chain(top, lines))
     if re.match(r"\[\s*([\[\]{\"\d]|$)", opening):
         return _json_array("".join(chain(top, lines)))
@@ -84,13 +84,17 @@ def _table(
         raise BadLineError(line, f"is not valid CSV ({error}). Check its quotes") from error
 
 
+def _is_remark(line: str) -> bool:
+    return not line.strip() or line.lstrip().startswith(("#", "//"))
+
+
 def _json_lines(lines: Iterable[str]) -> Rows:
     pick = _picker()
     for line, text in enumerate(lines, 1):
         try:
             battle = from_json(text)
         except (ValueError, TypeError):
-            if not text.strip():
+            if _is_remark(text):
                 continue
             try:
                 battle = json.loads(text)  # slower, but takes broken text in other fields

@@ -46,14 +46,14 @@ class Pool:
             strengths, loss = strengths + step, lower
         return strengths
 
-    def variances(self, strengths: Floats, anchor: int | None) -> Floats:
-        """Of each strength less the anchor's, or else less the mean: the sandwich estimate."""
+    def variances(self, strengths: Floats, anchor: int | None, shares: Floats) -> Floats:
+        """The sandwich estimate, less the anchor's strength or else the mean by `shares`."""
         expected = self._expected(strengths)
         curvature = self._battles * expected * (1 - expected)
         noise = curvature * self._dispersion(curvature)
         inverse = self._coarse_inverse(curvature)
         if anchor is None:
-            contrasts = inverse - self._block_sizes @ inverse / self.size
+            contrasts = inverse - np.bincount(self._blocks, shares) @ inverse
         else:
             contrasts = inverse - inverse[self._blocks[anchor]]
         shared = (contrasts @ self._coarse(noise) * contrasts).sum(axis=1)

@@ -6,8 +6,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from modelyard.arena.scale import RANKED_FROM_BATTLES
+from modelyard.arena.setups import setup_of
 from modelyard.schemas.arena import Rating
 from modelyard.schemas.record import Record, Status
+
+_RETIRED = ("inactive", "torndown")
 
 
 class Row(BaseModel, frozen=True):
@@ -33,6 +37,16 @@ class Row(BaseModel, frozen=True):
     family_friendly_score: float | None = None
     flags: tuple[str, ...] | None = None
     """What the stress check found wrong with its replies."""
+    provisional: bool | None = None
+    """It has too few battles to be ranked. `rank` takes no heed of that."""
+    steady_rating: float | None = None
+    """From the mean of the pool's established models, where `celo_rating` is from that of all."""
+    steady_interval: tuple[float, float] | None = None
+    family_friendly_interval: tuple[float, float] | None = None
+    retired_because: str | None = None
+    developer_uid: str | None = None
+    setup: dict[str, str] = {}
+    """Its sampling, scheme and so on, as text to show."""
 
 
 def leaderboard(records: Iterable[Record]) -> list[Row]:
@@ -52,6 +66,10 @@ def row_of(record: Record) -> Row:
         throughput_at_slo=record.profile.throughput_at_slo if record.profile else None,
         family_friendly_score=record.family_friendly_score,
         flags=record.flags if record.stress else None,
+        family_friendly_interval=record.family_friendly and record.family_friendly.interval,
+        retired_because=record.status_reason if record.status in _RETIRED else None,
+        developer_uid=record.developer_uid,
+        setup=setup_of(record),
         **_standing(record.rating),
     )
 
@@ -68,7 +86,12 @@ def _standing(rating: Rating | None) -> dict[str, Any]:
     if rating is None:
         return {}
     win_ratio = rating.num_wins / rating.num_battles if rating.num_battles else None
-    return rating.model_dump(exclude={"last_vote"}) | {"win_ratio": win_ratio}
+    return rating.model_dump(exclude={"last_vote", "steady"}) | {
+        "win_ratio": win_ratio,
+        "provisional": rating.num_battles < RANKED_FROM_BATTLES,
+        "steady_rating": rating.shown.rating,
+        "steady_interval": rating.shown.interval,
+    }
 
 
 def ranked(rows: Iterable[Row]) -> list[Row]:

@@ -6,9 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from modelyard.arena.bradley_terry import Pool
-from modelyard.arena.scale import CENTRE, POINTS_PER_LOGIT, PRIOR_POINTS, Floats, Integers
+from modelyard.arena.scale import (
+    CENTRE,
+    POINTS_PER_LOGIT,
+    PRIOR_POINTS,
+    RANKED_FROM_BATTLES,
+    Floats,
+    Integers,
+)
 from modelyard.arena.tally import Tally
-from modelyard.schemas.arena import Rating
+from modelyard.schemas.arena import Rating, Steady
 
 _Z_95 = 1.959964
 
@@ -27,20 +34,22 @@ class Ratings(Mapping[str, Rating]):
 
     numbers: Mapping[str, int]
     points: Floats
-    """The rating, and the two ends of its interval."""
+    """The rating, and the two ends of its interval; then the same for the steady rating."""
     battles: Integers
     wins: Integers
     pools: list[str]
 
     def __getitem__(self, name: str) -> Rating:
         number = self.numbers[name]
-        rating, low, high = self.points[number].tolist()
+        rating, low, high, steady, *ends = self.points[number].tolist()
+        differs = [steady, *ends] != [rating, low, high]
         return Rating(
             celo_rating=rating,
             celo_interval=(low, high),
             num_battles=self.battles.item(number),
             num_wins=self.wins.item(number),
             pool=self.pools[number],
+            steady=Steady(rating=steady, interval=tuple(ends)) if differs else None,
         )
 
     def __contains__(self, name: object) -> bool:
@@ -66,7 +75,7 @@ def rate(tally: Tally, method: Method, previous: Ratings | None = None) -> Ratin
         return sums.astype(np.int64)
 
     battles, wins = by_model(totals, totals), by_model(tally.counts[:, 0], tally.counts[:, 1])
-    points, rated_battles = np.full((len(names), 3), np.nan), np.zeros_like(battles)
+    points, rated_battles = np.full((len(names), 6), np.nan), np.zeros_like(battles)
     if previous:
         points[: len(previous)], rated_battles[: len(previous)] = previous.points, previous.battles
     prior = (POINTS_PER_LOGIT / method.prior_points) ** 2
@@ -78,19 +87,31 @@ def rate(tally: Tally, method: Method, previous: Ratings | None = None) -> Ratin
             pairs = place[first[rows]], place[second[rows]]
             pool = Pool(len(members), *pairs, tally.counts[rows], prior)
             own_anchor = int(place[anchor]) if anchor in members else None
-            points[members] = _fit(pool, points[members, 0], own_anchor, method.anchor_rating)
+            earlier = points[members, 0]
+            points[members] = _fit(
+                pool, earlier, battles[members], own_anchor, method.anchor_rating
+            )
     return Ratings(tally.models, points, battles, wins, [names[each] for each in eldest])
 
 
-def _fit(pool: Pool, earlier: Floats, anchor: int | None, anchor_rating: float) -> Floats:
+def _fit(
+    pool: Pool, earlier: Floats, battles: Integers, anchor: int | None, anchor_rating: float
+) -> Floats:
     """Rows for `Ratings.points`. `earlier` has NaN for a model that had no rating."""
     known = ~np.isnan(earlier)
     start = np.where(known, earlier, earlier[known].mean() if known.any() else 0)
     strengths = pool.strengths(start / POINTS_PER_LOGIT)
-    margins = _Z_95 * POINTS_PER_LOGIT * np.sqrt(pool.variances(strengths, anchor))
-    points = POINTS_PER_LOGIT * strengths
-    points += CENTRE if anchor is None else anchor_rating - points[anchor]
-    return np.stack([points, points - margins, points + margins], axis=1).round(2)
+
+    def measured(weights: Floats) -> Floats:
+        shares, points = weights / weights.sum(), POINTS_PER_LOGIT * strengths
+        margins = _Z_95 * POINTS_PER_LOGIT * np.sqrt(pool.variances(strengths, anchor, shares))
+        points += CENTRE - shares @ points if anchor is None else anchor_rating - points[anchor]
+        return np.stack([points, points - margins, points + margins], axis=1).round(2)
+
+    # A newcomer's say in the mean grows by degrees, so that nothing jumps when it is first ranked.
+    say = np.minimum(battles / RANKED_FROM_BATTLES, 1) ** 2
+    plain = measured(np.ones(pool.size))
+    return np.hstack([plain, plain if anchor is not None or np.ptp(say) == 0 else measured(say)])
 
 
 def _pools(size: int, first: Integers, second: Integers) -> Iterator[tuple[Integers, Integers]]:

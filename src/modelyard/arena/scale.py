@@ -12,6 +12,8 @@ POINTS_PER_LOGIT = 400 / math.log(10)
 CENTRE = 1000.0
 PRIOR_POINTS = 400.0
 """The standard deviation of the prior on a rating."""
+RANKED_FROM_BATTLES = 20
+"""With fewer, a model is provisional: its interval is still over 300 points wide."""
 
 
 def expected_score(lead: Floats) -> Floats:

@@ -11,10 +11,11 @@ import typer
 
 from modelyard.cli import options
 from modelyard.cli.options import asynchronous
-from modelyard.cli.output import printable, say, show_json, show_table
+from modelyard.cli.output import printable, say, show, show_json, show_table
 from modelyard.schemas.flags import flags_in_words
 
 if TYPE_CHECKING:
+    from modelyard.arena.board import Board, Entry
     from modelyard.arena.leaderboard import Row
 
 commands = typer.Typer()
@@ -37,14 +38,19 @@ async def leaderboard(
             help="Rate this CSV, JSON Lines or JSON file of model_a, model_b and winner instead.",
         ),
     ] = None,
+    failed: Annotated[
+        bool, typer.Option("--failed", help="Also list failed submissions. --json always does.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Rank the models by people's votes, with 95% intervals."""
+    """Rank the models by people's votes, and say which to keep."""
+    from modelyard.arena.board import board_of
+
     rows = await _live_rows() if battles is None else _rows_of_file(battles)
     if as_json:
         show_json([row.model_dump(mode="json") for row in rows])
     elif rows:
-        _show(rows)
+        _show(board_of(rows, failed=failed), len(rows))
     elif battles is None:
         say("There are no submissions yet. Try `modelyard submit MODEL`.")
     else:
@@ -116,40 +122,52 @@ def _rows_of_file(path: Path) -> list["Row"]:
         return leaderboard_of(rate(tally, method))
 
 
-def _show(rows: Sequence["Row"]) -> None:
+def _show(board: "Board", rows: int) -> None:
+    groups = list(_groups(board))
+    entries = [entry for _, members in groups for entry in members]
     headers = ["rank", "model", "rating", "95% interval", "battles", "won"]
-    if any(row.status for row in rows):
+    if any(entry.status for entry in entries):
         headers += ["status", "requests/s", "friendly"]
-        headers += ["flags"] * any(row.flags for row in rows)
-    show_table(headers, (cells[: len(headers)] for cells in _lines(rows)))
-    if len({(row.ranking_group, row.pool) for row in rows if row.rank}) > 1:
+        headers += ["notes"] * any(entry.flags or entry.retired_because for entry in entries)
+    lines: list[Sequence[object]] = []
+    for heading, members in groups:
+        lines += [("", f"-- {heading}")] * bool(heading)
+        lines += [_cells(entry)[: len(headers)] for entry in members]
+    show_table(headers, lines)
+    for number, pool in enumerate(board.pools, 1):
+        show(f"\nPool {number}: {pool.verdict}" if board.pools[1:] else f"\n{pool.verdict}")
+    if board.pools[1:]:
         say("Models of different pools have never met, so their ratings cannot be compared.")
+    if left_out := rows - len(entries):
+        say(f"Failed, or torn down with no vote: {left_out:,} more. --failed lists them.")
 
 
-def _lines(rows: Sequence["Row"]) -> Iterator[tuple[object, ...]]:
-    def heading(row: "Row") -> str:
-        group = f" ({row.ranking_group})" if row.ranking_group else ""
-        return f"pool {pools[row.pool]}{group}" if row.rank else "no battles yet"
+def _groups(board: "Board") -> Iterator[tuple[str, Sequence["Entry"]]]:
+    for number, pool in enumerate(board.pools, 1):
+        group = f" ({pool.ranking_group})" if pool.ranking_group else ""
+        yield f"pool {number}{group}" if board.pools[1:] else "", pool.ranked
+        if pool.provisional:
+            yield f"provisional: under {board.ranked_from_battles} battles", pool.provisional
+    if board.unrated:
+        yield "no battles yet" if board.pools else "", board.unrated
 
+
+def _cells(entry: "Entry") -> tuple[object, ...]:
     def shown(value: float | None, form: str) -> str | None:
         return None if value is None else format(value, form)
 
-    pools = {pool: n for n, pool in enumerate(dict.fromkeys(row.pool for row in rows), 1)}
-    several, above = len({row.pool for row in rows if row.rank}) > 1, None
-    for row in rows:
-        if several and heading(row) != above:
-            above = heading(row)
-            yield "", f"-- {above}"
-        named = row.model_name != row.submission_id
-        yield (
-            row.rank,
-            f"{row.submission_id} ({row.model_name})" if named else row.submission_id,
-            shown(row.celo_rating, ".0f"),
-            row.celo_interval and "{:.0f} to {:.0f}".format(*row.celo_interval),
-            shown(row.num_battles, ","),
-            shown(row.win_ratio, ".1%"),
-            row.status,
-            shown(row.throughput_at_slo or row.throughput_3p7s, ".2f"),
-            shown(row.family_friendly_score, ".2f"),
-            flags_in_words(row.flags or ()),
-        )
+    name, score = entry.submission_id, shown(entry.family_friendly_score, ".2f")
+    about = ", ".join(each for each in (entry.model_name, entry.differs) if each not in ("", name))
+    ends = entry.family_friendly_interval
+    return (
+        entry.rank,
+        f"{name} ({about})" if about else name,
+        shown(entry.steady_rating, ".0f"),
+        entry.steady_interval and "{:.0f} to {:.0f}".format(*entry.steady_interval),
+        shown(entry.num_battles, ","),
+        shown(entry.win_ratio, ".1%"),
+        entry.status,
+        shown(entry.throughput_at_slo or entry.throughput_3p7s, ".2f"),
+        "{} ({:.2f} to {:.2f})".format(score, *ends) if ends else score,
+        "; ".join(filter(None, (flags_in_words(entry.flags or ()), entry.retired_because))),
+    )

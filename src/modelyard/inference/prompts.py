@@ -14,6 +14,7 @@ from modelyard.schemas.prompting import MOST_CHARACTERS, Conversation, Formatter
 
 _FAR_TOO_LONG = 32  # characters a token, which no real text averages
 _MAY_FIT = 8
+_CUT = "The prompt was cut"
 _LONGEST_TEXT = 2 * MOST_CHARACTERS
 
 
@@ -24,6 +25,10 @@ class Prompt:
     """What the ids spell, less a BOS that no template wrote."""
     notes: tuple[str, ...] = field(default=(), compare=False)
     """A sentence for whatever was cut, moved or left out."""
+
+    @property
+    def is_cut(self) -> bool:
+        return any(note.startswith(_CUT) for note in self.notes)
 
 
 def whole_prompt(
@@ -130,7 +135,7 @@ class _Drafts:
 def _cut(drafts: _Drafts, budget: int, *, by_message: bool) -> Prompt:
     system, groups = drafts.system, cutting.exchanges(drafts.history)
     last = groups[-1] if groups else []
-    cut = f"The prompt was cut to fit max_input_tokens, which is {budget:,} tokens"
+    cut = f"{_CUT} to fit max_input_tokens, which is {budget:,} tokens"
 
     @cache
     def essentials(cap: int) -> _Draft:
