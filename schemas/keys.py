@@ -1,6 +1,7 @@
 """Who may call the gateway, and as what."""
 
 from datetime import datetime
+from operator import not_
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, StringConstraints
@@ -23,6 +24,8 @@ class Key(BaseModel, frozen=True):
     created: datetime = Field(default_factory=now)
     expires: datetime | None = None
     revoked: datetime | None = None
+    stands_for: str | None = Field(default=None, exclude_if=not_)
+    """For a browser's session: the digest of the key that was pasted, as which it acts."""
 
     @property
     def state(self) -> Literal["valid", "revoked", "expired"]:

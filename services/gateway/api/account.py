@@ -1,4 +1,4 @@
-"""Who the caller is, what they have cost, and signing in by a link."""
+"""Who the caller is, what they have cost, and signing in and out."""
 
 import contextlib
 from datetime import datetime, timedelta
@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from modelyard.errors import BlockedError
 from modelyard.schemas.keys import Role
+from modelyard.services.gateway.bearer import secret_in
 from modelyard.services.gateway.calls import Call
 from modelyard.services.gateway.listings import Cost
 from modelyard.state.uploads import shelf_of_owner
@@ -37,6 +38,10 @@ class Costs(BaseModel):
 
 class TicketBody(BaseModel):
     ticket: str = Field(max_length=200)
+
+
+class SignedOut(BaseModel):
+    pass
 
 
 class Session(BaseModel):
@@ -78,6 +83,18 @@ async def sign_in(call: Call, body: TicketBody) -> Session:
     """Trade the ticket of a sign-in link, once, for an admin key that lasts a week."""
     key, secret = await call.gateway.keys.redeem(body.ticket)
     return Session(key=secret, expires=key.expires)
+
+
+async def begin_session(call: Call) -> Session:
+    """Trade a key for a browser's session, which acts as that key and can be ended by itself."""
+    key, secret = await call.gateway.keys.begin_session(call.key, secret_in(call.request.headers))
+    return Session(key=secret, expires=key.expires)
+
+
+async def sign_out(call: Call) -> SignedOut:
+    """End the session whose key this is. Any other key stays valid."""
+    await call.gateway.keys.end_session(secret_in(call.request.headers))
+    return SignedOut()
 
 
 async def _upload_bytes_left(call: Call) -> int | None:

@@ -23,6 +23,8 @@ OPERATOR = "operator"
 
 _TICKET_SECONDS = 86_400
 _SESSION = timedelta(days=7)
+_PASTED_SESSION = timedelta(days=90)
+_SESSIONS_OF_A_KEY = 100
 
 
 def new_secret() -> str:
@@ -81,13 +83,13 @@ class Keys:
             raise PermanentError("not_found", f"No stored key has {shown}.{hint}")
 
         def revoked(key: Key | None) -> Key:
-            assert key is not None, "keys are never deleted"
+            assert key is not None, "only sessions are deleted"
             return key.model_copy(update={"revoked": key.revoked or now()})
 
         return [await self._keys.change(hashed, revoked) for hashed in chosen]
 
     async def list(self) -> list[Key]:
-        """Every stored key, the oldest first."""
+        """Every stored key, the oldest first. Sessions that stand for one are left out."""
         return sorted((await self._by_digest()).values(), key=lambda key: key.created)
 
     async def sign_in_link(self, gateway_url: str) -> str:
@@ -111,5 +113,26 @@ class Keys:
         await self._tickets.change(digest(ticket), used)
         return await self.create(OPERATOR, "admin", expires=now() + _SESSION)
 
+    async def begin_session(self, key: Key, secret: str) -> tuple[Key, str]:
+        """A key for a browser to keep in place of `secret`, so that signing out can end it."""
+        pasted = digest(secret)
+        if (given := await self._keys.get(pasted)) and given.stands_for:
+            return given, secret
+        earlier = [d async for d, each in self._keys.entries() if each.stands_for == pasted]
+        for oldest in earlier[: 1 - _SESSIONS_OF_A_KEY]:
+            await self._keys.delete(oldest)
+        expires = min(filter(None, (key.expires, now() + _PASTED_SESSION)))
+        own = {"key_id": secrets.token_hex(6), "expires": expires, "stands_for": pasted}
+        secret = new_secret()
+        return await self._keys.create(digest(secret), key.model_copy(update=own)), secret
+
+    async def end_session(self, secret: str) -> None:
+        """A key that neither a link nor `begin_session` gave stays, for it is used elsewhere."""
+        key = await self._keys.get(digest(secret))
+        if key and key.stands_for:
+            await self._keys.delete(digest(secret))
+        elif key and key.name == OPERATOR and key.expires:
+            await self.revoke(secret)
+
     async def _by_digest(self) -> dict[str, Key]:
-        return {hashed: key async for hashed, key in self._keys.entries()}
+        return {hashed: key async for hashed, key in self._keys.entries() if not key.stands_for}
