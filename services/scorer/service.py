@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -15,7 +15,9 @@ from modelyard.inference.models import ChatModels, open_chat_models
 from modelyard.inference.rewards import RewardLine, RewardRequest
 from modelyard.schemas.events import ComparisonRequested, ModelScored, SubmissionDeployed
 from modelyard.schemas.prompting import Conversation, Message
+from modelyard.schemas.record import Record
 from modelyard.schemas.score import Ranking
+from modelyard.schemas.stages import RewardTried
 from modelyard.services.scorer.comparing.job import Comparer
 from modelyard.services.scorer.conversations import SHIPPED, Deck, read_deck
 from modelyard.services.scorer.judges import Judge, method_of
@@ -79,7 +81,7 @@ class Scorer:
             raise PermanentError("not_found", f"There is no submission {request.submission_id}.")
         try:
             async with asyncio.timeout(request.seconds * _PATIENCE_SHARE):
-                return await self.rewards.rank(record, request.conversation, request.replies)
+                return await self._ranked(record, request.conversation, request.replies)
         except TimeoutError as error:
             late = f"took longer than {request.seconds:g} s"
             state = late if self.rewards.is_loaded(record) else "is still loading"
@@ -91,12 +93,30 @@ class Scorer:
         if record is None or not record.wants_service or not self.rewards.applies_to(record):
             return
         try:
-            await self.rewards.rank(record, _TRIAL, ["Hello."])
+            await self._ranked(record, _TRIAL, ["Hello."])
             line = LogLine(entry="The reward model is ready to choose among samples.")
         except ModelyardError as error:
             fallback = "Until then, samples are ranked by log-probability."
             line = LogLine(level="ERROR", entry=f"{error.message} {fallback}")
         await self.state.journal.write(record.submission_id, line, once=f"{event.event_id}.reward")
+
+    async def _ranked(
+        self, record: Record, conversation: Conversation, replies: Sequence[str]
+    ) -> Ranking:
+        """It also keeps the record true to whether the reward model can be loaded."""
+
+        async def note(error: str | None) -> None:
+            if error != record.reward_error:
+                tried = RewardTried(generation=record.generation, error=error)
+                await self.state.records.commit(record.submission_id, tried)
+
+        try:
+            ranking = await self.rewards.rank(record, conversation, replies)
+        except ModelyardError as error:
+            await note(None if self.rewards.is_loaded(record) else error.message)
+            raise
+        await note(None)
+        return ranking
 
     async def _score(self, job: Job) -> ModelScored:
         settings = self.settings

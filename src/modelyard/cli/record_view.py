@@ -113,6 +113,8 @@ def _rows(record: Record) -> Iterator[tuple[str, str]]:
     if error := record.error:
         yield "error", f"{error.message} ({error.code}, at {error.stage})"
     yield from _failed_evaluation_rows(record)
+    if record.reward_error:
+        yield "warning", record.reward_error
     pinned = f" at {record.model_revision[:12]}" if record.model_revision else ""
     yield "model", record.model_repo + pinned
     if record.model:
