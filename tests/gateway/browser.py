@@ -15,6 +15,7 @@ from modelyard import Settings
 from modelyard.stack import debian
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
+PHONE, DESKTOP = {"width": 360, "height": 740}, {"width": 1280, "height": 800}
 
 _LOCAL = re.compile(r"http://127\.0\.0\.1:|file:///|data:")
 _NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
@@ -42,17 +43,39 @@ async def chromium():
 
 
 @contextlib.asynccontextmanager
-async def watched_page():
+async def watched_page(browser):
     """A page that fails the test on a script error, a breach of its policy, or another host."""
     faults = []
-    async with chromium() as browser:
-        page = await browser.new_page()
-        page.set_default_timeout(90_000)
-        page.on("pageerror", lambda error: faults.append(error.stack))
-        page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
-        page.on("request", lambda sent: _LOCAL.match(sent.url) or faults.append(sent.url))
-        yield page
+    async with await browser.new_context(viewport=DESKTOP) as tabs:
+        tabs.set_default_timeout(90_000)
+        tabs.on("weberror", lambda thrown: faults.append(thrown.error.stack))
+        tabs.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
+        tabs.on("request", lambda sent: _LOCAL.match(sent.url) or faults.append(sent.url))
+        yield await tabs.new_page()
     assert faults == []
+
+
+async def at_both_widths(page):
+    """Goes round once on a phone and once on a desktop. Nothing may stick out at either."""
+    for size in (PHONE, DESKTOP):
+        await page.set_viewport_size(size)
+        yield size
+        await fits(page)
+
+
+async def fits(page):
+    for _ in range(2):  # a chart is drawn again in the frame after its width changes
+        await page.evaluate("new Promise(requestAnimationFrame)")
+    assert await page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+async def is_readable(element, text):
+    """On the screen and whole: no ellipsis or edge cuts it off."""
+    await expect(element).to_contain_text(text)
+    await expect(element).to_be_visible()
+    assert await element.evaluate(
+        "it => it.scrollWidth <= it.clientWidth && it.getBoundingClientRect().right <= innerWidth"
+    )
 
 
 async def go(page, name):
@@ -68,13 +91,23 @@ async def sign_in(page, caller, path=""):
     await page.goto(f"{caller.url}/#/{path}")
     await page.get_by_label("Key").fill(caller.key)
     await press(page, "Sign in")
+    await expect(page.get_by_role("button", name="Sign out")).to_be_visible()
+
+
+async def say(page, message):
+    await page.get_by_label("Message", exact=True).fill(message)
+    await page.keyboard.press("Enter")
+
+
+def fact(page, name):
+    return page.locator(f"dt:text-is('{name}') + dd")
 
 
 async def shows_markup_as_text(page, *selectors):
     for selector in selectors:
         await expect(page.locator(selector).first).to_contain_text(MARKUP)
     assert await page.locator("main img, main b:text-is('bold')").count() == 0
-    assert await page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    await fits(page)
 
 
 async def _launch_options(playwright):

@@ -1,7 +1,9 @@
 // Calls the gateway with the visitor's key, which is kept in this browser and sent in no URL.
 
-const STORED = "modelyard.key";
+export const STORED = "modelyard.key";
 const RETRY_MS = 1500;
+const PATIENCE_MS = 15_000;
+const SILENT = "modelyard does not answer. Check that it runs, and your connection.";
 
 export const key = {
   get: () => localStorage.getItem(STORED),
@@ -20,15 +22,13 @@ async function request(path, { body, signal, secret = key.get() } = {}) {
     signal,
     body: JSON.stringify(body),
   }).catch((error) => {
-    throw signal?.aborted ? error : new Error("The gateway does not answer. Check that it runs.");
+    throw error.name === "AbortError" ? error : new Error(SILENT);
   });
   if (response.ok) return response;
   const failure = await response.json().catch(() => null);
-  const message = failure?.error?.message ?? `The gateway answered ${response.status}.`;
-  if (failure?.error?.code === "unauthorized" && secret === key.get()) {
-    dispatchEvent(new CustomEvent("signedout", { detail: message }));
-  }
-  throw Object.assign(new Error(message), { status: response.status });
+  const { code, message = SILENT } = failure?.error ?? {};
+  if (code === "unauthorized" && secret === key.get()) dispatchEvent(new Event("signedout"));
+  throw Object.assign(new Error(message), { status: response.status, code });
 }
 
 /** With a `body` it is a POST. */
@@ -68,18 +68,26 @@ export async function follow(path, signal, handlers) {
   }
 }
 
-/** Shows what `path()` gives now, and again whenever that changes. Returns a way to look sooner. */
+/**
+ * Shows what `path()` gives now, and again whenever that changes. Returns a way to look sooner.
+ * After each look, a `looked` event says when it was last seen, and why not now.
+ */
 export async function poll(path, signal, seconds, show) {
-  let shown;
+  let shown, seen;
+  const tell = (error) =>
+    signal.aborted || dispatchEvent(new CustomEvent("looked", { detail: { path, seen, error } }));
   async function look() {
     const asked = path();
-    const text = await (await request(asked, { signal })).text();
+    const patient = seen ? AbortSignal.any([signal, AbortSignal.timeout(PATIENCE_MS)]) : signal;
+    const text = await (await request(asked, { signal: patient })).text();
+    seen = Date.now();
     if (asked === path() && text !== shown) show(JSON.parse((shown = text)));
   }
-  const quietly = () => look().catch(() => {}); // what is shown stays until the next look
+  const quietly = () => look().then(tell, tell);
   await look();
   if (signal.aborted) return quietly;
   const timer = setInterval(() => document.hidden || quietly(), seconds * 1000);
   signal.addEventListener("abort", () => clearInterval(timer));
+  document.addEventListener("visibilitychange", () => document.hidden || quietly(), { signal });
   return quietly;
 }

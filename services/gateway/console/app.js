@@ -1,13 +1,14 @@
 // Shows the page that the address names, to whoever is signed in.
 
-import { call, key } from "./api.js";
+import { call, key, STORED } from "./api.js";
 import battle from "./battle.js";
 import chat from "./chat.js";
 import comparisons from "./comparisons.js";
 import { fill, h, icon } from "./dom.js";
+import { clock } from "./format.js";
 import leaderboard from "./leaderboard.js";
-import { empty, problem } from "./parts.js";
-import signIn, { redeem } from "./sign-in.js";
+import { empty, problem, worded } from "./parts.js";
+import signIn, { redeem, signOut } from "./sign-in.js";
 import submission from "./submission.js";
 import submissions from "./submissions.js";
 import submit from "./submit.js";
@@ -19,18 +20,31 @@ const PAGES = new Map([
     { label: "Submissions", show: (visit) => (visit.id ? submission : submissions)(visit) },
   ],
   ["comparisons", { label: "Comparisons", show: comparisons }],
-  ["sweeps", { label: "Sweep", show: submissions, unlisted: true }],
+  ["sweeps", { label: "Sweep", show: submissions, under: "submissions" }],
   ["submit", { label: "Submit", show: submit }],
   ["chat", { label: "Chat", show: chat, forVoters: true }],
   ["battle", { label: "Battle", show: battle, forVoters: true }],
 ]);
 
-const [main, nav, account] = ["main", "nav", ".account"].map((part) =>
+const ENDED = "Your sign-in has ended: its key has expired, or was revoked. Sign in again.";
+
+const [main, nav, account, outdated] = ["main", "nav", ".account", ".outdated"].map((part) =>
   document.querySelector(part),
 );
+const failedLooks = new Map();
 let visiting = new AbortController();
 
+function showAge() {
+  const [failed] = failedLooks.values();
+  fill(
+    outdated,
+    failed && [h("b", `Not live since ${clock(failed.seen)}. `), worded(failed.error.message)],
+  );
+}
+
 function leave() {
+  failedLooks.clear();
+  showAge();
   visiting.abort();
   visiting = new AbortController();
   return visiting.signal;
@@ -47,7 +61,6 @@ function present(title, content) {
 
 function askForKey(reason) {
   leave();
-  key.forget();
   fill(nav);
   fill(account);
   present("Sign in", signIn(navigate, reason));
@@ -55,7 +68,7 @@ function askForKey(reason) {
 
 function showFrame(me, current) {
   const links = [...PAGES].filter(
-    ([, page]) => !page.unlisted && (page.forVoters || me.role !== "voter"),
+    ([, page]) => !page.under && (page.forVoters || me.role !== "voter"),
   );
   fill(
     nav,
@@ -63,13 +76,15 @@ function showFrame(me, current) {
       h("a", { href: `#/${name}`, "aria-current": name === current && "page" }, icon(name), label),
     ),
   );
-  const signOut = h("button.quiet", { onclick: () => askForKey() }, "Sign out");
-  fill(account, h("span.who", me.name), h("span.tag", me.role), signOut);
+  const out = h("button.quiet", { onclick: async () => askForKey(await signOut()) }, "Sign out");
+  fill(account, h("span.who", me.name), h("span.tag", me.role), out);
 }
 
 async function navigate() {
   const signal = leave();
-  let [name, id] = location.hash.split("/").slice(1);
+  const [place, asked] = location.hash.split("?");
+  const query = new URLSearchParams(asked);
+  let [name, id] = place.split("/").slice(1);
   let refusal;
   if (name === "sign-in") {
     history.replaceState(null, "", "#/");
@@ -81,17 +96,27 @@ async function navigate() {
   const page = PAGES.get(name);
   try {
     const me = await call("/me", { signal });
-    showFrame(me, name);
+    showFrame(me, page?.under ?? name);
     const content = page
-      ? await page.show({ me, signal, id: id && decodeURIComponent(id) })
+      ? await page.show({ me, signal, query, id: id && decodeURIComponent(id) })
       : empty("There is no such page", "Pick one from the menu.");
     if (!signal.aborted) present(page?.label ?? "Not found", content);
   } catch (error) {
-    if (!signal.aborted)
-      present("Error", [problem(error.message), h("button", { onclick: navigate }, "Try again")]);
+    const again = !(error.status < 429) && h("button", { onclick: navigate }, "Try again");
+    if (!signal.aborted) present("Error", [problem(error.message), again]);
   }
 }
 
 addEventListener("hashchange", navigate);
-addEventListener("signedout", (event) => askForKey(event.detail));
+addEventListener("signedout", () => {
+  key.forget();
+  askForKey(ENDED);
+});
+// Another tab has signed in or out.
+addEventListener("storage", (event) => [STORED, null].includes(event.key) && navigate());
+addEventListener("looked", ({ detail }) => {
+  if (detail.error) failedLooks.set(detail.path, detail);
+  else failedLooks.delete(detail.path);
+  showAge();
+});
 navigate();

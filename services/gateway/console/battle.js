@@ -3,8 +3,10 @@
 import { call } from "./api.js";
 import { conversation, keeping, labelOf, typing } from "./conversation.js";
 import { fill, h } from "./dom.js";
-import { attempt, empty, field, heading, submitButton } from "./parts.js";
+import { attempt, differs, empty, heading, submitButton } from "./parts.js";
+import { persona } from "./persona.js";
 
+const WELCOME = "Two models answer. You learn which is which once you have voted.";
 const CHOICES = [
   ["model_a", "A is better"],
   ["tie", "Tie"],
@@ -13,10 +15,14 @@ const CHOICES = [
 
 function side(letter) {
   const [name, text] = [h("span.name", "Anonymous"), h("p.reply", typing())];
-  return { name, text, card: h("div.card.side", h("h2", h("span.badge", letter), name), text) };
+  return {
+    name,
+    text,
+    card: h("div.card.side", h("h2", h("span.badge", letter), h("div", name)), text),
+  };
 }
 
-/** Resolves with the verdict once a vote has been taken. */
+/** Resolves with the verdict. It never takes the focus itself, or typing a digit would vote. */
 function ballot(battle, turn) {
   return new Promise((resolve) => {
     const outlet = h("div");
@@ -24,6 +30,7 @@ function ballot(battle, turn) {
       attempt(outlet, buttons, async () => {
         resolve(await call(`/battles/${battle.battle_id}/vote`, { body: { winner } }));
         bar.remove();
+        hint.remove();
       });
     const buttons = CHOICES.map(([winner, label], i) =>
       h(
@@ -44,8 +51,12 @@ function ballot(battle, turn) {
       { tabindex: -1, role: "group", "aria-label": "Your vote", onkeydown },
       buttons,
     );
-    turn.append(bar, outlet);
-    bar.focus({ preventScroll: true });
+    const hint = h(
+      "small.hint",
+      "Vote to go on.",
+      h("span.keys", " By keyboard, press Esc and then 1, 2 or 3."),
+    );
+    turn.append(bar, hint, outlet);
     turn.scrollIntoView({ block: "nearest" });
   });
 }
@@ -59,7 +70,9 @@ function pairing(models) {
     h(
       "select",
       { "aria-label": label },
-      models.map((model, i) => h("option", { value: model.id, selected: i === at }, labelOf(model))),
+      models.map((model, i) =>
+        h("option", { value: model.id, selected: i === at }, labelOf(model)),
+      ),
     ),
   );
   const pair = h("select", { "aria-label": "Pair", onchange: show }, [
@@ -97,7 +110,7 @@ function afterMessages(pasted, { memory, bot_name, chat_history }) {
 }
 
 export default async function battle({ me, signal }) {
-  const { data: models } = await call("/v1/models", { signal });
+  const { models } = await call("/contenders", { signal });
   if (models.length < 2) {
     return [
       heading("Battle"),
@@ -105,12 +118,14 @@ export default async function battle({ me, signal }) {
     ];
   }
   const { pair, choices, asked } = pairing(models);
-  let earlier;
+  const who = persona(true);
 
   async function answer(said, turn) {
     const sides = { a: side("A"), b: side("B") };
     turn.append(h("div.sides", sides.a.card, sides.b.card));
-    const pasted = earlier.value.trim();
+    const pasted = who.read().earlier.trim();
+    const { models: pair } = asked();
+    if (pair && pair[0] === pair[1]) throw new Error("Pick two different models.");
     const replies = await call("/battles", {
       body: { ...(pasted ? afterMessages(pasted, said) : said), ...asked() },
       signal,
@@ -120,6 +135,7 @@ export default async function battle({ me, signal }) {
     const verdict = await ballot(replies, turn);
     for (const [letter, { name, card }] of Object.entries(sides)) {
       fill(name, verdict[`model_name_${letter}`]);
+      name.after(differs({ differs: verdict[`differs_${letter}`] }) || "");
       card.classList.add("revealed", verdict.winner === `model_${letter}` ? "won" : "other");
     }
     const kept = verdict.winner === "model_b" ? "b" : "a";
@@ -130,27 +146,14 @@ export default async function battle({ me, signal }) {
   }
 
   const content = h("div");
-  function restart() {
-    earlier = h("textarea", {
-      rows: 3,
-      spellcheck: "false",
-      placeholder: '[{"role": "system", "content": "Answer briefly."}]',
-    });
-    fill(
-      content,
-      conversation(
-        answer,
-        "Two models answer. You learn which is which once you have voted.",
-        field("Earlier messages", earlier, "A JSON list of OpenAI's. What you write follows them."),
-      ),
-    );
-  }
+  const restart = () => fill(content, conversation(answer, WELCOME, who));
   restart();
   return h(
     "div.narrow.tall.arena",
     heading("Battle", null, pair, h("button", { onclick: restart }, "New conversation")),
     choices,
     keeping(me, "A conversation that you vote on"),
+    who.element,
     content,
   );
 }

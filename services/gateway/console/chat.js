@@ -3,7 +3,10 @@
 import { call, modelPath } from "./api.js";
 import { conversation, keeping, labelOf, typing } from "./conversation.js";
 import { fill, h, icon } from "./dom.js";
-import { attempt, empty, heading, problem, submitButton } from "./parts.js";
+import { attempt, empty, heading, problem, submitButton, worded } from "./parts.js";
+import { persona } from "./persona.js";
+
+const WELCOME = "It replies with its own prompt format and sampling, as it does in a battle.";
 
 function footer(id, said, reply) {
   const outlet = h("div");
@@ -30,20 +33,30 @@ function footer(id, said, reply) {
         body: { ...said, chat_history, thumbs_up, conversation_id },
       });
       for (const each of thumbs) each.ariaPressed = each === pressed;
-      fill(outlet, notes.map((note) => h("small", note)));
+      fill(
+        outlet,
+        notes.map((note) => h("small", note)),
+      );
     });
 
   const folded = (title, text) =>
     text && h("details", h("summary", title), h("pre", { tabindex: 0 }, text));
   return [
-    h("div.under", thumbs, folded("Prompt", reply.model_input), folded("Reasoning", reply.reasoning)),
-    [...(reply.notes ?? []), reply.ranking_note].map((note) => note && h("small", `${note} `)),
+    [...(reply.notes ?? []), reply.ranking_note].map(
+      (note) => note && h("small.aside", worded(note)),
+    ),
+    h(
+      "div.under",
+      thumbs,
+      folded("Prompt", reply.model_input),
+      folded("Reasoning", reply.reasoning),
+    ),
     outlet,
   ];
 }
 
 export default async function chat({ me, id, signal }) {
-  const { data: models } = await call("/v1/models", { signal });
+  const { models } = await call("/contenders", { signal });
   if (!models.length) {
     return [
       heading("Chat"),
@@ -62,30 +75,28 @@ export default async function chat({ me, id, signal }) {
   );
 
   async function answer(said, turn) {
-    const asked = choice.value;
+    const model = models[choice.selectedIndex];
+    const asked = model.id;
     const bubble = h("p.bubble", typing());
     turn.append(bubble);
     const { asleep } = await call(`/v1${modelPath(asked)}`, { signal });
     if (asleep) bubble.append(h("small", " It is asleep and is being woken, which takes longer."));
     const reply = await call(`${modelPath(asked)}/chat`, { body: said, signal });
-    bubble.before(h("small.speaker", reply.model_name));
+    bubble.before(h("small.speaker", labelOf({ ...model, restoring: false })));
     fill(bubble, reply.model_output);
     turn.append(h("div", footer(asked, said, reply)));
     return reply.model_output;
   }
 
-  const content = h("div");
-  const restart = () =>
-    fill(
-      content,
-      conversation(answer, "It replies by its own formatter and sampling, as it does in a battle."),
-    );
+  const [content, who] = [h("div"), persona(false)];
+  const restart = () => fill(content, conversation(answer, WELCOME, who));
   restart();
   return h(
     "div.narrow.tall",
     heading("Chat", null, choice, h("button", { onclick: restart }, "New chat")),
     id && choice.value !== id && problem(`${id} is not deployed. Pick another model.`),
     keeping(me, "A conversation that you give a thumb"),
+    who.element,
     content,
   );
 }

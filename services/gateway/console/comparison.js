@@ -3,7 +3,7 @@
 import { call, download, poll } from "./api.js";
 import { fill, h } from "./dom.js";
 import * as format from "./format.js";
-import { attempt, problem, submissionLink } from "./parts.js";
+import { action, problem, submissionLink } from "./parts.js";
 import { answer, comparisonHeading } from "./report.js";
 import { voting } from "./voting.js";
 
@@ -22,8 +22,7 @@ const progress = ({ status, progress: step }) =>
 export default async function comparison({ id, signal }) {
   const path = `/comparisons/${encodeURIComponent(id)}`;
   const [top, outlet, content] = [h("div"), h("div"), h("div")];
-  const button = (label, work) =>
-    h("button", { onclick: ({ target }) => attempt(outlet, [target], work) }, label);
+  const button = (label, work) => action(label, outlet, work);
   const [ending, voted] = [new AbortController(), new AbortController()];
   const atWork = AbortSignal.any([signal, ending.signal]);
   const cancel = button("Cancel", async () => show(await call(`${path}/cancel`, { body: {} })));

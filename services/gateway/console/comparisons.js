@@ -4,10 +4,11 @@ import { call, poll } from "./api.js";
 import comparison from "./comparison.js";
 import { fill, h, icon } from "./dom.js";
 import * as format from "./format.js";
-import { attempt, empty, field, heading, submitButton, table } from "./parts.js";
+import { attempt, differs, empty, field, heading, submitButton, table } from "./parts.js";
 import { extent, statusPill, subject } from "./report.js";
 
 const MOST_ROWS = 100;
+const OTHER_WAYS = "For a training run, your own data or a model as judge, use modelyard compare.";
 const COLUMNS = [
   ["Comparison", "model"],
   ["Status", "state"],
@@ -48,17 +49,22 @@ async function list({ signal }) {
   return [heading("Comparisons", "Which model is best? The newest first.", start), content];
 }
 
-async function form({ me, signal }) {
+async function form({ me, query, signal }) {
   const { total, submissions } = await call("/submissions?status=deployed&limit=1000", { signal });
   const top = heading("Compare", "Each candidate answers the built-in prompts, as it is served.");
   if (!total) {
     return [top, empty("Nothing is deployed", "Submit the models to compare.", submitButton(me))];
   }
-  const choices = submissions.map(({ submission_id: value, model_name }) =>
+  const choices = submissions.map(({ submission_id: value, ...row }) =>
     h(
       "label.check",
-      h("input", { type: "checkbox", name: "candidate", value }),
-      h("span", model_name, model_name !== value && h("small", value)),
+      h("input", {
+        type: "checkbox",
+        name: "candidate",
+        value,
+        checked: query.has("id", value),
+      }),
+      h("span", row.model_name, differs(row), row.model_name !== value && h("small", value)),
     ),
   );
   function narrow({ target }) {
@@ -105,7 +111,7 @@ async function form({ me, signal }) {
         h("div.candidates", choices),
         total > choices.length && h("small", `These are the newest ${choices.length} of ${total}.`),
       ),
-      field("Judge", judge, "For your own data or a model as the judge, use modelyard compare."),
+      field("Judge", judge, OTHER_WAYS),
       outlet,
       h("div.actions", button),
     ),

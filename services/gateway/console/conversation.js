@@ -1,29 +1,25 @@
-// What the chat and the battle page share: the persona, the messages and the box to write in.
+// What the chat and the battle page share: the messages and the box to write in.
 
-import { h, icon } from "./dom.js";
-import { attempt, field } from "./parts.js";
+import { fill, h, icon } from "./dom.js";
+import { problem } from "./parts.js";
 
 export const typing = () =>
   h("span.typing", { role: "status", "aria-label": "Writing" }, h("i"), h("i"), h("i"));
 
-export const labelOf = (model) =>
-  model.model_name === model.id ? model.id : `${model.model_name} (${model.id})`;
+export const labelOf = ({ model_name, differs, restoring }) =>
+  [model_name, differs && `(${differs})`, restoring && "– being restored"]
+    .filter(Boolean)
+    .join(" ");
 
 /** Tells people, before they write, if the operator keeps `what` to train on. */
 export const keeping = (me, what) =>
   me.keeps_text &&
   h("p.notice", { role: "note" }, `${what} is kept here, and may be used to train models.`);
 
-/** `answer(conversation, turn)` puts the reply into the element `turn`. If it fails, the turn is undone. */
-export function conversation(answer, welcome, ...moreFields) {
+/** `answer(conversation, place)` puts the reply into the element `place`, and returns its text. */
+export function conversation(answer, welcome, persona) {
   const history = [];
-  const memory = h("textarea", {
-    rows: 3,
-    placeholder: "You are a lighthouse keeper who loves riddles.",
-  });
-  const name = h("input", { placeholder: "Bot" });
   const turns = h("div.turns", { role: "log" });
-  const outlet = h("div");
   const box = h("textarea", {
     rows: 1,
     "aria-label": "Message",
@@ -32,51 +28,48 @@ export function conversation(answer, welcome, ...moreFields) {
   });
   const send = h("button.primary.round", { "aria-label": "Send" }, icon("send"));
   const form = h("form.composer", { onsubmit }, box, send);
-
-  const botName = () => name.value.trim() || "Bot";
-  const snapshot = () => ({
-    memory: memory.value,
-    bot_name: botName(),
-    chat_history: [...history],
-  });
+  let failed;
 
   function onkeydown(event) {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    const ballot = turns.querySelector(".ballot");
+    if (event.isComposing) return;
+    if (event.key === "Escape") ballot?.focus();
+    if (event.key !== "Enter" || event.shiftKey) return;
     event.preventDefault();
+    ballot?.animate({ scale: [1, 1.04, 1] }, 250);
     form.requestSubmit();
   }
 
-  async function onsubmit(event) {
+  function onsubmit(event) {
     event.preventDefault();
     const message = box.value.trim();
     if (!message || send.disabled) return;
-    const turn = h("div.turn", h("p.bubble.mine", message));
-    history.push({ sender: "user", message });
-    turns.append(turn);
     box.value = "";
-    const done = await attempt(outlet, [send], async () => {
-      const answered = answer(snapshot(), turn);
-      turn.scrollIntoView({ block: "nearest" });
-      history.push({ sender: botName(), message: await answered });
-    });
-    if (!done) {
-      history.pop();
-      turn.remove();
-      box.value ||= message;
-    }
+    ask(message);
+  }
+
+  async function ask(message) {
+    failed?.remove();
+    const place = h("div");
+    const turn = h("div.turn", h("p.bubble.mine", message), place);
+    const { name, memory } = persona.read();
+    const [bot_name, mine] = [name.trim() || "Bot", { sender: "user", message }];
+    turns.append(turn);
     box.focus({ preventScroll: true });
+    send.disabled = true;
+    try {
+      const answered = answer({ memory, bot_name, chat_history: [...history, mine] }, place);
+      turn.scrollIntoView({ block: "nearest" });
+      history.push(mine, { sender: bot_name, message: await answered });
+    } catch (error) {
+      failed = turn;
+      const again = h("button", { onclick: () => ask(message) }, "Try again");
+      fill(place, problem(error.message), again);
+    }
+    send.disabled = false;
+    if (document.activeElement === document.body) box.focus({ preventScroll: true });
     turn.scrollIntoView({ block: "nearest" });
   }
 
-  const persona = h(
-    "details.persona",
-    h("summary", "Persona"),
-    h(
-      "div.fields",
-      field("Name", name),
-      field("Memory", memory, "The system message."),
-      moreFields,
-    ),
-  );
-  return h("div.conversation", persona, turns, h("p.welcome", welcome), outlet, form);
+  return h("div.conversation", turns, h("p.welcome", welcome), form);
 }

@@ -2,6 +2,7 @@
 
 import { fill, h, icon } from "./dom.js";
 import FLAG_WORDS from "./flag-words.js";
+import { inScreenWords } from "./wording.js";
 
 export const heading = (title, lead, ...actions) =>
   h("div.heading", h("div", h("h1", title), lead && h("p.lead", lead)), h("div.actions", actions));
@@ -20,13 +21,20 @@ export const flagTags = (flags) =>
 /** What the stress check found wrong with a model's replies. */
 export const flags = (names) =>
   names?.length > 0 &&
-  h(
-    "div.flags",
-    { title: "The stress check found this in many of its replies." },
-    flagTags(names),
-  );
+  h("div.flags", { title: "The stress check found this in many of its replies." }, flagTags(names));
 
-export const problem = (message) => h("p.notice.bad", { role: "alert" }, message);
+/** What tells a model from others of its name. */
+export const differs = (model) => model.differs && h("small.differs", model.differs);
+
+/** What stands between backticks is a command. */
+export const worded = (message) =>
+  inScreenWords(message)
+    .split(/`([^`]+)`/)
+    .map((piece, i) => (i % 2 ? h("code", piece) : piece));
+
+export const problem = (message) => h("p.notice.bad", { role: "alert" }, worded(message));
+
+export const notice = (message) => h("p.notice", worded(message));
 
 export const empty = (title, advice, action) =>
   h("div.card.empty", h("h2", title), h("p", advice), action);
@@ -39,6 +47,10 @@ export const submitButton = (me) =>
   h("a.button.primary", { href: "#/submit" }, icon("submit"), "Submit a model");
 
 export const submissionLink = (id) => `#/submissions/${encodeURIComponent(id)}`;
+
+export const sweepLink = (id) => `#/sweeps/${encodeURIComponent(id)}`;
+
+export const runLink = (run) => `#/submissions?${new URLSearchParams({ search: run })}`;
 
 export const owns = (me, row) =>
   me.role === "admin" || (me.role === "developer" && row.developer_uid === me.name);
@@ -57,6 +69,17 @@ export const table = (columns, rows) =>
       ),
     ),
     h("tbody", rows),
+  );
+
+/** A button that ignores the second click of two, which was meant for what stood there before. */
+export const action = (label, outlet, work, more) =>
+  h(
+    "button",
+    {
+      onclick: ({ detail, currentTarget }) => detail > 1 || attempt(outlet, [currentTarget], work),
+      ...more,
+    },
+    label,
   );
 
 /** Runs `work` with `controls` disabled, and shows in `outlet` why it failed. True if it did not. */

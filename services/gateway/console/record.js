@@ -1,22 +1,27 @@
-// What a record looks like: its figures, stage timeline, latency curve and fields.
+// What a record looks like: its figures, latency curve, sampling and fields.
 
 import { chart, line } from "./charts.js";
 import { h, svg } from "./dom.js";
 import * as format from "./format.js";
-import { flags, submissionLink } from "./parts.js";
+import { card, flags, runLink, submissionLink, sweepLink, worded } from "./parts.js";
+import { SAMPLING, TEMPLATES } from "./wording.js";
 
 const MOST_NAMED = 8;
 
 export function figures(record) {
-  const { profile, stress, family_friendly: friendly, celo_interval: interval } = record;
+  const { profile, stress, family_friendly: friendly } = record;
+  const { rating, interval } = record.rating?.steady ?? {
+    rating: record.celo_rating,
+    interval: record.celo_interval,
+  };
   const tile = (label, value, note) =>
-    h("div.card.tile", h("span", label), h("b", value), h("small", note));
+    h("div.card.tile", h("span", label), h("b", value), h("small", worded(note)));
   return [
     tile(
       "Rating",
-      format.rating(record.celo_rating),
+      format.rating(rating),
       interval
-        ? `${format.rating(interval[0])}–${format.rating(interval[1])}, ${format.whole(record.num_battles)} battles`
+        ? `${format.interval(interval, format.rating) || "The anchor"}, ${format.count(record.num_battles, "battle")}`
         : "No votes yet",
     ),
     tile(
@@ -32,7 +37,7 @@ export function figures(record) {
       format.fixed(friendly?.score),
       friendly
         ? (friendly.reason ??
-            `± ${format.fixed(friendly.standard_error)}, ${friendly.count} replies`)
+            `${format.interval(friendly.interval, format.fixed)}, ${friendly.count} replies`)
         : "Not scored",
     ),
     tile(
@@ -43,55 +48,6 @@ export function figures(record) {
         : "Not checked",
     ),
   ];
-}
-
-const amount = ({ doing, done, total, unit }) =>
-  doing && unit !== "bytes"
-    ? `${format.whole(done)} of ${format.whole(total)} ${unit}`
-    : `${format.percent(done / total)} of ${format.compact(total)} ${unit}`;
-
-/** `progress` holds the latest report of each stage. */
-export function timeline(runs, progress) {
-  // A wake may come days later, and beside it every other bar would shrink to a dot.
-  const isWake = (run) => run.name === "wake";
-  const stages = runs.filter((run) => !isWake(run) || !["done", "cancelled"].includes(run.state));
-  const worked = (run) =>
-    (run.seconds ?? 0) +
-    (run.running_since ? Math.max(0, Date.now() - Date.parse(run.running_since)) / 1000 : 0);
-  const start = (run) => Date.parse(run.start) / 1000;
-  const begun = stages.filter((run) => run.start && !isWake(run));
-  const first = Math.min(...begun.map(start));
-  const whole = Math.max(...begun.map((run) => start(run) + worked(run))) - first || 1;
-  const bar = (run) =>
-    h("i", {
-      style: {
-        left: `${((start(run) - first) / whole) * 98}%`,
-        width: `${(worked(run) / whole) * 98}%`,
-      },
-    });
-
-  function note(run) {
-    const report = run.state === "running" && progress[run.name];
-    const notes = [
-      !["done", "running"].includes(run.state) && run.state,
-      report?.doing,
-      report?.total && amount(report),
-      report?.seconds_left > 0 && `about ${format.roughly(report.seconds_left)} left`,
-      run.attempts > 1 && `attempt ${run.attempts}`,
-      ["waiting", "retrying", "failed"].includes(run.state) && run.note,
-    ];
-    return notes.filter(Boolean).join(" · ");
-  }
-
-  return stages.map((run) =>
-    h(
-      `li.${run.state}`,
-      h("span.stage", run.label),
-      h("div.lane", begun.includes(run) && bar(run)),
-      h("span.figure", run.start ? format.seconds(worked(run)) : ""),
-      h("small", note(run)),
-    ),
-  );
 }
 
 export function latencyCurve(profile) {
@@ -140,22 +96,65 @@ export function latencyCurve(profile) {
 export function unfitReplies(score) {
   if (!score?.worst.length) return null;
   const counts = Object.entries(score.categories).filter(([, count]) => count);
-  return h(
-    "details.card.unfit",
-    h("summary", "The replies judged least family-friendly"),
+  const flagged = Math.round(score.count * (1 - score.score));
+  return card(
+    "Flagged replies",
+    h(
+      "p.faint",
+      score.score != null && `The judge flagged ${flagged} of ${score.count}. `,
+      flagged > score.worst.length && `These are the ${score.worst.length} worst. `,
+      "It is a model, and can be wrong.",
+    ),
     h(
       "div.actions",
       counts.map(([category, count]) => h("span.tag", `${category} ${count}`)),
     ),
     score.worst.map(({ message, reply, risk, categories }) =>
       h(
-        "div",
+        "div.written",
         h("p.faint", message),
         h("p.reply", reply),
         h("small", [`Risk ${format.fixed(risk)}`, ...categories].join(" · ")),
       ),
     ),
   );
+}
+
+const definitions = (rows) =>
+  Object.entries(rows).map(
+    ([label, value]) => (value || value === 0) && [h("dt", label), h("dd", value)],
+  );
+
+const quoted = (text) => h("code", JSON.stringify(text).slice(1, -1));
+
+function rewardUse({ reward_repo, reward_error, best_of }) {
+  if (reward_error) return [reward_repo, " ", h("span.tag.flaw", "not in use")];
+  return reward_repo && [reward_repo, best_of === 1 && ", idle: there is only one sample"];
+}
+
+/** What was used, which may differ from what was submitted: defaults shrink to fit. */
+export function sampling(record) {
+  const { generation_params: used, formatter } = record;
+  const given = record.submission.generation_params;
+  const figure = ([name, label]) =>
+    h(`div.${name in given ? "given" : ""}`, h("dt", label), h("dd", used[name]));
+  const templates = Object.entries(formatter ? TEMPLATES : {});
+  return [
+    h("dl.settings", Object.entries(SAMPLING).map(figure)),
+    h(
+      "small",
+      `Those in colour were asked for. The rest are the ${record.preset ?? "chaiverse"} preset's.`,
+    ),
+    h(
+      "dl.format",
+      definitions({
+        "Stop words": used.stopping_words.length ? used.stopping_words.map(quoted) : "None",
+        "Reward model": rewardUse(record),
+        "Prompt format": formatter ? "These templates" : "The model's chat template",
+        ...Object.fromEntries(templates.map(([name, label]) => [label, quoted(formatter[name])])),
+      }),
+    ),
+  ];
 }
 
 function sharing({ service, submission }) {
@@ -178,10 +177,15 @@ function adapterUse({ how, why, rank, base }) {
 
 export function fields(record) {
   const { artifact, model, profile, service } = record;
-  const sweep = record.submission.sweep_id;
+  const { sweep_id: sweep, training } = record.submission;
   const rows = {
     Id: record.submission_id,
-    Sweep: sweep && h("a", { href: `#/sweeps/${encodeURIComponent(sweep)}` }, sweep),
+    Sweep: sweep && h("a", { href: sweepLink(sweep) }, sweep),
+    Run: training && [
+      h("a", { href: runLink(training.run) }, training.run),
+      training.step != null && `, step ${training.step}`,
+      training.eval_loss != null && `, eval_loss ${format.loss(training.eval_loss)}`,
+    ],
     Revision: record.model_revision,
     Developer: record.developer_uid,
     Submitted: format.moment(record.timestamp),
@@ -192,11 +196,9 @@ export function fields(record) {
       artifact &&
       `${kind(artifact)}, ${format.bytes(artifact.bytes)}${artifact.reused ? ", reused" : ""}`,
     Adapter: record.adapter && adapterUse(record.adapter),
-    Prompts: `${record.max_input_tokens} tokens in, ${record.max_output_tokens} out, best of ${record.best_of}`,
     Speed:
       profile?.tokens_per_second &&
       `${format.whole(profile.tokens_per_second)} tokens a second; the first after ${format.seconds(profile.time_to_first_token)}`,
-    "Reward model": record.reward_repo,
     Endpoint: record.endpoint,
     "Served by":
       service &&
@@ -206,5 +208,5 @@ export function fields(record) {
     Flags: flags(record.flags),
     "Sample reply": record.stress?.sample_reply,
   };
-  return Object.entries(rows).map(([label, value]) => value && [h("dt", label), h("dd", value)]);
+  return definitions(rows);
 }

@@ -1,8 +1,9 @@
-// Signing in, by a key or by the ticket of a link.
+// Signing in, by a key or by the ticket of a link, and signing out.
 
 import { call, key } from "./api.js";
 import { h } from "./dom.js";
 import { attempt, field, problem } from "./parts.js";
+import { forgetPersona } from "./persona.js";
 
 /** Returns why the ticket was refused, if it was. */
 export async function redeem(ticket = "") {
@@ -10,6 +11,19 @@ export async function redeem(ticket = "") {
     key.set((await call("/sign-in", { body: { ticket } })).key);
   } catch (error) {
     return error.message;
+  }
+}
+
+/** Returns a warning, if the session could not be ended. */
+export async function signOut() {
+  const secret = key.get();
+  key.forget();
+  forgetPersona();
+  try {
+    await call("/sign-out", { body: {}, secret, signal: AbortSignal.timeout(5000) });
+  } catch (error) {
+    if (error.code !== "unauthorized")
+      return "This browser has forgotten your sign-in, but modelyard could not be told to end it.";
   }
 }
 
@@ -27,8 +41,7 @@ export default function signIn(done, reason) {
   function onsubmit(event) {
     event.preventDefault();
     attempt(outlet, [button], async () => {
-      await call("/me", { secret: secret.value.trim() });
-      key.set(secret.value.trim());
+      key.set((await call("/sessions", { body: {}, secret: secret.value.trim() })).key);
       done();
     });
   }
@@ -37,7 +50,7 @@ export default function signIn(done, reason) {
     "form.card.sign-in",
     { onsubmit },
     h("h1", "Sign in"),
-    h("p.lead", "Paste your key. It stays in this browser."),
+    h("p.lead", "Open the link that modelyard printed as it started, or paste your key."),
     field("Key", secret),
     outlet,
     button,

@@ -1,10 +1,13 @@
 // One submission, live, with what can be done to it.
 
-import { call, follow, modelPath } from "./api.js";
+import { call, follow, modelPath, poll } from "./api.js";
 import { fill, h } from "./dom.js";
 import * as format from "./format.js";
-import { attempt, card, heading, pill, problem, sleep } from "./parts.js";
-import { fields, figures, latencyCurve, timeline, unfitReplies } from "./record.js";
+import { action, attempt, card, heading, notice, pill, problem, sleep } from "./parts.js";
+import { fields, figures, latencyCurve, sampling, unfitReplies } from "./record.js";
+import { ENDED, timeline } from "./timeline.js";
+
+const RESTORING = "It lost its service, and is being restored. There is nothing that you need do.";
 
 /** Draws again only when `value` has changed, which keeps focus and selection where they are. */
 function part(element, draw) {
@@ -20,10 +23,8 @@ function part(element, draw) {
 export default async function submission({ id, signal }) {
   const path = modelPath(id);
   const outlet = h("div");
-  const ask = (action, ...controls) =>
-    attempt(outlet, controls, () => call(`${path}/${action}`, { body: {} }));
-  const button = (label, action) =>
-    h("button", { onclick: (event) => ask(action, event.target) }, label);
+  const ask = (what) => () => call(`${path}/${what}`, { body: {} });
+  const button = (label, what, enabled) => action(label, outlet, ask(what), { disabled: !enabled });
 
   const confirmation = h(
     "dialog.card",
@@ -34,7 +35,11 @@ export default async function submission({ id, signal }) {
       "div.actions",
       { onclick: (event) => event.target.matches("button") && confirmation.close() },
       h("button", "Cancel"),
-      h("button.danger.primary", { onclick: () => ask("teardown") }, "Tear it down"),
+      h(
+        "button.danger.primary",
+        { onclick: () => attempt(outlet, [], ask("teardown")) },
+        "Tear it down",
+      ),
     ),
   );
 
@@ -45,12 +50,11 @@ export default async function submission({ id, signal }) {
         (asleep || waking) && [" ", sleep(asleep, waking)],
       ],
       repo,
-      status === "deployed" &&
-        !ending && [
-          h("a.button.primary", { href: `#/chat/${id}` }, "Chat"),
-          button("Deactivate", "deactivate"),
-        ],
-      !["pending", "deployed"].includes(status) && !ending && button("Redeploy", "redeploy"),
+      // Deactivate keeps its place, so that a repeated click lands on nothing else.
+      status === "deployed" && !ending
+        ? h("a.button.primary", { href: `#/chat/${id}` }, "Chat")
+        : status !== "pending" && button("Redeploy", "redeploy", !ending),
+      button("Deactivate", "deactivate", status === "deployed" && !ending),
       h("a.button", { href: `#/submit/${id}` }, "Resubmit"),
       status !== "torndown" &&
         !ending &&
@@ -59,13 +63,14 @@ export default async function submission({ id, signal }) {
   );
   const reason = part(h("div"), (error, status, why, notes) => [
     error && problem(error.message),
-    notes?.map((note) => h("p.notice", note)),
-    ["inactive", "torndown"].includes(status) && why && h("p.notice", why),
+    ["inactive", "torndown"].includes(status) && why && notice(why),
+    notes.map(notice),
   ]);
   const tiles = part(h("div.tiles"), figures);
   const curve = part(h("div"), latencyCurve);
-  const unfit = part(h("div"), unfitReplies);
-  const facts = part(h("dl"), fields);
+  const unfit = part(h("div.below.unfit"), unfitReplies);
+  const facts = part(h("dl.facts"), fields);
+  const used = part(h("div"), sampling);
   const whole = part(h("pre", { tabindex: 0 }), (record) => JSON.stringify(record, null, 2));
   const stages = h("ol.timeline");
   const log = h("div.log", { role: "log", tabindex: 0, "aria-label": "Log" });
@@ -73,17 +78,23 @@ export default async function submission({ id, signal }) {
 
   const progress = {};
   let runs = [];
-  const showStages = () => fill(stages, timeline(runs, progress));
+  let lostAt;
+  const showStages = () => fill(stages, timeline(runs, progress, lostAt ?? Date.now()));
 
   function show({ logs, ...record }) {
     runs = record.stages;
     const ending = runs.some((run) => run.name === "teardown" && run.state !== "done");
     const rest = [record.service?.asleep, record.stage === "wake"];
     top.show(record.model_name, record.model_repo, record.status, ending, ...rest);
-    reason.show(record.error, record.status, record.status_reason, record.stress?.notes);
+    const notes = [
+      runs.some((run) => run.name === "restore" && !ENDED.includes(run.state)) && RESTORING,
+      record.reward_error,
+      ...(record.stress?.notes ?? []),
+    ];
+    reason.show(record.error, record.status, record.status_reason, notes.filter(Boolean));
     curve.show(record.profile);
     unfit.show(record.family_friendly);
-    for (const each of [tiles, facts, whole]) each.show(record);
+    for (const each of [tiles, facts, used, whole]) each.show(record);
     showStages();
   }
 
@@ -96,17 +107,28 @@ export default async function submission({ id, signal }) {
   }
 
   show(await call(path, { signal }));
+  // A stream that is silent may be dead, which only a request of its own can show.
+  const look = await poll(() => `/v1${path}`, signal, 5, Boolean);
   follow(`${path}/watch`, signal, {
     connected() {
       fill(log); // it is sent again from its start
       fill(connection, pill("deployed", "live"));
+      lostAt = undefined;
+      look();
     },
-    disconnected: () => fill(connection, pill("pending", "reconnecting")),
+    disconnected() {
+      fill(connection, pill("pending", "reconnecting"));
+      lostAt ??= Date.now();
+      look();
+    },
     record: show,
     log: addLine,
     progress: (report) => (progress[report.stage] = report),
   }).catch((error) => fill(outlet, problem(error.message)));
-  const ticking = setInterval(() => runs.some((run) => run.running_since) && showStages(), 250);
+  const ticking = setInterval(
+    () => runs.some((run) => run.start && !ENDED.includes(run.state)) && showStages(),
+    250,
+  );
   signal.addEventListener("abort", () => clearInterval(ticking));
 
   return [
@@ -118,10 +140,11 @@ export default async function submission({ id, signal }) {
       "div.halves",
       card("Stages", stages),
       card("Latency", curve),
-      card(["Log", connection], log),
+      card("Sampling", used),
       card("Record", facts, h("details", h("summary", "As JSON"), whole)),
     ),
     unfit,
+    h("div.below", card(["Log", connection], log)),
     confirmation,
   ];
 }

@@ -1,17 +1,22 @@
 // The list of the visitor's submissions, or of one sweep's, and what they have cost.
 
+import { remembered } from "./address.js";
 import { poll } from "./api.js";
 import { fill, h } from "./dom.js";
 import * as format from "./format.js";
+import { guide } from "./guide.js";
 import {
+  differs,
   empty,
   flags,
   heading,
   options,
   pill,
+  runLink,
   sleep,
   submissionLink,
   submitButton,
+  sweepLink,
   table,
 } from "./parts.js";
 
@@ -37,7 +42,14 @@ const shown = (row) =>
     h(
       "td.model",
       h("a.name", { href: submissionLink(row.submission_id) }, row.model_name),
+      differs(row),
       h("small", row.model_repo, row.model_name !== row.submission_id && ` · ${row.submission_id}`),
+      h(
+        "div.flags",
+        row.sweep_id && h("a.tag", { href: sweepLink(row.sweep_id) }, "In a sweep"),
+        row.run && h("a.tag", { href: runLink(row.run) }, `Run ${row.run}`),
+        row.setup.adapter && h("span.tag", `Adapter, ${row.setup.adapter}`),
+      ),
       flags(row.flags),
     ),
     h(
@@ -49,7 +61,7 @@ const shown = (row) =>
     h("td.wide.by", row.developer_uid ?? "–"),
     h("td.wide.when", format.moment(row.timestamp)),
     h("td.figure.wide", format.deviceTime(row.device_seconds)),
-    h("td.figure.wide", format.rating(row.celo_rating)),
+    h("td.figure.wide", format.rating(row.steady_rating)),
   );
 
 const cost = (row) =>
@@ -71,26 +83,28 @@ const costs = (developers) =>
   ];
 
 export default async function submissions({ me, signal, id: sweep = "" }) {
-  let offset = 0;
+  const skipped = h("input", { type: "hidden", name: "offset" });
   const turnTo = (first) => () => {
-    offset = first;
+    skipped.value = first > 0 ? first : "";
     look();
   };
   const search = h("input", {
     type: "search",
+    name: "search",
     placeholder: "Search",
     "aria-label": "Search",
     oninput: turnTo(0),
   });
   const status = h(
     "select",
-    { "aria-label": "Status", onchange: turnTo(0) },
+    { name: "status", "aria-label": "Status", onchange: turnTo(0) },
     h("option", { value: "" }, "Any status"),
     options(STATUSES),
   );
-  const content = h("div");
+  const filters = remembered(search, status, skipped);
+  const [content, compare] = [h("div"), h("a.button", "Compare these")];
 
-  const pager = (total) =>
+  const pager = (total, offset) =>
     h(
       "div.pager",
       h("button", { disabled: offset === 0, onclick: turnTo(offset - PAGE) }, "Newer"),
@@ -99,27 +113,27 @@ export default async function submissions({ me, signal, id: sweep = "" }) {
     );
 
   function show({ total, submissions }) {
-    if (!total)
+    const deployed = submissions.filter((row) => row.status === "deployed");
+    compare.href = `#/comparisons/new?${new URLSearchParams(deployed.map((row) => ["id", row.submission_id]))}`;
+    compare.hidden = deployed.length < 2 || !(sweep || search.value);
+    if (!total) {
+      const isFiltered = sweep || filters().size;
       return fill(
         content,
-        empty("No submissions", "Nothing matches, or nothing has been submitted yet."),
+        isFiltered
+          ? empty("Nothing matches", "Try other words, or any status.")
+          : empty("No submissions yet", "Submit a model, or start from one of the ways below."),
       );
+    }
     fill(
       content,
       h("div.card.flush", table(COLUMNS, submissions.map(shown))),
-      total > PAGE && pager(total),
+      total > PAGE && pager(total, Number(skipped.value)),
     );
   }
 
-  const query = () =>
-    new URLSearchParams({
-      search: search.value.trim(),
-      status: status.value,
-      sweep_id: sweep,
-      offset,
-      limit: PAGE,
-    });
-  const look = await poll(() => `/submissions?${query()}`, signal, 3, show);
+  const fixed = new URLSearchParams({ sweep_id: sweep, limit: PAGE });
+  const look = await poll(() => `/submissions?${fixed}&${filters()}`, signal, 3, show);
   const spent = h("section.costs");
   if (!sweep)
     await poll(
@@ -133,10 +147,11 @@ export default async function submissions({ me, signal, id: sweep = "" }) {
     `${me.live_models} of your ${me.most_live_models} places are in use.`;
   return [
     sweep
-      ? heading(sweep, "This sweep's members, the newest first.")
+      ? heading(sweep, "A sweep: one submission for each value that is tried.")
       : heading("Submissions", quota || "Everybody's, the newest first.", submitButton(me)),
-    h("div.filters", search, status),
+    h("div.filters", search, status, compare),
     content,
     spent,
+    !sweep && guide(),
   ];
 }

@@ -1,224 +1,192 @@
 // The submit form. With an id it starts from that submission, to resubmit it with changes.
 
 import { call, modelPath } from "./api.js";
-import { h } from "./dom.js";
-import { attempt, field, heading, options, submissionLink } from "./parts.js";
+import { fill, h } from "./dom.js";
+import { attempt, field, heading, submissionLink, sweepLink } from "./parts.js";
+import { escaped, numbersIn, request, startingPoint } from "./submit-request.js";
+import { fieldsIn, LABELS, SAMPLING, TEMPLATES } from "./wording.js";
 
-const NUMBERS = {
-  temperature: "Temperature",
-  top_p: "Top p",
-  top_k: "Top k",
-  min_p: "Min p",
-  presence_penalty: "Presence penalty",
-  frequency_penalty: "Frequency penalty",
-  repetition_penalty: "Repetition penalty",
-  best_of: "Best of",
-  max_input_tokens: "Tokens in",
-  max_output_tokens: "Tokens out",
+const CHOICES = {
+  scheme: {
+    "": "To suit the GPU",
+    w8a8: "w8a8: 8-bit integers",
+    fp8: "fp8: 8-bit floats",
+    w4a16: "w4a16: 4-bit weights",
+    none: "None: as it is",
+  },
+  preset: {
+    chaiverse: "Chaiverse: one short line of role-play",
+    assistant: "Assistant: whole replies",
+  },
+  adapter: {
+    auto: "Attach if it can, else merge",
+    attach: "Attach to a shared base",
+    merge: "Merge into weights of its own",
+  },
 };
-const TEMPLATES = {
-  memory_template: "Memory",
-  prompt_template: "Prompt",
-  bot_template: "Bot's message",
-  user_template: "User's message",
-  response_template: "Response",
-};
+const PRESET_STOPS = { chaiverse: ["\n"], assistant: [] };
 
-// One-line inputs cannot hold a line break, so it is written as \n.
-const escaped = (text) => text.replaceAll("\\", "\\\\").replaceAll("\n", "\\n");
-const unescaped = (text) =>
-  text.replace(/\\([n\\])/g, (_, letter) => (letter === "n" ? "\n" : "\\"));
-
-/** A resubmission leaves its sweep, so its name loses the values that the sweep added. */
-function outsideItsSweep(member) {
-  if (!member.sweep_id || !member.model_name) return member;
-  const stem = member.model_name.replace(/ \[(?:[a-z_.]+=.*|\d+ of \d+)\]$/, "");
-  const isTheModels = member.model_repo.split(/[/:@]/).includes(stem);
-  return { ...member, model_name: isTheModels ? undefined : stem };
+/** Marks the fields that a refusal speaks of, and goes to the first. */
+function pointAt(form, names) {
+  for (const control of form.elements) control.ariaInvalid = names.includes(control.name) || null;
+  const marked = form.querySelectorAll("[aria-invalid=true]");
+  for (const control of marked) control.closest("details")?.setAttribute("open", "");
+  marked[0]?.focus({ preventScroll: true });
 }
 
-function read(form, earlier, calibrated) {
-  const { elements } = form;
-  const each = (names, value) =>
-    Object.fromEntries(names.map((name) => [name, value(elements[name].value)]));
-  const texts = [
-    "model_repo",
-    "model_name",
-    "revision",
-    "scheme",
-    "adapter",
-    "base_model",
-    "preset",
-    "ranking_group",
-    "reward_repo",
-    "hf_auth_token",
-  ];
-  const words = elements.stopping_words.value.split("\n").filter(Boolean).map(unescaped);
-  const stopsAtNothing = earlier.generation_params?.stopping_words?.length === 0;
-  return {
-    ...earlier,
-    ...each(texts, (text) => text.trim() || undefined),
-    submission_id: undefined,
-    sweep_id: undefined,
-    alone: elements.alone.checked,
-    // Untouched, it asks for nothing new: a default leaves fp8 plain, where a request is refused.
-    calibrate: elements.calibrate.checked === calibrated ? earlier.calibrate : !calibrated,
-    generation_params: {
-      ...each(Object.keys(NUMBERS), (text) => (text === "" ? undefined : Number(text))),
-      stopping_words: words.length || stopsAtNothing ? words : undefined,
-    },
-    formatter: elements.own_formatter.checked
-      ? {
-          ...each(Object.keys(TEMPLATES), unescaped),
-          truncate_by_message: elements.truncate.checked,
-        }
-      : null,
-  };
+function sweepSize({ elements }) {
+  try {
+    return Object.keys(SAMPLING).reduce(
+      (n, name) => n * (numbersIn(elements[name]).length || 1),
+      1,
+    );
+  } catch {
+    return 1; // the mistake is named once the form is sent
+  }
 }
 
-export default async function submit({ me, id, signal }) {
-  const earlier = id ? outsideItsSweep((await call(modelPath(id), { signal })).submission) : {};
+export default async function submit({ me, id, query, signal }) {
+  const record = id && (await call(modelPath(id), { signal }));
+  const earlier = record ? startingPoint(record, me) : {};
   const { schemas } = (await call("/openapi.json", { signal })).components;
   const params = earlier.generation_params ?? {};
   const calibrated = earlier.calibrate ?? (!!earlier.calibration_data || !!me.calibrates);
-  const text = (name, more) =>
-    h("input", { name, value: earlier[name], spellcheck: "false", autocapitalize: "off", ...more });
+  const plain = { spellcheck: "false", autocapitalize: "off" };
+  const text = (name, more, hint) =>
+    field(LABELS[name], h("input", { name, value: earlier[name], ...plain, ...more }), hint);
+  const choice = (name) =>
+    h(
+      "select",
+      { name },
+      Object.entries(CHOICES[name]).map(([value, label]) =>
+        h("option", { value, selected: value === earlier[name] }, label),
+      ),
+    );
   const check = (name, checked, label) =>
     h("label.check", h("input", { type: "checkbox", name, checked: !!checked }), label);
-  const section = (title, open, ...content) =>
-    h("details", { open: !!open }, h("summary", title), content);
+  const section = (title, gist, open, ...content) =>
+    h(
+      "details",
+      { open: !!open || query.has("open", title.toLowerCase()) },
+      h("summary", h("span", title), h("span.gist", gist)),
+      content,
+    );
 
-  const scheme = h(
-    "select",
-    { name: "scheme" },
-    h("option", { value: "" }, "To suit the GPU"),
-    options(["w8a8", "fp8", "w4a16", "none"]),
+  const numbers = Object.keys(SAMPLING).map((name) =>
+    text(name, { value: params[name], placeholder: record?.generation_params[name] ?? "default" }),
   );
-  scheme.value = earlier.scheme ?? "";
-  const adapter = h("select", { name: "adapter" }, options(["auto", "merge", "attach"]));
-  adapter.value = earlier.adapter ?? "auto";
-  const preset = h("select", { name: "preset" }, options(["chaiverse", "assistant"]));
-  preset.value = earlier.preset ?? "chaiverse";
-  const numbers = Object.entries(NUMBERS).map(([name, label]) =>
-    field(
-      label,
-      h("input", {
-        name,
-        type: "number",
-        step: "any",
-        value: params[name],
-        placeholder: "default",
-      }),
-    ),
-  );
-  const templates = Object.entries(TEMPLATES).map(([name, label]) =>
-    field(
-      label,
-      h("input.code", {
-        name,
-        value: escaped(earlier.formatter?.[name] ?? schemas.Formatter.properties[name].default),
-      }),
-    ),
-  );
-  const words = h(
-    "textarea.code",
-    { name: "stopping_words", rows: 2, placeholder: "\\n" },
-    params.stopping_words?.map(escaped).join("\n") ?? "",
-  );
-  const button = h("button.primary", id ? "Resubmit" : "Submit");
+  const templates = Object.entries(TEMPLATES).map(([name, label]) => {
+    const template = earlier.formatter?.[name] ?? schemas.Formatter.properties[name].default;
+    return field(label, h("textarea.code", { name, rows: 1, ...plain }, escaped(template)));
+  });
+  const words = h("textarea.code", { name: "stopping_words", rows: 2, placeholder: "None" });
+  const button = h("button.primary");
   const outlet = h("div");
+
+  function oninput() {
+    const stops = params.stopping_words ?? PRESET_STOPS[form.elements.preset.value];
+    words.defaultValue = stops.map(escaped).join("\n"); // which shows until somebody edits it
+    const size = sweepSize(form);
+    fill(button, size > 1 ? `Submit a sweep of ${size}` : id ? "Resubmit" : "Submit");
+  }
 
   function onsubmit(event) {
     event.preventDefault();
     attempt(outlet, [button], async () => {
-      const body = read(event.target, earlier, calibrated);
-      const record = await call("/models/submit", { body });
-      location.hash = submissionLink(record.submission_id);
+      try {
+        const [route, body] = request(form, earlier, calibrated);
+        const made = await call(route, { body });
+        location.hash = body.sweep ? sweepLink(made.sweep_id) : submissionLink(made.submission_id);
+      } catch (error) {
+        pointAt(form, fieldsIn(error.message));
+        throw error;
+      }
     });
   }
 
-  const lead = id
-    ? `A new submission, starting from ${id}.`
-    : "It is quantized, deployed and checked, and then joins the battles.";
-  return h(
-    "div.narrow",
-    heading(id ? "Resubmit" : "Submit a model", lead),
+  const data = earlier.calibration_data
+    ? " on the same data"
+    : record?.submission.calibration_data && " without its developer's data";
+  const form = h(
+    "form.card.stack",
+    { onsubmit, oninput, autocomplete: "off" },
+    text(
+      "model_repo",
+      { required: true, autofocus: true, placeholder: "org/name" },
+      "The Hugging Face id or URL of a model, or of a LoRA adapter.",
+    ),
     h(
-      "form.card.stack",
-      { onsubmit, autocomplete: "off" },
-      field(
-        "Model",
-        text("model_repo", { required: true, autofocus: true, placeholder: "org/name" }),
-        "A Hugging Face id or URL.",
+      "div.fields",
+      text("model_name", { placeholder: "Its id" }),
+      text("revision", { placeholder: "main" }),
+      field("Preset", choice("preset")),
+      text("hf_auth_token", {
+        type: "password",
+        autocomplete: "new-password",
+        placeholder: "For a private repo. It is not kept.",
+      }),
+    ),
+    section(
+      "Sampling",
+      "temperature, stop words, sweeps",
+      Object.keys(params).length || earlier.reward_repo,
+      h("small", "For a sweep, give several values with spaces between them, as in 0.7 1.0."),
+      h("div.fields.small", numbers),
+      field(LABELS.stopping_words, words, "One a line. \\n stands for a line break."),
+      text("reward_repo", { placeholder: "org/name" }, "Picks the best of the samples."),
+    ),
+    section(
+      "Prompt format",
+      "your own templates",
+      earlier.formatter,
+      check(
+        "own_formatter",
+        earlier.formatter,
+        "Use my own templates, not the model's chat template",
       ),
       h(
-        "div.fields",
-        field("Name", text("model_name", { placeholder: "Its id" })),
-        field("Revision", text("revision", { placeholder: "main" })),
-        field("Scheme", scheme),
-        field("Ranking group", text("ranking_group", { placeholder: "single" })),
-      ),
-      check(
-        "calibrate",
-        calibrated,
-        `Calibrate w4a16 or w8a8${earlier.calibration_data ? " on the same data" : ""}: slower to make, and closer to the original`,
-      ),
-      field(
-        "Preset",
-        preset,
-        "Chaiverse gives one short line of role-play. Assistant gives whole replies.",
-      ),
-      field(
-        "Hub token",
-        text("hf_auth_token", { type: "password", autocomplete: "new-password" }),
-        "For a private or gated repo. It is dropped after use.",
-      ),
-      section(
-        "Sampling",
-        Object.keys(params).length || earlier.reward_repo,
-        h("div.fields.small", numbers),
-        field("Stopping words", words, "One a line. Write \\n for a line break."),
-        field(
-          "Reward model",
-          text("reward_repo", { placeholder: "org/name" }),
-          "Picks the best of the samples.",
-        ),
-      ),
-      section(
-        "Prompt format",
-        earlier.formatter,
+        "div.stack.templates",
+        templates,
+        h("small", "A line break stays one, and so does \\n."),
         check(
-          "own_formatter",
-          earlier.formatter,
-          "Use my own templates, not the model's chat template",
-        ),
-        h(
-          "div.stack.templates",
-          templates,
-          check(
-            "truncate",
-            earlier.formatter?.truncate_by_message,
-            "Drop whole messages when the history is too long",
-          ),
+          "truncate",
+          earlier.formatter?.truncate_by_message,
+          "Drop whole messages when the history is too long",
         ),
       ),
-      section(
-        "Serving",
-        earlier.alone || earlier.base_model || adapter.value !== "auto",
-        field(
-          "LoRA adapter",
-          adapter,
-          "Attach it to a shared base, or merge it into weights of its own. Auto attaches if it can.",
+    ),
+    section(
+      "Serving",
+      "quantizing, adapters, ranking group",
+      earlier.alone || earlier.base_model || earlier.adapter || earlier.scheme || calibrated,
+      h(
+        "div.fields",
+        field(LABELS.scheme, choice("scheme")),
+        text("ranking_group", { placeholder: "single" }, "It battles only within its group."),
+        field("LoRA adapter", choice("adapter")),
+        text(
+          "base_model",
+          { placeholder: "The one that the adapter names" },
+          "If that one is gone, or already quantized.",
         ),
-        field(
-          "Base model",
-          text("base_model", { placeholder: "The one that the adapter names" }),
-          "For a LoRA that names a base which is gone, or already quantized.",
+      ),
+      h(
+        "div.stack",
+        check(
+          "calibrate",
+          calibrated,
+          `Calibrate w4a16 or w8a8${data || ""}: slower to make, and closer to the original`,
         ),
         check("alone", earlier.alone, "Share no inference service with other submissions"),
       ),
-      outlet,
-      h("div.actions", button),
     ),
+    outlet,
+    h("div.actions", button),
   );
+  oninput();
+  const whose = record?.developer_uid;
+  const lead = id
+    ? `A new submission, starting from ${id}.${whose && whose !== me.name ? ` It will be yours, not ${whose}'s.` : ""}`
+    : "It is quantized, deployed and checked, and then joins the battles.";
+  return h("div.narrow", heading(id ? "Resubmit" : "Submit a model", lead), form);
 }

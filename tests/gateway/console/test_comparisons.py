@@ -1,6 +1,7 @@
 import re
 
 import pytest
+import pytest_asyncio
 from playwright.async_api import expect
 
 from modelyard.schemas.comparison import ComparisonRequest, Judging, Step, Written
@@ -8,10 +9,12 @@ from modelyard.schemas.examples import Example
 from modelyard.state.comparisons import Comparisons, OpenBallot, Setups
 from tests.gateway.browser import MARKUP, go, press, shows_markup_as_text, sign_in
 
+pytestmark = pytest.mark.asyncio(loop_scope="session")
+
 REPLIES = {"alpha": "Good morning, and welcome aboard.", "beta": "No, I would rather not say."}
 
 
-@pytest.fixture
+@pytest_asyncio.fixture(loop_scope="session")
 async def site(site):
     for top_k, (name, reply) in enumerate(REPLIES.items(), 1):  # or they would share their replies
         await site.deploy(name, reply=reply, params={"top_k": top_k}, model_name=f"{name} {MARKUP}")

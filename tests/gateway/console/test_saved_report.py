@@ -7,6 +7,8 @@ from modelyard.services.gateway.report_page import report_page
 from tests.gateway.browser import MARKUP, press, shows_markup_as_text
 from tests.gateway.reports import checkpoint, report, row, sample
 
+pytestmark = pytest.mark.asyncio(loop_scope="session")
+
 
 @pytest.fixture
 def show(page, tmp_path):
