@@ -29,13 +29,15 @@ class HubStandin:
     """Use as `with HubStandin() as hub`, then `hub.publish("org/name", folder)` and `hub.url`.
 
     `faults` is a list that each request for weights takes one from: an HTTP status, "stall",
-    "cut" (half of the body), or None. `sent` counts the bytes served, by file name.
+    "cut" (half of the body), or None. `sent` counts the bytes served, by file name, and
+    `logins` holds each Authorization header.
     """
 
-    def __init__(self, *, bytes_per_second=None, sizes_in_info=True, ranges=True):
+    def __init__(self, *, bytes_per_second=None, sizes_in_info=True, ranges=True, host="127.0.0.1"):
         self.bytes_per_second, self.sizes_in_info = bytes_per_second, sizes_in_info
-        self.ranges = ranges
+        self.ranges, self._host = ranges, host
         self.faults, self.sent = [], {}
+        self.logins = set()
         self._repos = {}
         self._link_free_at = 0.0
 
@@ -65,8 +67,8 @@ class HubStandin:
             app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1
         )
         self._call(self._runner.setup())
-        self._call(web.TCPSite(self._runner, "127.0.0.1", 0).start())
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+        self._call(web.TCPSite(self._runner, self._host, 0).start())
+        self.url = f"http://{self._host}:{self._runner.addresses[0][1]}"
         return self
 
     def __exit__(self, *_):
@@ -80,6 +82,7 @@ class HubStandin:
 
     def _commit(self, request, *, reading=False):
         route = request.match_info
+        self.logins.add(request.headers.get("Authorization"))
         repo = self._repos.get(f"{route['org']}/{route['name']}")
         allowed = repo and (
             repo.token is None or request.headers.get("Authorization") == f"Bearer {repo.token}"

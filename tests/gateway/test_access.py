@@ -1,4 +1,5 @@
 import asyncio
+import json
 import re
 from datetime import timedelta
 
@@ -7,12 +8,13 @@ import pytest
 from openapi_spec_validator import validate
 
 from modelyard.schemas.stages import now
+from modelyard.schemas.submission import MODEL_FIELDS
 from modelyard.schemas.upload import hash_piece
 from modelyard.services.gateway.routes import ROUTES
 from modelyard.services.gateway.routing import application
 from modelyard.services.gateway.service import open_gateway
-from tests.gateway.harness import ADMIN, HELLO, server_events
-from tests.records import ARTIFACT
+from tests.gateway.harness import ADMIN, HELLO, Answer, server_events
+from tests.gateway.private_things import EXAMPLES, OFFER, SECRET, private_things, stored
 from tests.waiting import eventually
 
 PUBLIC = {"GET /", "GET /console/{file}", "GET /openapi.json", "POST /sign-in"}
@@ -20,6 +22,10 @@ PUBLIC = {"GET /", "GET /console/{file}", "GET /openapi.json", "POST /sign-in"}
 FOR_VOTERS = {
     "GET /me",
     "GET /leaderboard",
+    "GET /board",
+    "GET /contenders",
+    "POST /sessions",
+    "POST /sign-out",
     "GET /v1/models",
     "GET /v1/models/{submission_id}",
     "POST /v1/models/{submission_id}:predict",
@@ -45,22 +51,31 @@ FOR_DEVELOPERS = FOR_VOTERS | {
     "GET /events",
     "GET /comparisons",
 }
-OFFER = {"files": {"index.html": {"size": 1, "pieces": [hash_piece(b"x")]}}}
 BODIES = {
-    "/uploads": OFFER,
+    "/uploads": {"files": {"own.bin": {"size": 1, "pieces": [hash_piece(b"x")]}}},
     "/calibration-data": {"texts": ["Hi"]},
     "/models/submit": {"model_repo": "org/new"},
     "/sweeps": {"model_repo": "org/swept", "sweep": {"top_k": [1]}},
+    "/models/{submission_id}/pin": {},
     "/v1/models/{submission_id}:predict": {"instances": ["Hi"]},
-    "/v1/chat/completions": {"model": "hers", "messages": [{"role": "user", "content": "Hi"}]},
-    "/v1/completions": {"model": "hers", "prompt": "Hi"},
-    "/tokenize": {"model": "hers", "prompt": "Hi"},
-    "/detokenize": {"model": "hers", "tokens": [7]},
+    "/v1/chat/completions": {"model": "MODEL", "messages": [{"role": "user", "content": "Hi"}]},
+    "/v1/completions": {"model": "MODEL", "prompt": "Hi"},
+    "/tokenize": {"model": "MODEL", "prompt": "Hi"},
+    "/detokenize": {"model": "MODEL", "tokens": [7]},
     "/battles/{battle_id}/vote": {"winner": "tie"},
     "/feedback/{submission_id}": {"thumbs_up": True},
-    "/comparisons": {"submission_ids": ["hers"]},
+    "/comparisons": {"submission_ids": ["MODEL"]},
     "/comparisons/{comparison_id}/votes": {"ballot_id": "any", "choice": "tie"},
     "/sign-in": {"ticket": "made-up"},
+}
+FOR_ADMINS = {
+    "POST /models/{submission_id}/pin",
+    "GET /votes",
+    "POST /votes/forget",
+    "GET /keys",
+    "POST /keys/create",
+    "POST /keys/revoke",
+    "POST /keys/link",
 }
 
 
@@ -71,38 +86,42 @@ async def real_routes(yard):
 
 
 @pytest.fixture
-async def walk(site):
-    """Calls every route of the real router, on alice's model and battle."""
-    await site.start_intake()
-    await site.deploy("hers")
-    await site.deploy("another")
-    await site.alice.post("/feedback/hers", {"thumbs_up": True, "text": "private remark"})
-    battle = await site.alice.post("/battles", HELLO)
-    names = {"submission_id": "hers", "battle_id": battle["battle_id"], "file": "index.html"}
-    names |= {"upload_id": (await site.alice.post("/uploads", OFFER))["upload_id"], "piece": 0}
-    names["digest"] = ARTIFACT.digest
-    comparison = await site.alice.post("/comparisons", BODIES["/comparisons"])
-    names["comparison_id"] = comparison["comparison_id"]
+async def hers(site):
+    return await private_things(site)
 
-    async def walk(caller):
-        statuses = {}
-        for route in await real_routes(site.yard):
-            method, path = route.split()
-            body = BODIES.get(path, HELLO) if method == "POST" else None
-            async with caller.open(method, path.format(**names), body) as response:
-                statuses[route] = response.status
-                if response.content_type == "application/json":
-                    text = await response.text()
-                    assert "private remark" not in text
-                    assert response.ok or (await response.json())["error"]
-                else:
-                    assert response.ok
-        record = await site.yard.state.records.get("hers")
-        assert (record.is_serving, record.is_settled) == (True, True)
-        assert await site.yard.events("battle.voted") == []
-        return statuses
 
-    return walk
+async def walk(caller, names, *, queries=False):
+    """Each route's answer. `names` fill its path and, with `queries`, the fields of its query."""
+    answers = {}
+    for route in ROUTES:
+        fields = route.hints["query"].model_fields if queries and "query" in route.hints else {}
+        query = {name: names[name] for name in fields if name in names}
+        for method in route.methods.split() if query or not queries else ():
+            body = json.dumps(BODIES.get(route.path, HELLO) if method == "POST" else None)
+            body = json.loads(body.replace("MODEL", names["submission_id"]))
+            path = route.path.format(**names)
+            async with caller.open(method, path, body, params=query) as response:
+                is_endless = response.content_type == "text/event-stream"
+                text = "" if is_endless else await response.text()
+            answers[f"{method} {route.path}"] = Answer(response.status, response.headers, text)
+    return answers
+
+
+async def walk_as_a_stranger(site, caller, hers):
+    """The status of each route, which has told nothing of alice's, and changed nothing."""
+    before = await stored(site)
+    answers = await walk(caller, hers.names)
+    more = [
+        await walk(caller, hers.names | {"submission_id": hers.aliases[0]}),
+        await walk(caller, hers.names, queries=True),
+    ]
+    for route, answer in (pair for each in (answers, *more) for pair in each.items()):
+        assert not hers.found_in(f"{answer.headers} {answer.text}"), (route, answer.text)
+        assert answer.status == 200 or (answer.status < 500 and answer.json["error"]), route
+    assert all(more[0][route].status == 200 for route in FOR_VOTERS if answers[route].status == 200)
+    assert (await stored(site)).items() >= before.items()
+    assert await site.yard.events("battle.voted") == []
+    return {route: answer.status for route, answer in answers.items()}
 
 
 def expected(statuses, allowed, refusal):
@@ -111,30 +130,67 @@ def expected(statuses, allowed, refusal):
     return usual | {"POST /sign-in": 401}
 
 
-async def test_every_route_refuses_no_key_an_unknown_an_expired_and_a_revoked_one(site, walk):
+async def test_every_route_refuses_no_key_an_unknown_an_expired_and_a_revoked_one(site, hers):
     expired = await site.new_key("old", "admin", expires=now() - timedelta(seconds=1))
     await site.keys.revoke("alice")
     for caller in (site.nobody, site.caller("myk_guess"), expired, site.alice):
-        statuses = await walk(caller)
+        statuses = await walk_as_a_stranger(site, caller, hers)
         assert statuses == expected(statuses, set(), 401)
+    assert set(statuses) == set(await real_routes(site.yard))
     assert await site.yard.events("submission.created") == []
 
 
-async def test_every_route_keeps_another_developer_off_a_submission(site, walk):
-    statuses = await walk(site.bob)
+async def test_every_route_keeps_another_developer_off_her_things(site, hers):
+    statuses = await walk_as_a_stranger(site, site.bob, hers)
     assert statuses == expected(statuses, FOR_DEVELOPERS, 403)
-    assert list(await site.bob.get("/models/")) == ["org-new_v1", "org-swept_v1"]
-    assert (await site.bob.get("/submissions?search=hers"))["total"] == 0
-    assert await site.bob.get("/records?search=hers") == {"total": 0, "records": []}
+    assert all(name.startswith("org-") for name in await site.bob.get("/models/"))
+    assert (await site.bob.get(f"/submissions?search={SECRET}"))["total"] == 0
+    assert await site.bob.get(f"/records?search={SECRET}") == {"total": 0, "records": []}
     assert (await site.bob.send("GET", "/events?submission_id=hers")).refusal == (403, "forbidden")
 
 
-async def test_a_voter_only_chats_and_votes_even_under_a_developers_name(site, walk):
-    statuses = await walk(site.vera)
+async def test_a_voter_only_chats_and_votes_even_under_a_developers_name(site, hers):
+    statuses = await walk_as_a_stranger(site, site.vera, hers)
     assert statuses == expected(statuses, FOR_VOTERS, 403)
     namesake = await site.new_key("alice", "voter")
     assert (await namesake.send("GET", "/models/hers")).refusal == (403, "forbidden")
-    assert (await namesake.get("/feedback/hers"))["feedback"] == {}
+    for path in ("/feedback/hers", "/leaderboard", "/v1/models"):
+        assert not hers.found_in((await namesake.send("GET", path)).text)
+
+
+@pytest.mark.parametrize("role", ["alice", "admin"])
+async def test_she_and_an_admin_are_let_into_every_route_and_read_the_names(site, hers, role):
+    answers = await walk(getattr(site, role), hers.names)
+    refused = {route for route, answer in answers.items() if answer.status == 403}
+    assert refused == (FOR_ADMINS if role == "alice" else {"POST /battles/{battle_id}/vote"})
+    for path in ("/leaderboard", "/models/{submission_id}", "/feedback/{submission_id}"):
+        assert SECRET in answers[f"GET {path}"].text
+
+
+async def test_no_field_of_a_body_reaches_her_things_or_the_operators(site, hers):
+    await site.deploy("his", developer_uid="bob")
+    before, model = await stored(site), {"model_repo": "org/model", "scheme": "w4a16"}
+    for field, value, code in (
+        ("model_repo", f"upload:mine@{hers.names['upload_id']}", "forbidden"),
+        ("calibration_data", hers.calibration_data, "no_calibration_data"),
+        ("submission_id", hers.aliases[0], "bad_submission"),
+        ("submission_id", "hers", "forbidden"),
+        ("developer_uid", "alice", "forbidden"),
+        ("resubmits", "hers", "bad_request"),
+        *((field, "/srv/models", "forbidden") for field in MODEL_FIELDS),
+    ):
+        answer = await site.bob.send("POST", "/models/submit", model | {field: value})
+        assert answer.refusal[1] == code, field
+        answer = await site.bob.send("POST", "/sweeps", model | {"sweep": {field: [value]}})
+        assert answer.status in (400, 403), field
+    for judge in ("/srv/models", f"{site.url}/v1"):
+        body = {"submission_ids": ["his"], "judge": {"name": judge}}
+        assert (await site.bob.send("POST", "/comparisons", body)).refusal == (403, "forbidden")
+    assert (await site.bob.post("/uploads", OFFER))["missing"], "her bytes are not his"
+    his = await site.bob.post("/comparisons", {"submission_ids": ["his"], "examples": EXAMPLES})
+    assert his["data_id"] != (await site.alice.get("/comparisons"))["comparisons"][0]["data_id"]
+    assert (await stored(site)).items() >= before.items()
+    assert await site.yard.events("submission.created") == []
 
 
 async def test_the_openapi_document_is_valid_and_has_every_route(site):
