@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import re
 import resource
+import shutil
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -14,15 +15,21 @@ import psutil
 import pytest
 
 from modelyard import ModelyardError
-from modelyard.client.submissions import make_submission
+from modelyard.client.questions import make_judge, make_question, read_rubric
+from modelyard.client.runs import read_run
+from modelyard.client.submissions import make_submission, make_sweep
+from modelyard.documents.calibration_data import read_calibration_data
+from modelyard.documents.examples import read_examples
 from modelyard.inference import sandbox
 from modelyard.inference.prompts import build_prompt
 from modelyard.inference.tokenizer import ChatTokenizer
 from modelyard.schemas import events
 from modelyard.schemas.prompting import Conversation, Formatter, GenerationParams, Message
+from modelyard.services.quantizer.alphas import AlphaPatterns
 from modelyard.services.quantizer.plan import make_plan
 from modelyard.worker import Reaction, Service, StageRoute
 from tests import records
+from tests.client.runs import save_run
 from tests.gateway.harness import Site
 from tests.inference.tiny_tokenizers import tokenizer_files
 from tests.yard import Yard
@@ -188,6 +195,97 @@ def test_a_checkpoint(capped, tmp_path, name):
     assert file in refusal
 
 
+_TURN = '{"role": "user", "content": "a"}'
+DATA_FILES = {
+    "wide.jsonl": (lambda: f'{{"prompt": {many("{}", 6 * 10**6)}}}', "than 10,000,000 separators"),
+    "blank.txt": (lambda: "\r\n" * 2 * 10**7, "than 10,000,000 separators"),
+    "cells.csv": (lambda: "prompt;a\n" + ";" * 11 * 10**6, "than 10,000,000 separators"),
+    "rows.json": (lambda: many('"a"', 3 * 10**6), "more than 500,000 rows"),
+    "deep.jsonl": (lambda: f'{{"prompt": {nested(10**5)}}}', "nested too deeply"),
+    "turns.jsonl": (lambda: f'{{"messages": {many(_TURN, 10**5)}}}', "the limit is 4,096"),
+    "row.jsonl": (lambda: json.dumps({"prompt": "x" * 2**18}), "the limit is 256 KiB"),
+    "pandas.csv": (lambda: 'messages\n"' + many("'a'", 10**6) + '"', "should hold JSON"),
+}
+
+
+@pytest.mark.parametrize("name", DATA_FILES)
+def test_a_file_of_data(capped, tmp_path, name):
+    text, said = DATA_FILES[name]
+    (tmp_path / name).write_text(text())
+    assert said in capped(make_question, tmp_path / name, None)
+    if name != "rows.json":  # which takes a second, in the same code
+        assert said in capped(read_calibration_data, tmp_path / name)
+    (tmp_path / name).unlink()
+
+
+def _sparse(file, size):
+    with file.open("wb") as opened:
+        opened.truncate(size)
+    return file
+
+
+def _with_rubric(file):
+    return make_judge("http://127.0.0.1:9/v1", rubric=read_rubric(file))
+
+
+def test_a_huge_file_of_data_or_rubric_is_not_read(capped, tmp_path):
+    huge = _sparse(tmp_path / "huge.txt", 2**32)
+    assert "larger than 128 MiB" in capped(make_question, huge, None)
+    assert "larger than 128 MiB" in capped(read_calibration_data, huge)
+    assert "larger than 256 KiB" in capped(_with_rubric, huge)
+    huge.write_text("x" * 16_385)
+    assert "at most 16384 characters" in capped(_with_rubric, huge)
+
+
+def _count_rows(file):
+    return len(read_examples(file)[0])
+
+
+def test_short_rows_are_not_padded_to_a_wide_header(capped, tmp_path):
+    header = ",".join(["prompt", *map(str, range(10_000))])
+    (file := tmp_path / "wide.csv").write_text(header + "\nHi" * 3000)
+    assert capped(_count_rows, file) == 3000
+
+
+def test_a_sweep(capped):
+    values = {name: list(range(64)) for name in ("top_k", "best_of", "min_p", "top_p", "revision")}
+    assert "1,073,741,824 submissions" in capped(make_sweep, "org/model", {"sweep": values})
+    assert "the limit is 64" in capped(make_sweep, "org/model", {"sweep": {"top_k": range(10**12)}})
+
+
+def _eval_losses(folder):
+    run = read_run(folder)
+    return [run.training_of(each).eval_loss for each in run.checkpoints], [*run.left_out.values()]
+
+
+def test_a_training_runs_folder(capped, tmp_path):
+    run, wide = save_run(tmp_path / "run", 1, 2, 4, 5), many("{}", 6 * 10**6)
+    (run / "checkpoint-1" / "trainer_state.json").write_text(wide)
+    _sparse(run / "checkpoint-2" / "trainer_state.json", 2**32)
+    (run / "checkpoint-5" / "adapter_model.safetensors").write_bytes(_header(wide))
+    left_out = ["adapter_model.safetensors is missing or cut short"]
+    assert capped(_eval_losses, run) == ([None, None, 0.25], left_out)
+    shutil.rmtree(run)
+
+
+def test_a_folder_of_too_many_folders(tmp_path, monkeypatch):
+    monkeypatch.setattr("modelyard.client.runs.MOST_SUBFOLDERS", 3)  # 10,000 take seconds to make
+    assert len(read_run(save_run(tmp_path, 1, 2, 3)).checkpoints) == 3
+    with pytest.raises(ModelyardError, match="more than 3 folders"):
+        read_run(save_run(tmp_path, 4))
+
+
+def test_an_adapter(capped, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    tensor = {"a" + ".base_layer" * 10**5: {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}}
+    (tmp_path / "adapter_model.safetensors").write_bytes(_header(json.dumps(tensor)) + b"0")
+    assert "the limit is 1,024" in capped(_plan, tmp_path)
+    _sparse(tmp_path / "adapter_config.json", 2**23 + 1)
+    assert "the limit is 8 MiB" in capped(_plan, tmp_path)
+    assert "the limit is 256" in capped(AlphaPatterns, {f"{n}.*": 1 for n in range(257)})
+    assert "size limit" in capped(AlphaPatterns, {"((a{999}){999}){999}": 1})
+
+
 async def _rejections(url, home, sent):
     async with Yard(url, home) as yard:
         await yard.start("reader", Service([Reaction(kind) for kind in _READ]))
@@ -243,10 +341,40 @@ def test_a_request_body(capped, nats_server, tmp_path):
         ("/v1/chat/completions", parts % many("{}", 99_000), "400 .*198,000 mistakes"),
         ("/v1/completions", json.dumps({"model": "m", "prompt": ["a"] * 33}), "400 .*at most 32"),
         ("/v1/models/m:predict", json.dumps({"instances": ["a"] * 33}), "400 .*at most 32"),
+        *_openai_bodies(),
+        *_bodies_with_data(),
     ]
     answers = capped(_answers, nats_server.url, tmp_path, sent)
     for (_, _, said), answer in zip(sent, answers, strict=True):
         assert re.match(said, answer)
+
+
+def _openai_bodies():
+    def chat(*more, **fields):
+        body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}, *more]} | fields
+        return "/v1/chat/completions", json.dumps(body)
+
+    tools = [{"type": "function", "function": {"name": f"f{n}"}} for n in range(129)]
+    yield *chat(tools=tools), "400 .*at most 128 items"
+    for arguments, said in ((many("{}", 10**6), "50,000 values"), (nested(500), "32 deep")):
+        calls = [{"function": {"name": "f", "arguments": arguments}}]
+        yield *chat({"role": "assistant", "tool_calls": calls}), f"400 .*{said}"
+    endless = {"type": "json_object", "schema": {"type": "array", "minItems": 10**9}}
+    yield *chat(response_format=endless), "400 .*to compile"
+
+
+def _bodies_with_data():
+    row = {"line": 1, "messages": [{"role": "user", "content": "Hi"}]}
+    files = {f"f{n}": {"size": 0, "pieces": []} for n in range(501)}
+    for path, body, said in (
+        ("/uploads", {"files": files}, "400 .*at most 500 items"),
+        ("/uploads", {"files": {"f": {"size": 10**18, "pieces": []}}}, "400 .*must list"),
+        ("/calibration-data", {"texts": ["x" * 2**19]}, "413 .*limit is 512 KiB"),
+        ("/comparisons", {"submission_ids": ["m"], "examples": [row] * 2001}, "400 .*most 2000"),
+        ("/comparisons", {"submission_ids": ["m"] * 129}, "400 .*at most 128 items"),
+        ("/sweeps", {"model_repo": "a/b", "sweep": {"top_k": [1] * 10**5}}, "400 .*limit is 64"),
+    ):
+        yield path, json.dumps(body), said
 
 
 async def _chat(url, home, messages, characters):

@@ -30,8 +30,7 @@ def other_ends(own: dict[str, Any], base: dict[str, Any]) -> int | list[int] | N
         return None
     if any(type(end) is not int or end < 0 for end in ours):
         raise bad_config(f"{END} is {ours!r}", "Set it to a token's number or a list of them")
-    theirs = _ends(base)
-    if all(end in theirs for end in ours) and all(end in ours for end in theirs):
+    if {*map(repr, ours)} == {*map(repr, _ends(base))}:
         return None
     return ours if len(ours) > 1 else int(ours[0])
 

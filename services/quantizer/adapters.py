@@ -10,8 +10,11 @@ from modelyard.services.quantizer.checkpoint import has_weights, read_weight_fil
 from modelyard.services.quantizer.headers import FLOAT_NAMES, Stored
 from modelyard.services.quantizer.names import in_tower, unwrapped
 from modelyard.services.quantizer.sources import Source, parse_json
+from modelyard.system.threads import off_loop
 
 NAME_THE_BASE = "Set base_model (--base-model) to"
+_MOST_CONFIG_BYTES = 8 << 20  # room to name every expert of the largest models
+_LONGEST_NAME = 1024
 _MERGE_IT = "Merge it with PEFT's merge_and_unload(), and submit the result."
 _UNMERGED_OPTIONS = {
     "use_qalora": "QA-LoRA",
@@ -80,11 +83,21 @@ def is_adapter(source: Source) -> bool:
     return ADAPTER_CONFIG in source.files and not has_weights(source)
 
 
+async def read_adapter_config(source: Source) -> dict[str, Any]:
+    if (file := source.files[ADAPTER_CONFIG]).size > _MOST_CONFIG_BYTES:
+        raise bad_adapter(
+            f"{ADAPTER_CONFIG} has {file.size:,} bytes, and the limit is "
+            f"{_MOST_CONFIG_BYTES >> 20} MiB. Use the one that was saved with the adapter."
+        )
+    data = await file.read_whole()
+    return await off_loop(lambda: parse_json(ADAPTER_CONFIG, data))
+
+
 async def read_adapter(source: Source) -> Adapter:
     file = next((source.files[name] for name in ADAPTER_WEIGHT_FILES if name in source.files), None)
     if file and ADAPTER_CONFIG not in source.files:
         raise bad_adapter(f"{source.name} has {file.name} but no {ADAPTER_CONFIG}. Add it.")
-    config = parse_json(ADAPTER_CONFIG, await source.files[ADAPTER_CONFIG].read_whole())
+    config = await read_adapter_config(source)
     _refuse_other_kinds(config)
     if file is None:
         lacking = ADAPTER_WEIGHT_FILES[0]
@@ -136,6 +149,11 @@ def wrong_base(cause: str) -> PermanentError:
 
 def _adapter_name(file: str, tensors: dict[str, Stored]) -> str:
     """save_pretrained takes it out of the keys, but a state dict that is saved by hand keeps it."""
+    if (longest := max(map(len, tensors), default=0)) > _LONGEST_NAME:
+        raise bad_adapter(
+            f"A tensor's name in {file} has {longest:,} characters, and the limit is "
+            f"{_LONGEST_NAME:,}. Save the adapter again."
+        )
     factors = filter(None, map(_FACTOR.fullmatch, map(unwrapped, tensors)))
     names = sorted({factor["adapter"] or "default" for factor in factors})
     if len(names) > 1:

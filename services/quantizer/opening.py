@@ -18,10 +18,11 @@ from modelyard.services.quantizer.adapters import (
     bad_adapter,
     is_adapter,
     read_adapter,
+    read_adapter_config,
 )
 from modelyard.services.quantizer.checkpoint import has_weights, read_config, read_tensors
 from modelyard.services.quantizer.codes import same_values
-from modelyard.services.quantizer.sources import Source, open_folder, parse_json
+from modelyard.services.quantizer.sources import Source, open_folder
 from modelyard.services.quantizer.weights import check_model, merge_adapter
 from modelyard.system.threads import off_loop
 
@@ -196,7 +197,7 @@ class Opener:
 async def _names_itself(source: Source) -> bool:
     """Whether its adapter's base is this repo or folder, which may since have been moved."""
     try:
-        config = parse_json(ADAPTER_CONFIG, await source.files[ADAPTER_CONFIG].read_whole())
+        config = await read_adapter_config(source)
     except (KeyError, PermanentError):
         return False
     base = str(config.get("base_model_name_or_path")).rstrip("/")

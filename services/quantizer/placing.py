@@ -16,6 +16,7 @@ from modelyard.services.quantizer.adapters import (
     unmerged,
     wrong_base,
 )
+from modelyard.services.quantizer.alphas import AlphaPatterns, endings
 from modelyard.services.quantizer.headers import Shape, Stored, unstack
 from modelyard.services.quantizer.layout import Layout
 from modelyard.services.quantizer.names import in_tower, text_name
@@ -110,23 +111,27 @@ class Placer:
 
     def _scale(self, name: str, rank: int) -> float:
         config = self.adapter.config
-        alpha = config.get("lora_alpha", 8)
         try:
-            for pattern, own_alpha in (config.get("alpha_pattern") or {}).items():
-                if re.fullmatch(rf"(.*\.)?({pattern})", name):
-                    alpha = own_alpha
-                    break
+            alpha = self._alphas.of(name, config.get("lora_alpha", 8))
             scale = float(alpha) / (math.sqrt(rank) if config.get("use_rslora") else rank)
             if not math.isfinite(scale):
                 raise ValueError(alpha)
-        except (AttributeError, OverflowError, TypeError, ValueError, re.error) as error:
+        except (AttributeError, OverflowError, TypeError, ValueError) as error:
             message = f"{ADAPTER_CONFIG} has a bad lora_alpha or alpha_pattern. Correct it."
             raise bad_adapter(message) from error
         return scale
 
-    def _is_targeted(self, name: str) -> bool:
+    @cached_property
+    def _alphas(self) -> AlphaPatterns:
+        return AlphaPatterns(self.adapter.config.get("alpha_pattern") or {})
+
+    @cached_property
+    def _targets(self) -> set[str]:
         targets = self.adapter.config.get("target_parameters")
-        return isinstance(targets, list) and any(f".{name}".endswith(f".{t}") for t in targets)
+        return {*map(str, targets)} if isinstance(targets, list) else set()
+
+    def _is_targeted(self, name: str) -> bool:
+        return not self._targets.isdisjoint(endings(name))
 
     def _targeted_stacks(self, module: str) -> list[str]:
         owner = self._slot(f"{module}.weight").parameter.removesuffix("weight")

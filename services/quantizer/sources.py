@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from modelyard.documents import decode_text
+from modelyard.documents import MOST_SAVED_BYTES, MOST_SAVED_VALUES, decode_text
 from modelyard.errors import PermanentError, TemporaryError
 from modelyard.schemas.checkpoint_files import (
     NESTED_PATTERNS,
@@ -25,8 +25,7 @@ from modelyard.stores.integrity import hash_bytes, hash_file
 from modelyard.system.folders import visible_paths
 from modelyard.system.threads import off_loop
 
-MAX_SMALL_FILE_BYTES = 128 << 20
-_MOST_VALUES = 5_000_000  # the largest tokenizers have two million
+MAX_SMALL_FILE_BYTES = MOST_SAVED_BYTES
 LFS_POINTER = b"version https://git-lfs"
 
 _HASH_PIECE_BYTES = 64 << 20
@@ -172,7 +171,7 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
 def parse_json(name: str, data: bytes) -> dict[str, Any]:
     try:
         text = decode_text(data)
-        check_extent(text, _MOST_VALUES)
+        check_extent(text, MOST_SAVED_VALUES)
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise PermanentError(

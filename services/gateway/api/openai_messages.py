@@ -15,17 +15,22 @@ from pydantic import (
 from modelyard.inference.messages import Chat
 from modelyard.inference.reshaping import developer_as_system
 from modelyard.inference.tokenizer import ChatTokenizer
+from modelyard.schemas.extent import check_extent
 from modelyard.schemas.prompting import MOST_MESSAGES, Conversation, Message
 
 MOST_TOOLS = 128
 
+_MOST_ARGUMENT_VALUES = 50_000
 _UNSUPPORTED = {"function_call", "audio", "refusal", "prefix", "images"}
 
 
 def _parsed(arguments: object) -> object:
+    if not isinstance(arguments, str):
+        return arguments or {}
+    check_extent(arguments, _MOST_ARGUMENT_VALUES)
     try:
-        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments or {}
-    except (ValueError, RecursionError):
+        return json.loads(arguments or "{}")
+    except ValueError:
         raise ValueError("must be a JSON object, as text") from None
 
 

@@ -125,14 +125,9 @@ async def comparisons(
 
 
 def _judge(name: str | None, rubric: Path | None, **given: Any) -> "JudgeChoice | None":
-    from modelyard.client.questions import make_judge
-    from modelyard.documents import decode_text
+    from modelyard.client.questions import make_judge, read_rubric
 
-    try:
-        given["rubric"] = rubric and decode_text(rubric.read_bytes()).strip()
-    except (OSError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        raise PermanentError("bad_file", f"Cannot read {rubric}: {cause}.") from error
+    given["rubric"] = rubric and read_rubric(rubric)
     if name is None and any(value is not None for value in given.values()):
         raise typer.BadParameter("--judge-model, --rubric and --budget need a --judge.")
     return None if name is None else make_judge(name, **given)

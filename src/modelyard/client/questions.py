@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from modelyard.documents import MAX_DOCUMENT_BYTES, read_text
 from modelyard.errors import PermanentError
 from modelyard.schemas.comparison import JudgeChoice, Question
 from modelyard.schemas.mistakes import explain
@@ -37,6 +38,13 @@ def make_question(
     except ValidationError as error:
         message = f"Cannot compare on {path}: {explain(error, Question)}"
         raise PermanentError("bad_file", message) from error
+
+
+def read_rubric(path: Path) -> str:
+    from modelyard.documents.examples import reading
+
+    with reading(path):
+        return read_text(path, MAX_DOCUMENT_BYTES).strip()
 
 
 def make_judge(name: str, **options: Any) -> JudgeChoice:

@@ -6,10 +6,12 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from modelyard.client.saved import base_named_by, read_json, same_weights, unfinished, weight_files
+from modelyard.errors import PermanentError
 from modelyard.schemas.checkpoint_files import NESTED_PATTERNS, model_subfolders
 from modelyard.schemas.submission import LAST_STEP, Training
 from modelyard.system.folders import visible_paths
@@ -17,6 +19,7 @@ from modelyard.system.folders import visible_paths
 log = logging.getLogger(__name__)
 
 TRAINER_STATE = "trainer_state.json"
+MOST_SUBFOLDERS = 10_000
 
 _NUMBERED = re.compile(r"checkpoint[-_](\d{1,12})", re.IGNORECASE)
 _STAGING = "tmp-checkpoint-"
@@ -42,7 +45,8 @@ class Run:
             return None
         state = read_json(checkpoint / TRAINER_STATE)
         if not state and (checkpoint / TRAINER_STATE).exists():
-            log.warning("%s is damaged, so there is no eval_loss.", checkpoint / TRAINER_STATE)
+            said = "%s is damaged or too large, so there is no eval_loss."
+            log.warning(said, checkpoint / TRAINER_STATE)
         step = _step(checkpoint, state)
         run = numbered.parent if numbered else max(checkpoint.parent, self.folder)
         name = run.parent.name if run.name == "checkpoints" else run.name
@@ -63,7 +67,9 @@ def read_run(folder: Path, base_model: str | None = None) -> Run:
     own = [folder] if weight_files(folder) else []
     inner = [] if own and _numbered(folder) else list(_subfolders(folder))
     bases = {base for base in (base_model, *map(base_named_by, own + inner)) if base}
-    inner = [each for each in inner if not _is_base(each, bases)]
+    # By its name alone, since an adapter keeps the path that its base had in training.
+    names = {PurePosixPath(base).name for base in bases}
+    inner = [each for each in inner if each.name not in names or base_named_by(each)]
     if own and not inner:
         return Run(folder, own, {})  # whatever may be wrong with it, the quantizer can say best
     if str(folder) in bases and not base_named_by(folder):
@@ -75,12 +81,19 @@ def read_run(folder: Path, base_model: str | None = None) -> Run:
 
 def _subfolders(run: Path) -> Iterator[Path]:
     """Those with a model, and those that are named as if they were to get one."""
+    names = list(islice(visible_paths(run, ["*/"]), MOST_SUBFOLDERS + 1))
+    if len(names) > MOST_SUBFOLDERS:
+        raise PermanentError(
+            "bad_submission",
+            f"{run} has more than {MOST_SUBFOLDERS:,} folders. Give that of one run or model.",
+        )
     models = {run / name for name in model_subfolders(visible_paths(run, NESTED_PATTERNS))}
+    holders = {folder for model in models for folder in (model, *model.parents)}
     # What lies within a model, such as the reference adapter of DPO, is a part of it.
     yield from (each for each in models if models.isdisjoint(each.parents))
-    for name in visible_paths(run, ["*/"]):
+    for name in names:
         is_named = _NUMBERED.fullmatch((each := run / name).name) or name.startswith(_STAGING)
-        if is_named and not any(model.is_relative_to(each) for model in models):
+        if is_named and each not in holders:
             yield each
 
 
@@ -88,12 +101,6 @@ def _why_not(checkpoint: Path, run: Path) -> str | None:
     if any(part.startswith(_STAGING) for part in checkpoint.relative_to(run).parts):
         return "the trainer has not finished saving it"
     return unfinished(checkpoint)
-
-
-def _is_base(folder: Path, bases: set[str]) -> bool:
-    """By its name alone, since an adapter keeps the path that its base had in training."""
-    names = {PurePosixPath(base).name for base in bases}
-    return folder.name in names and not base_named_by(folder)
 
 
 def _numbered(checkpoint: Path) -> Path | None:

@@ -13,20 +13,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from modelyard.documents import decode_text
+from modelyard.documents import MOST_SAVED_BYTES, MOST_SAVED_VALUES, read_saved_json
 from modelyard.schemas import checkpoint_files as known
+from modelyard.schemas.extent import check_extent
 from modelyard.schemas.source import is_folder
 from modelyard.schemas.submission import MODEL_FIELDS, Submission
 
-_LARGEST_JSON = 128 * 2**20
-
 
 def read_json(file: Path) -> dict[str, Any]:
-    """Empty if it is missing or damaged."""
+    """Empty if it is missing, damaged or too large."""
     try:
-        with file.open("rb") as opened:
-            document = json.loads(decode_text(opened.read(_LARGEST_JSON)))
-    except (OSError, ValueError, RecursionError):
+        document = read_saved_json(file)
+    except (OSError, ValueError):
         return {}
     return document if isinstance(document, dict) else {}
 
@@ -107,7 +105,9 @@ def _is_whole(file: Path) -> bool:
                 # A zip's directory is written last. The pickles of old torch show no end.
                 return zipfile.is_zipfile(opened) if start.startswith(b"PK") else len(start) == 8
             length = int.from_bytes(start, "little")
-            header = json.loads(opened.read(length if length <= _LARGEST_JSON else 0))
+            text = opened.read(length if length <= MOST_SAVED_BYTES else 0).decode()
+            check_extent(text, MOST_SAVED_VALUES)
+            header = json.loads(text)
             ends = [each["data_offsets"][1] for k, each in header.items() if k != "__metadata__"]
             return bool(file.stat().st_size >= len(start) + length + max(ends))
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):

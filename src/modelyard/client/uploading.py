@@ -1,7 +1,6 @@
 """Sends a folder through the gateway: what the quantizer reads of it, and the gateway lacks."""
 
 import contextlib
-import json
 import logging
 import os
 import posixpath
@@ -14,7 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from modelyard.client.connection import LONG_PATIENCE_SECONDS, Connection, path
-from modelyard.documents import decode_text
+from modelyard.documents import read_saved_json
 from modelyard.errors import PermanentError
 from modelyard.schemas import checkpoint_files as known
 from modelyard.schemas.mistakes import explain
@@ -38,7 +37,6 @@ _AT_ONCE = 4
 _PIECE_SECONDS = 300
 _SECONDS_BETWEEN_LINES = 5
 _MOST_NAMED = 8
-_LARGEST_JSON = 128 * 2**20
 
 
 async def upload(gateway: Connection, folder: Path, *, has_base: bool = False) -> str:
@@ -127,9 +125,8 @@ def _shards(index: Path, present: Collection[str]) -> set[str]:
 
 def _json(file: Path) -> dict[str, Any]:
     try:
-        with file.open("rb") as opened:
-            document = json.loads(decode_text(opened.read(_LARGEST_JSON)))
-    except (ValueError, RecursionError) as error:
+        document = read_saved_json(file)
+    except ValueError as error:
         raise _bad(f"{file} is not valid JSON ({error}). Correct it or save it again.") from error
     if not isinstance(document, dict):
         raise _bad(f"{file} should hold a JSON object. Save it again.")

@@ -2,18 +2,22 @@
 
 import codecs
 import json
+import os
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from modelyard.errors import PermanentError
+from modelyard.schemas.extent import check_extent
 
 MAX_DOCUMENT_BYTES = 256 * 1024
 MAX_DOCUMENT_VALUES = 10_000
 MAX_DOCUMENT_DEPTH = 16
+MOST_SAVED_BYTES = 128 << 20
+MOST_SAVED_VALUES = 5_000_000  # the largest tokenizers have two million
 
 SYNTAXES = {".json": "json", ".yaml": "yaml", ".yml": "yaml", ".toml": "toml"}
 
@@ -49,10 +53,18 @@ def read_document(path: Path, *, syntax: str | None = None) -> dict[str, Any]:
         raise PermanentError("bad_file", f"Cannot read {path}: {error}.") from error
 
 
+def read_saved_json(path: Path) -> Any:
+    """A config or a log that a program wrote. Raises OSError or ValueError."""
+    text = read_text(path, MOST_SAVED_BYTES)
+    check_extent(text, MOST_SAVED_VALUES)
+    return json.loads(text)
+
+
 def read_text(path: Path, most_bytes: int) -> str:
     with path.open("rb") as file:
-        data = file.read(most_bytes + 1)
-    if len(data) > most_bytes:
+        size = os.fstat(file.fileno()).st_size  # which is 0 for a pipe
+        data = b"" if size > most_bytes else file.read(size or most_bytes + 1)
+    if max(size, len(data)) > most_bytes:
         limit = f"{most_bytes >> 20} MiB" if most_bytes >> 20 else f"{most_bytes >> 10} KiB"
         raise ValueError(f"it is larger than {limit}")
     return decode_text(data)
@@ -66,7 +78,12 @@ def decode_text(data: bytes) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not UTF-8. Save the file as UTF-8") from error
-    return re.sub(r"\r+\n?", "\n", text)
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def lines_of(text: str) -> Iterator[str]:
+    """Each with its end. StringIO would copy the text, at four bytes a character."""
+    return (line[0] for line in re.finditer(r".*\n|.+", text))
 
 
 @lru_cache(maxsize=256)

@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from modelyard.documents import read_text, snake_keys
-from modelyard.documents.json_rows import is_header, json_rows
+from modelyard.documents import lines_of, read_text, snake_keys
+from modelyard.documents.json_rows import COMMENT, is_header, json_rows, within_limit
 from modelyard.documents.table_rows import find_header, table_rows
 from modelyard.documents.turns import (
     chaiverse_fields,
@@ -26,6 +26,7 @@ from modelyard.schemas.mistakes import did_you_mean, explain
 from modelyard.schemas.prompting import Conversation
 
 MOST_BYTES = 128 * 2**20
+MOST_MARKS = 10_000_000
 MOST_NOTES = 16
 
 # Of each kind of field, the first that a row has is read.
@@ -44,7 +45,7 @@ CONVERSING = frozenset((*_ASKING, *_REPLY))
 _EXPECTED = (
     "`messages`, `conversations`, `chat_history`, `instruction`, `prompt`, `question` or `text`"
 )
-_LOOKS_LIKE_JSON = re.compile(r'\s*(?:\[\s*)*\{\s*"|\s*\[\s*"')
+_LOOKS_LIKE_JSON = re.compile(rf'(?:\s*+{COMMENT})*+(?:[\s\[]*+\{{|\s*+\[)\s*+"')
 TEMPLATED = re.compile(r"<\|\w+\|>|\[INST\]|<start_of_turn>|### (?:Response|Assistant)")
 _JSON, _TABLE, _TEXT = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".txt", "")
 _NOT_READ = (".parquet", ".arrow", ".xlsx", ".xls", ".gz", ".zip", ".zst", ".yaml", ".yml")
@@ -59,7 +60,7 @@ def read_examples(path: Path) -> tuple[list[Example], list[str]]:
     unused: dict[str, list[int]] = defaultdict(list)
     with reading(path):
         rows = file_rows(path, notes)
-        for line, value in _prompts(rows) if isinstance(rows, str) else rows:
+        for line, value in within_limit(_prompts(rows)) if isinstance(rows, str) else rows:
             if (row := read_row(line, value)) is not None:
                 examples.append(row[0])
                 for name in sorted(row[1]):
@@ -89,11 +90,13 @@ def file_rows(
     if (suffix := path.suffix.lower()) in _NOT_READ:
         raise ValueError(_OTHER_KIND)
     text = read_text(path, MOST_BYTES)
+    _check_marks(text, ",\n[{")
     if suffix in _JSON or _LOOKS_LIKE_JSON.match(text) or not text.strip():
-        return json_rows(text, _ASKING, notes)
+        return within_limit(json_rows(text, _ASKING, notes))
     header = find_header(text, _ASKING, within=20 if suffix in _TABLE else 1)
     if header and (suffix in _TABLE or header.separator == "\t"):  # as a spreadsheet saves .txt
-        return table_rows(text, header, notes)
+        _check_marks(text, header.separator)
+        return within_limit(table_rows(text, header, notes))
     if suffix in _TABLE:
         raise ValueError(f"line 1 should be a header that names a column {_EXPECTED}")
     if suffix not in plain:
@@ -101,9 +104,18 @@ def file_rows(
     return text
 
 
+def _check_marks(text: str, marks: str) -> None:
+    """Each may begin a value, which takes far more memory than its bytes."""
+    if sum(map(text.count, marks)) > MOST_MARKS:
+        raise ValueError(
+            f"it has more than {MOST_MARKS:,} separators, brackets and line ends. Give a sample "
+            "of its rows"
+        )
+
+
 def _prompts(text: str) -> Iterable[tuple[int, str]]:
-    lines = enumerate(text.split("\n"), start=1)
-    return ((line, prompt) for line, written in lines if (prompt := written.strip(" \t\ufeff")))
+    lines = enumerate(lines_of(text), start=1)
+    return ((line, prompt) for line, written in lines if (prompt := written.strip(" \t\n\ufeff")))
 
 
 def read_row(line: int, value: Any) -> tuple[Example, set[str]] | None:

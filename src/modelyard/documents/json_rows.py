@@ -2,14 +2,21 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from copy import copy
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar
 
 from modelyard.documents import snake, snake_keys, unique_keys
 from modelyard.documents.turns import is_conversation
 
-_BETWEEN = re.compile(r"[\s,\ufeff]*")  # files that were joined keep their byte order marks
+T = TypeVar("T")
+
+MOST_ROWS = 500_000
+COMMENT = r"(?:#|//).*+"
+
+# Files that were joined keep their byte order marks.
+_BETWEEN = re.compile(rf"[\s,\ufeff]*+((?:{COMMENT}[\s,\ufeff]*+)*+)")
 _HEADER = {"version", "about"}
 _LISTS_OF_ROWS = ("conversations", "data", "examples", "instances", "items", "prompts", "rows")
 
@@ -19,12 +26,17 @@ class JsonCursor:
 
     def __init__(self, text: str) -> None:
         self._text, self._at, self.line = text, 0, 1
+        self.comment: int | None = None
+        """The line of the first that has been passed over."""
         self._decoder = json.JSONDecoder(object_pairs_hook=unique_keys)
 
     def peek(self) -> str:
         """The first character of the next value, or nothing at the end."""
         between = _BETWEEN.match(self._text, self._at)
-        self._move(between.end() if between else self._at)
+        assert between is not None
+        if between.end(1) > between.start(1) and self.comment is None:
+            self.comment = self.line + self._text.count("\n", self._at, between.start(1))
+        self._move(between.end())
         return self._text[self._at : self._at + 1]
 
     def value(self) -> Any:
@@ -73,7 +85,7 @@ def json_rows(text: str, names: Collection[str], notes: list[str]) -> Iterator[t
     while first := cursor.peek():
         start = copy(cursor)
         if first == "[":
-            items = list(cursor.items())
+            items = within_limit(cursor.items())
             values = [value for _, value in items]
             yield from [(start.line, values)] if is_conversation(values) else items
         elif key := _key_of_rows(value := cursor.value(), names):
@@ -83,6 +95,15 @@ def json_rows(text: str, names: Collection[str], notes: list[str]) -> Iterator[t
             yield from start.items()
         else:
             yield start.line, value
+    if cursor.comment:
+        notes.append(f"Comments were left out, the first in line {cursor.comment}.")
+
+
+def within_limit(rows: Iterable[T]) -> list[T]:
+    """Counted before any is examined, which takes ten times as long."""
+    if len(found := list(islice(rows, MOST_ROWS + 1))) > MOST_ROWS:
+        raise ValueError(f"it has more than {MOST_ROWS:,} rows. Give a sample of them")
+    return found
 
 
 def is_header(value: Any) -> bool:

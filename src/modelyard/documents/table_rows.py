@@ -2,12 +2,11 @@
 
 import contextlib
 import csv
-import io
 from collections.abc import Collection, Iterator
-from itertools import islice, zip_longest
+from itertools import islice
 from typing import Any, NamedTuple
 
-from modelyard.documents import snake, unique_keys
+from modelyard.documents import lines_of, snake, unique_keys
 from modelyard.documents.turns import is_conversation, unpacked
 
 _SEPARATORS = ",\t;|"
@@ -17,6 +16,8 @@ class Header(NamedTuple):
     line: int
     separator: str
     columns: list[str]
+    known: list[str]
+    """Those that have one of the names."""
 
 
 def find_header(text: str, names: Collection[str], within: int) -> Header | None:
@@ -25,18 +26,19 @@ def find_header(text: str, names: Collection[str], within: int) -> Header | None
     Below a line that is as wide, such a name is a row's cell, as `user` is under `role`.
     """
     widest = dict.fromkeys(_SEPARATORS, 1)
-    for line, written in enumerate(islice(io.StringIO(text[:65_536]), within), start=1):
+    for line, written in enumerate(islice(lines_of(text[:65_536]), within), start=1):
         for separator in _SEPARATORS:
             columns = _names(next(csv.reader([written], delimiter=separator)))
             width = sum(map(bool, columns))
-            if any(name in names for name in columns):
-                return None if 1 < width <= widest[separator] else Header(line, separator, columns)
+            if known := [name for name in columns if name in names]:
+                header = Header(line, separator, columns, known)
+                return None if 1 < width <= widest[separator] else header
             widest[separator] = max(widest[separator], width)
     return None
 
 
 def table_rows(text: str, header: Header, notes: list[str]) -> Iterator[tuple[int, Any]]:
-    lines = io.StringIO(text)
+    lines = lines_of(text)
     *above, _ = islice(lines, header.line)
     if any(line.strip(f" \n{_SEPARATORS}") for line in above):
         notes.append(f"What stands above the header, in line {header.line}, was left out.")
@@ -54,7 +56,9 @@ def table_rows(text: str, header: Header, notes: list[str]) -> Iterator[tuple[in
                     f"that holds {header.separator!r} in double quotes"
                 )
             if any(map(str.strip, cells)) and not _repeats(header, cells):
-                yield line, dict(zip_longest(names, map(_cell, cells[: len(names)])))
+                # Not padded to the header, which may be far wider than the rows.
+                given = zip(names, map(_cell, cells), strict=False)
+                yield line, dict.fromkeys(header.known) | dict(given)
             line = header.line + reader.line_num + 1
     except csv.Error as error:
         raise ValueError(

@@ -1,12 +1,14 @@
 """Reads messages, as OpenAI, ShareGPT and Chaiverse write them."""
 
 import ast
+import contextlib
 import json
 import warnings
 from typing import Any
 
 from modelyard.documents import snake_keys, unique_keys
-from modelyard.schemas.examples import Turn
+from modelyard.schemas.examples import MOST_EXAMPLE_BYTES, Turn
+from modelyard.schemas.prompting import MOST_MESSAGES
 
 _SPEAKER = ("role", "from", "sender")
 _TEXT = ("content", "value", "message", "text")
@@ -38,16 +40,18 @@ def unpacked(name: str, value: Any) -> Any:
     try:
         return json.loads(value, object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
-        try:
-            with warnings.catch_warnings(action="ignore"):
+        if len(value) <= MOST_EXAMPLE_BYTES:  # a syntax tree takes hundreds of times its text
+            failures = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
+            with contextlib.suppress(*failures), warnings.catch_warnings(action="ignore"):
                 return ast.literal_eval(value.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            raise ValueError(f"{name} is a text that should hold JSON ({error})") from error
+        raise ValueError(f"{name} is a text that should hold JSON ({error})") from error
 
 
 def listed(name: str, value: Any) -> list[Any]:
     if not isinstance(value := unpacked(name, value), list):
         raise ValueError(f"{name} should be a list")
+    if len(value) > MOST_MESSAGES:
+        raise ValueError(f"{name} has {len(value):,} items, and the limit is {MOST_MESSAGES:,}")
     return value
 
 

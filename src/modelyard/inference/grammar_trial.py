@@ -15,6 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 _CPU_SECONDS = 3
+_MEMORY_BYTES = 512 * 2**20
+_LONGEST_REMEMBERED = 256 * 1024
 _LONGEST_FAULT = 500
 _STACK_BYTES = 2**20  # less than a server's thread has, so what fits here fits there
 
@@ -32,8 +34,12 @@ def first_fault(schemas: Mapping[str, Mapping[str, Any]]) -> tuple[str, str] | N
     return next(((name, fault[:_LONGEST_FAULT]) for name, fault in found if fault), None)
 
 
-@functools.lru_cache(maxsize=64)
 def _tried(grammars: tuple[str, ...]) -> tuple[list[str], str | None]:
+    is_small = sum(map(len, grammars)) <= _LONGEST_REMEMBERED
+    return (_remembered if is_small else _trial)(grammars)
+
+
+def _trial(grammars: tuple[str, ...]) -> tuple[list[str], str | None]:
     """What llguidance says of each, as far as it came, and what then became of it."""
     command = [sys.executable, "-P", __file__, str(_CPU_SECONDS)]
     given = json.dumps(grammars).encode()
@@ -41,10 +47,15 @@ def _tried(grammars: tuple[str, ...]) -> tuple[list[str], str | None]:
     faults = list(map(json.loads, trial.stdout.splitlines()))
     if trial.returncode == -signal.SIGXCPU:
         return faults, "It takes too long to compile. Shorten it, or lower counts such as minItems"
+    if b"memory allocation of" in trial.stderr:  # Rust's last words
+        return faults, "It takes too much memory to compile. Shorten it, or lower its counts"
     if trial.returncode in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
         return faults, "It is nested too deeply to compile. Use fewer levels of $ref"
     trial.check_returncode()
     return faults, None
+
+
+_remembered = functools.lru_cache(maxsize=64)(_trial)
 
 
 def _compile(seconds: int) -> None:
@@ -52,6 +63,8 @@ def _compile(seconds: int) -> None:
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds + 1))
+    if sys.platform == "linux":
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
         for grammar in json.load(sys.stdin.buffer):
