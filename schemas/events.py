@@ -284,6 +284,13 @@ class SubmissionAudit(Event, frozen=True):
     subject = "submission.audit"
 
 
+class StageDue(Event, frozen=True):
+    """The manager has found a stage due, and no event left that would start it."""
+
+    subject = "stage.due"
+    stage: str
+
+
 class TeardownBlocked(Event, frozen=True):
     subject = "teardown.blocked"
     stage: str
@@ -314,6 +321,7 @@ EVENTS: tuple[type[Event], ...] = (
     ModelScored,
     StageFailed,
     StageRetry,
+    StageDue,
     BattleVoted,
     ComparisonRequested,
     ComparisonEnded,

@@ -46,6 +46,8 @@ class Ledger(BaseModel, frozen=True):
     """The stream sequence of the request that began this generation."""
     request_sequence: int
     """The stream sequence of the latest deactivation, redeploy or teardown."""
+    last_request: tuple[int, str] | None = Field(default=None, exclude_if=not_)
+    """The highest of those sequences, with its event's stamp. A power cut can make it another's."""
     refused_sequence: int | None = None
     applied: dict[str, int] = {}
     """The stream sequence of the latest pin, and of the latest retry of each evaluation."""
