@@ -59,8 +59,12 @@ async def export(
 
 
 async def _reuse(plan: Plan, out: Path, device: Device, verify: bool | None) -> Manifest:
+    async def refuse(damage: str) -> None:
+        cure = "It may have been edited, so it is left alone. Remove it, or give another folder."
+        raise PermanentError("out_not_empty", f"{damage} {cure}")
+
     store = FolderStore(out.parent)
-    manifest = await finished_artifact(store, out.name)
+    manifest = await finished_artifact(store, out.name, on_damage=refuse)
     if manifest is None or manifest.digest != plan.digest:
         raise PermanentError(
             "out_not_empty",

@@ -11,6 +11,7 @@ from modelyard.cli import app
 from modelyard.client.submissions import make_submission, make_sweep
 from modelyard.errors import PermanentError, TemporaryError
 from modelyard.schemas.artifact import MANIFEST_NAME
+from tests.artifacts import flip_a_bit
 from tests.quantizer.checkpoints import Q_PROJ, edited_tensors
 from tests.tiny_models import build_adapter
 
@@ -65,6 +66,9 @@ def test_files_that_are_there_are_never_overwritten(model, out):
         assert {path: path.read_bytes() for path in folder.iterdir()} == before
     with pytest.raises(PermanentError, match="Not a directory"):
         run(model, model / "config.json")
+    flip_a_bit(out / "model.safetensors")
+    with pytest.raises(PermanentError, match=r"is damaged: model\.safetensors"):
+        run(model, out)
 
 
 def test_running_again_reuses_the_artifact_and_can_verify_it(model, out):

@@ -6,10 +6,16 @@ import pytest
 
 from modelyard import Settings
 from modelyard.errors import TemporaryError
+from modelyard.schemas.artifact import MANIFEST_NAME
 from modelyard.stores import CHUNK_BYTES
+from modelyard.stores.folder import FolderStore
+from modelyard.stores.integrity import DamagedArtifactError, damaged_files, fetch_whole
+from modelyard.stores.manifests import read_manifest
 from modelyard.stores.opening import open_store
+from tests.artifacts import finish, flip_a_bit
 
 MIB = 2**20
+FILES = {"config.json": b"{}", "model.safetensors": b"weights"}
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -93,3 +99,32 @@ async def test_checks_leave_nothing_behind(store):
     for access in ("write", "read", "delete"):
         await store.check(access)
     assert await store.keys() == set()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("model.safetensors", b"weighty"), ("config.json", None), (MANIFEST_NAME, b"")],
+)
+async def test_a_damaged_artifact_is_not_handed_over_until_it_is_whole_again(
+    store, tmp_path, name, content
+):
+    await finish(store, "m", FILES)
+    listed, whole = (await read_manifest(store, "m")).files, await store.read("m", name)
+    await (store.remove("m", name) if content is None else store.write("m", name, content))
+    assert await damaged_files(store, "m", listed) == [name] * (name in FILES)
+    with pytest.raises(DamagedArtifactError, match=name):
+        await fetch_whole(store, "m", tmp_path / "m")
+    await store.write("m", name, whole)
+    folder = await fetch_whole(store, "m", tmp_path / "m")
+    assert {each: (folder / each).read_bytes() for each in FILES} == FILES
+
+
+async def test_a_quick_check_reads_only_weights_that_are_newer_than_their_manifest(tmp_path):
+    await finish(folder := FolderStore(tmp_path), "m", FILES)
+    listed = (await read_manifest(folder, "m")).files
+    flip_a_bit(tmp_path / "m" / "model.safetensors", unseen=True)
+    assert await damaged_files(folder, "m", listed, quick=True) == ["model.safetensors"]
+    while await folder.newer("m", MANIFEST_NAME) != [MANIFEST_NAME]:
+        (tmp_path / "m" / MANIFEST_NAME).touch()
+    assert await damaged_files(folder, "m", listed, quick=True) == []
+    assert await damaged_files(folder, "m", listed) == ["model.safetensors"]

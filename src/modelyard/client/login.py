@@ -11,7 +11,7 @@ from modelyard.errors import PermanentError
 from modelyard.settings import Settings
 from modelyard.settings.remote import RemoteSettings
 from modelyard.system.disk import using_folder
-from modelyard.system.files import write_private
+from modelyard.system.files import make_folder, write_private
 
 _NAME = "login.json"
 
@@ -24,7 +24,7 @@ class Login:
     def save(self, home: Path) -> Path:
         saved = {"format_version": 1, "url": self.url, "key": self.key}
         with using_folder(home):
-            home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_folder(home, 0o700)
             write_private(home / _NAME, json.dumps(saved, indent=2) + "\n")
         return home / _NAME
 
