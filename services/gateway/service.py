@@ -25,6 +25,7 @@ from modelyard.services.gateway.router import Router, router_application
 from modelyard.services.gateway.routes import ROUTES
 from modelyard.services.gateway.routing import application
 from modelyard.services.gateway.thumb_counts import ThumbCounts
+from modelyard.services.gateway.traffic import Traffic
 from modelyard.settings import Settings
 from modelyard.state import State
 from modelyard.state.battles import Battles
@@ -72,7 +73,7 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
 async def open_gateway(settings: Settings, state: State) -> AsyncIterator[Gateway]:
     keys, thumbs = await Keys.open(state.link), await Thumbs.open(state.link)
     async with (
-        open_chat_models(settings, state) as models,
+        open_chat_models(settings, state, Traffic().meter) as models,
         open_store(settings, state.installation) as store,
         aclosing(Index()) as index,
     ):
@@ -98,7 +99,7 @@ async def open_gateway(settings: Settings, state: State) -> AsyncIterator[Gatewa
 async def _routing(gateway: Gateway, drain: Drain) -> AsyncIterator[None]:
     """Listens for records' endpoints, and announces where."""
     settings, announced = gateway.settings, gateway.state.router
-    async with open_session() as session:
+    async with open_session(pooled=not settings.on_cluster) as session:
         router = Router(gateway.catalog, gateway.models, session)
         app = drain.watching(router_application(router, settings.max_body_bytes))
         async with _serving(app, settings) as runner:

@@ -75,6 +75,7 @@ class ChatModels:
             ranker=await self._ranker(record) if rewards and record.best_of > 1 else None,
             reach=partial(self.hold, record) if live else lambda: nullcontext(replica),
             whole_turns=record.preset == "assistant",
+            meter=self.meters(record.submission_id),
         )
         model.client.retries = retries and not for_profile
         return model
