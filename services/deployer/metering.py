@@ -39,6 +39,7 @@ class Meter:
         self._owed: defaultdict[str, float] = defaultdict(float)
         self._charged: dict[str, float] = {}
         self._written = time.monotonic()
+        self._own_reading: tuple[MeterReading | None, float] = None, 0
 
     async def tick(self) -> None:
         seconds = await self._claim()
@@ -65,15 +66,18 @@ class Meter:
 
     async def _claim(self) -> float:
         """After a long gap nothing is known to have run, so nothing is charged."""
-        seconds = 0.0
+        seconds, moment = 0.0, time.monotonic()
+        own, then = self._own_reading
 
         def read(last: MeterReading | None) -> MeterReading:
             nonlocal seconds
             reading = MeterReading(time=now())
             seconds = (reading.time - last.time).total_seconds() if last else 0
+            if last and last == own:  # only another replica's reading needs the wall clock
+                seconds = moment - then
             return reading
 
-        await self._table.change(_KEY, read)
+        self._own_reading = await self._table.change(_KEY, read), moment
         return seconds if 0 < seconds <= self._period + _LATE_SECONDS else 0
 
     async def _charge(self, user: str) -> None:

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from modelyard.bus.layout import open_table
 from modelyard.errors import ModelyardError
 from modelyard.services.deployer.capacity import Capacity
+from modelyard.services.deployer.damage import minding_damage
 from modelyard.services.deployer.metering import Meter, MeterReading
 from modelyard.services.deployer.room import Room
 from modelyard.services.deployer.sharing import Sharing
@@ -38,10 +39,10 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
         yield Service(
             routes=stage_routes(
                 "deployer",
-                deploy=(deployer.deploy, jobs),
-                restore=(deployer.restore, jobs),
-                wake=(deployer.wake, _WAKES_AT_ONCE),
-                deploy_profiler=(deployer.deploy_profiler, jobs),
+                deploy=(minding_damage(deployer.deploy), jobs),
+                restore=(minding_damage(deployer.restore), jobs),
+                wake=(minding_damage(deployer.wake), _WAKES_AT_ONCE),
+                deploy_profiler=(minding_damage(deployer.deploy_profiler), jobs),
             ),
             chores=[Chore(work, settings.repair_seconds) for work in chores],
         )

@@ -7,7 +7,7 @@ from functools import partial
 import structlog
 
 from modelyard.errors import BlockedError, ModelyardError
-from modelyard.schemas.events import ServiceReady, SubmissionAudit
+from modelyard.schemas.events import ServiceLost, ServiceReady, SubmissionAudit
 from modelyard.schemas.record import Record
 from modelyard.schemas.service import ServiceId
 from modelyard.schemas.sharing import choose_shape
@@ -16,6 +16,7 @@ from modelyard.services.deployer.sleeping import Sleeper
 from modelyard.serving import Ready, Serving
 from modelyard.state import State
 from modelyard.state.services import Server, ServiceUsage
+from modelyard.stores.integrity import DamagedArtifactError
 from modelyard.system.tasks import for_each
 from modelyard.worker import Job
 
@@ -118,6 +119,9 @@ class Sharing:
                 await self.serving.attach(usage.id, usage.address, user.attached)
         except ModelyardError as error:
             log.warning(error.message, submission_id=user.submission_id)
+            if isinstance(error, DamagedArtifactError) and (address := user.server_address):
+                lost = ServiceLost(generation=user.generation, endpoint=address)
+                await self.state.records.commit(user.submission_id, lost)  # its restore mends it
             return False
         return usage.address is not None
 

@@ -14,18 +14,22 @@ from functools import partial
 
 import aiohttp
 
-from modelyard.errors import ModelyardError, TemporaryError
+from modelyard.errors import BusyError, ModelyardError, TemporaryError
 from modelyard.inference.chat import ChatModel, Ranker
 from modelyard.inference.completions import Target, open_session
 from modelyard.inference.meter import Meter, unmetered
 from modelyard.inference.rewards import RewardLine
 from modelyard.inference.routing import Routing
+from modelyard.inference.tokenizer import ChatTokenizer
 from modelyard.inference.tokenizer_cache import TokenizerCache
+from modelyard.schemas.events import ModelDamaged
 from modelyard.schemas.record import Record
 from modelyard.schemas.service import ServiceId
 from modelyard.settings import Settings
 from modelyard.state import State
 from modelyard.state.activity import Activity
+from modelyard.state.records import Records
+from modelyard.stores.integrity import DamagedArtifactError
 from modelyard.stores.opening import open_store
 from modelyard.system.tasks import stop
 
@@ -40,6 +44,7 @@ class ChatModels:
     _routing: Routing
     _activity: Activity
     _settings: Settings
+    _records: Records
     meters: Callable[[str], Meter]
     """By submission."""
     _counting: set[asyncio.Task[None]] = field(default_factory=set)
@@ -68,7 +73,7 @@ class ChatModels:
             self._session,
             endpoint,
             record.submission_id,
-            await self._tokenizers.of(record.artifact.key),
+            await self._tokenizer(record, record.artifact.key),
             record.formatter,
             record.generation_params,
             timeout=self._settings.request_timeout_seconds,
@@ -92,6 +97,14 @@ class ChatModels:
         if self._counting:
             await stop((await asyncio.wait(self._counting, timeout=1))[1])
 
+    async def _tokenizer(self, record: Record, key: str) -> ChatTokenizer:
+        try:
+            return await self._tokenizers.of(key)
+        except DamagedArtifactError as error:
+            damaged = ModelDamaged(generation=record.generation, reason=error.message)
+            await self._records.commit(record.submission_id, damaged)
+            raise BusyError("remaking", damaged.describe()) from error
+
     async def _count(self, submission_id: str) -> None:
         with suppress(ModelyardError):
             await self._activity.note_request(submission_id)
@@ -114,6 +127,8 @@ async def open_chat_models(
     ):
         rewards = await RewardLine.open(state.link)
         routing, tokenizers = Routing(state, settings.wake_timeout_seconds), TokenizerCache(store)
-        models = ChatModels(session, tokenizers, rewards, routing, state.activity, settings, meters)
+        models = ChatModels(
+            session, tokenizers, rewards, routing, state.activity, settings, state.records, meters
+        )
         async with aclosing(models):
             yield models
