@@ -161,8 +161,8 @@ class ProcessServing:
 
     def _serves(self, state: ProcessState) -> bool:
         """One whose files have changed counts as lost, so that its restore checks their hashes."""
-        if not (self._runs(state) and state.has_changed_files):
-            return self._runs(state)
+        if not (runs := self._runs(state)) or not state.has_changed_files:
+            return runs
         with self._locked():  # an adapter may be on its way out
             current = read_state(self._folder(state.id))
             return current is not None and not current.has_changed_files

@@ -102,8 +102,8 @@ def _writes_to(pid: int, log: Path) -> bool | None:
             path = Path(f"/proc/{pid}/fd/{_STDERR}").readlink()
         else:
             path = Path(next(f.path for f in psutil.Process(pid).open_files() if f.fd == _STDERR))
-        if path.name.removesuffix(" (deleted)") == log.name:
-            return path.parent.samefile(log.parent)
+        if path.name.removesuffix(" (deleted)") == log.name and path.parent.exists():
+            return log.parent.exists() and path.parent.samefile(log.parent)
     return None
 
 
