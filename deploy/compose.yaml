@@ -27,6 +27,7 @@ services:
     init: true
     environment:
       MODELYARD_NATS_URL: nats://nats:4222
+      MODELYARD_NATS_MONITOR_URL: http://nats:8222
       MODELYARD_NATS_TOKEN: ${NATS_TOKEN}
       MODELYARD_ADMIN_KEY: ${ADMIN_KEY:?Put ADMIN_KEY into deploy/.env}
       MODELYARD_GATEWAY_HOST: 0.0.0.0

@@ -28,7 +28,7 @@ def _shared(name: str) -> Schema:
 _TEXT = _of("string")
 _TEXT_OR_NUMBER = _of("string", "number")
 _COUNT = _of("integer", "string", minimum=0, pattern="^[0-9]*$")
-_SWITCH = _of("boolean")
+_SWITCH = {"enum": [True, False, "true", None]}  # a template would take "false" for true
 _MAP = _of("object")
 _MAPS = _of("array", items={"type": "object"})
 _DIGEST = _of("string", pattern="^(sha256:[0-9a-f]{64})?$")

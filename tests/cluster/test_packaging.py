@@ -12,10 +12,13 @@ import pytest
 import yaml
 
 from modelyard import Settings
+from modelyard.bus.consumers import consumer_name
 from modelyard.schemas.service import ServiceId
+from modelyard.schemas.stages import STAGES
 from modelyard.services import NAMES
 from modelyard.serving import ServiceSpec, kubernetes
 from modelyard.serving.kubernetes import deployment, kserve, template
+from modelyard.worker import stage_routes
 from modelyard.worker.checks import NEEDS
 from tests.cluster.chart import DEPLOY, container_of, pod_of, render
 from tests.cluster.pods import NOT_IN_SLIM, module_of, slim_environment
@@ -127,6 +130,15 @@ def test_keda_owns_the_replica_count_of_what_it_scales():
     for service in NAMES:
         name = f"modelyard-{service}"
         assert ("replicas" in objects["Deployment", name]["spec"]) == (name not in scaled)
+
+
+def test_keda_scales_a_service_on_every_event_that_wakes_one_of_its_stages():
+    objects = render(keda={"enabled": True})
+    for service in ("quantizer", "checker", "scorer"):
+        triggers = objects["ScaledObject", f"modelyard-{service}"]["spec"]["triggers"]
+        routes = stage_routes(service, **dict.fromkeys(STAGES, (None, 1)))
+        consumers = {consumer_name(service, it.event.subject, it.stage) for it in routes}
+        assert consumers - {trigger["metadata"]["consumer"] for trigger in triggers} == set()
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ manager:
 quantizer:
   torch: true
   s3: true
-  consumers: [submission_created_quantize, submission_redeploy_quantize]
+  consumers: [submission_created_quantize, submission_redeploy_quantize, model_damaged_remake,
+    stage_due_quantize, stage_due_remake]
 deployer:
   rights:
     - inferenceservices: [list, watch, create, patch]
@@ -20,11 +21,11 @@ deployer:
     - configmaps: [list]
 checker:
   s3: true
-  consumers: [service_ready_check, profiler_ready_profile]
+  consumers: [service_ready_check, profiler_ready_profile, stage_due_check, stage_due_profile]
 scorer:
   torch: true
   s3: true
-  consumers: [submission_deployed_score, stage_retry_score, comparison_requested]
+  consumers: [submission_deployed_score, stage_retry_score, comparison_requested, stage_due_score]
 deleter:
   s3: true
   rights:
@@ -105,6 +106,9 @@ gateway:
 {{- end -}}
 {{- if eq (index . 1) "gateway" -}}
   {{- $_ := merge $settings (dict "gateway_host" "0.0.0.0" "gateway_port" 8080 "endpoint_port" 8081) -}}
+{{- end -}}
+{{- if not $values.nats.url -}}
+  {{- $_ := set $settings "nats_monitor_url" (printf "http://%s:8222" (include "modelyard.natsHost" $root)) -}}
 {{- end -}}
 {{- if $values.nats.credentialsSecretName -}}
   {{- $_ := set $settings "nats_credentials" "/etc/modelyard/nats-credentials/user.creds" -}}
