@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import logging
 import os
 import random
 import urllib.request
@@ -11,10 +12,11 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import aiohttp
 from huggingface_hub import constants, get_token, try_to_load_from_cache
+from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from modelyard.errors import PermanentError, TemporaryError
 from modelyard.schemas.checkpoint_files import TEMPLATE_FOLDER, is_named_template, model_subfolders
@@ -32,7 +34,7 @@ T = TypeVar("T")
 
 ATTEMPTS = 5
 FIRST_PAUSE_SECONDS = 0.5
-LONGEST_PAUSE_SECONDS = 60.0
+LONGEST_PAUSE_SECONDS = 301.0  # the Hub counts requests in windows of five minutes
 SILENCE_SECONDS = 30.0
 
 _CONNECTIONS = 16
@@ -40,15 +42,22 @@ _STREAMS = 4  # one connection rarely fills a data centre's link
 _SMALLEST_STREAM_BYTES = 32 << 20
 _WRITE_BYTES = 4 << 20
 _REMEMBERED_BYTES = 64 << 20
+_CURE = "Check the network and HF_ENDPOINT, or try again later."
 
 # Headers and small files by content, so that a resubmission asks the Hub only for access.
 _remembered: dict[tuple[str, str, int, int], bytes] = {}
 
 
 class _BusyError(Exception):
-    def __init__(self, reason: str, retry_after: str = "") -> None:
+    """An answer that the next try may not get."""
+
+    def __init__(self, reason: str, response: aiohttp.ClientResponse, cure: str = _CURE) -> None:
         super().__init__(reason)
+        self.cure = cure
+        retry_after = response.headers.get("Retry-After", "")
         self.seconds = float(retry_after) if retry_after.isdecimal() else 0.0
+        if (limit := parse_ratelimit_headers(response.headers)) and not limit.remaining:
+            self.seconds = limit.reset_in_seconds + 1.0  # as the header's are rounded down
 
 
 class _Repo:
@@ -57,18 +66,22 @@ class _Repo:
         self._headers = {"Accept-Encoding": "identity", "User-Agent": "modelyard"}
         if token:
             self._headers["Authorization"] = f"Bearer {token.strip()}"
+        self.has_token, self.is_public = bool(token), False
         self._users = 0
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
         if not self._users:
+            hub = urlsplit(self.url)
+            proxies = {} if urllib.request.proxy_bypass(hub.netloc) else urllib.request.getproxies()
             self._session = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=_CONNECTIONS),
                 timeout=aiohttp.ClientTimeout(
                     sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS
                 ),
                 read_bufsize=1 << 20,
-                trust_env=bool(urllib.request.getproxies()),
+                proxy=proxies.get(hub.scheme),  # `trust_env` would send the operator's .netrc too
+                requote_redirect_url=False,  # which would break the CDN's signature
             )
         self._users += 1
         try:
@@ -133,23 +146,45 @@ class _Repo:
             ) as error:
                 failures = 1 if progress() > before else failures + 1
                 # aiohttp's own messages may hold a signed URL.
-                reason = str(error) if isinstance(error, _BusyError) else type(error).__name__
+                reason, cure, asked = type(error).__name__, _CURE, 0.0
+                if isinstance(error, _BusyError):
+                    reason, cure, asked = str(error), error.cure, error.seconds
+                if asked > LONGEST_PAUSE_SECONDS:
+                    raise TemporaryError(
+                        "hub_unavailable",
+                        f"The Hub asks to be left alone for {asked:.0f} s ({reason}). {cure}",
+                    ) from error
                 if failures == ATTEMPTS:
                     raise TemporaryError(
                         "hub_unavailable",
                         f"The Hub failed {ATTEMPTS} times in a row on {self.name} ({reason}). "
-                        "Check the network and HF_ENDPOINT, or try again later.",
+                        f"{cure}",
                     ) from error
                 pause = FIRST_PAUSE_SECONDS * 2**failures * random.uniform(0.25, 0.5)
-                asked = error.seconds if isinstance(error, _BusyError) else 0.0
-                await asyncio.sleep(min(max(pause, asked), LONGEST_PAUSE_SECONDS))
+                if asked > pause:
+                    logging.getLogger(__name__).warning("Waiting %.0f s for the Hub.", asked)
+                await asyncio.sleep(max(pause, asked))
 
     def _check(self, response: aiohttp.ClientResponse, file: str | None = None) -> None:
         status, code = response.status, response.headers.get("X-Error-Code")
         if status < 300:
             return
-        if status in (408, 429) or status >= 500:
-            raise _BusyError(f"HTTP {status}", response.headers.get("Retry-After", ""))
+        if status == 429:
+            cure = "Try again later. With HF_TOKEN set, its rate limit is higher."
+            raise _BusyError("HTTP 429", response, cure)
+        if status == 408 or status >= 500:
+            raise _BusyError(f"HTTP {status}", response)
+        if file and status in (401, 403) and response.history and not code:
+            # The Hub has granted access by its redirect. The next try gets a new signature.
+            host = response.url.host
+            cure = f"Check that no proxy or firewall blocks {host}, or try again later."
+            raise _BusyError(f"HTTP {status} from its CDN", response, cure)
+        if code == "EgressLimitReached":
+            raise PermanentError(
+                "hub_unavailable",
+                f"The Hub refuses {self.name}, as the account has used up its downloads. "
+                "Raise its allowance on the Hub, or set HF_TOKEN to another account's token.",
+            )
         if code == "RevisionNotFound":
             raise PermanentError(
                 "no_such_revision",
@@ -242,13 +277,14 @@ async def open_repo(name: str, revision: str | None, token: str | None, url: str
         if probe := next((file for file in files if file.name.endswith("config.json")), None):
             await probe.fetch(0, 1)
     by_name: dict[str, SourceFile] = {file.name: file for file in files}
-    return Source(name, repo.revision, by_name, repo.connected, subfolders)
+    return Source(name, repo.revision, by_name, repo.connected, subfolders, repo.is_public)
 
 
 async def _pin_and_list(repo: _Repo) -> tuple[list[tuple[str, int, str | None]], list[str]]:
     """The name, size and id of each file that may be read, and the subfolders with a model."""
     info = await repo.api(f"/revision/{quote(repo.revision, safe='')}?blobs=true")
     repo.revision = info["sha"]
+    repo.is_public = info.get("private", repo.has_token) is False  # a mirror may not say
     entries = info.get("siblings") or []
     paths = [entry["rfilename"] for entry in entries]  # a tree has only one level
     if not entries or any(entry.get("size") is None for entry in entries):  # as on some mirrors

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from http import HTTPStatus
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import HfApi, RepoFile, constants, errors, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from modelyard.errors import PermanentError, TemporaryError
+from modelyard.errors import BusyError, PermanentError, TemporaryError
 from modelyard.schemas.source import is_folder, parse_model
 
 _SMALL_FILES = (
@@ -28,6 +29,7 @@ _WEIGHTS = (  # the first sort that a model has is the one that is used
     ("pytorch_model*.bin", "pytorch_model.bin.index.json"),
 )
 _TIMEOUT_SECONDS = 30
+_REFUSALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
 
 
 @dataclass(frozen=True)
@@ -62,14 +64,22 @@ def fetch(
     except errors.RemoteEntryNotFoundError as error:
         raise unusable("it has no config.json") from error
     except (OSError, errors.HTTPError) as error:  # type: ignore[attr-defined]
-        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
+        answer = error.response if isinstance(error, errors.HfHubHTTPError) else None
+        status = answer and answer.status_code
+        if status in _REFUSALS and answer and _is_the_hubs(api, answer):
             raise unusable("the Hub has no such model, or it is private") from error
         if not trusted or (cached := _cached(api, repo, revision)) is None:
+            if status == HTTPStatus.TOO_MANY_REQUESTS:  # for minutes, which no attempts outlast
+                raise BusyError("hub_unreachable", "the Hub's rate limit is reached") from error
             cause = f"it could not be downloaded ({status or type(error).__name__})"
             raise TemporaryError("hub_unreachable", cause) from error
         folder = cached
     return Fetched(folder, f"{repo}@{folder.name[:12]}")
+
+
+def _is_the_hubs(api: HfApi, answer: Any) -> bool:
+    """Else it is from the CDN, to which the Hub sends only those who have access."""
+    return "X-Error-Code" in answer.headers or str(answer.url).startswith(f"{api.endpoint}/")
 
 
 def _folder(name: str, *, trusted: bool) -> Path:

@@ -1,9 +1,12 @@
 """Models on the Hub: pinned, read no more than is needed, and patient with its faults."""
 
+import asyncio
 import shutil
 from pathlib import Path
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 from huggingface_hub import constants
 
 from modelyard.errors import TemporaryError
@@ -159,3 +162,57 @@ async def test_a_hub_that_stays_down_is_a_temporary_error(hub, model):
     hub.faults = [503] * 50
     with pytest.raises(TemporaryError, match=r"5 times in a row on org/model \(HTTP 503\)"):
         await plan_for(REPO)
+
+
+@pytest.fixture
+async def front(hub, model, monkeypatch):
+    """Stands before the Hub. A request for weights gets the next of its `answers`, if any."""
+    hub.publish(REPO, model)
+
+    async def answer(request):
+        if request.path == "/signed":
+            server.signed.append(request.raw_path)
+            return web.Response(status=403)
+        if request.path.endswith(".safetensors") and server.answers:
+            status, headers = server.answers.pop(0)
+            return web.Response(status=status, headers=headers)
+        raise web.HTTPTemporaryRedirect(hub.url + request.raw_path)
+
+    async with RawTestServer(answer, host="127.0.0.1") as server:
+        server.answers, server.signed = [], []
+        monkeypatch.setenv("HF_ENDPOINT", str(server.make_url("")))
+        yield server
+
+
+async def test_the_hubs_rate_limit_is_waited_out(front, monkeypatch):
+    pauses, sleep = [], asyncio.sleep
+
+    async def noted(seconds):
+        pauses.append(seconds)
+        await sleep(0)
+
+    monkeypatch.setattr(asyncio, "sleep", noted)
+    front.answers = [(429, {"RateLimit": f'"resolvers";r={r};t=280'}) for r in (9, 0)]
+    await plan_for(REPO)
+    assert [pause for pause in pauses if pause > 1] == [281]
+
+    hub_source._remembered.clear()
+    front.answers = [(429, {"RateLimit": '"resolvers";r=0;t=3600'})]
+    with pytest.raises(TemporaryError, match=r"for 3601 s \(HTTP 429\).*HF_TOKEN"):
+        await plan_for(REPO)
+
+
+async def test_a_signed_url_is_followed_as_it_is_and_its_403_is_no_gate(front):
+    signed = "/signed?type=a%2Fb&name=UTF-8%27%27x%3B&Signature=hush%7E"
+    front.answers = [(302, {"Location": signed})] * (hub_source.ATTEMPTS + 1)
+    with pytest.raises(TemporaryError, match=r"HTTP 403 from its CDN.*blocks 127.0.0.1") as raised:
+        await plan_for(REPO)
+    assert "hush" not in raised.value.message
+    assert set(front.signed) == {signed}
+    await plan_for(REPO)  # one more is refused, and the next signature holds
+    assert not front.answers
+
+
+async def test_a_spent_download_allowance_is_no_missing_file(front):
+    front.answers = [(402, {"X-Error-Code": "EgressLimitReached"})]
+    assert "used up its downloads" in await refusal(REPO)
