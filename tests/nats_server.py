@@ -9,7 +9,7 @@ from modelyard.system.processes import free_port
 
 class NatsServer:
     def __init__(self, program, folder, *arguments):
-        self.port = free_port()
+        self.folder, self.port = folder, free_port()
         self.url = f"nats://127.0.0.1:{self.port}"
         listen = ["-a", "127.0.0.1", "-p", str(self.port)]
         self._command = [program, *listen, "-js", "-sd", folder, *arguments]

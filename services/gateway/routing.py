@@ -15,6 +15,7 @@ from aiohttp.typedefs import Handler
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
+from modelyard.bus.link import telling_when_full
 from modelyard.errors import ModelyardError, PermanentError, TemporaryError
 from modelyard.inference.control_tokens import clean
 from modelyard.schemas.extent import check_extent
@@ -178,7 +179,8 @@ async def body_text(request: web.Request) -> str:
 @web.middleware
 async def failures(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        return await handler(request)
+        with telling_when_full():
+            return await handler(request)
     except ModelyardError as error:
         if request.writer.output_size and request.transport is not None:
             request.transport.abort()  # the status has gone out, so only a cut can tell of it

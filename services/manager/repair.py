@@ -1,15 +1,17 @@
 """Repairs what no event will: unsent events, lost services, and submissions left lying."""
 
+import contextlib
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from modelyard.errors import BusyError
 from modelyard.schemas.events import ServiceLost, SubmissionTeardown
 from modelyard.schemas.record import Record
 from modelyard.schemas.service import ServiceId
-from modelyard.schemas.stages import now
 from modelyard.schemas.wanted import Wanted, wanted_services
 from modelyard.serving import Serving
 from modelyard.state import State
+from modelyard.system.clock import Grace
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,10 +25,11 @@ class Repair:
     """Remembers only what a repair needs, of those records that may need one."""
 
     def __init__(self, state: State, serving: Serving, grace_seconds: float) -> None:
+        self._state = state
         self._records = state.records
         self._services = state.services
         self._serving = serving
-        self._grace = timedelta(seconds=grace_seconds)
+        self._grace = Grace(timedelta(seconds=grace_seconds))
         self._unsent: set[str] = set()
         self._wanted: dict[str, tuple[int, Wanted]] = {}
         self._idle: dict[str, _Idle] = {}
@@ -81,13 +84,19 @@ class Repair:
         return 0 if usage is None else None if usage.asleep else usage.sleeps
 
     async def tear_down_the_idle(self) -> None:
-        for submission_id, idle in list(self._idle.items()):
-            if now() - idle.since >= self._grace:
-                await self._records.publish(
-                    SubmissionTeardown(
-                        event_id=f"{submission_id}.{idle.generation}.idle",
-                        submission_id=submission_id,
-                        generation=idle.generation,  # so that a redeploy meanwhile wins
-                        reason=f"Torn down after being {idle.status} for {self._grace}.",
-                    )
+        all_idle = dict(self._idle)
+        for submission_id in self._grace.over({name: it.since for name, it in all_idle.items()}):
+            idle = all_idle[submission_id]
+            await self._records.publish(
+                SubmissionTeardown(
+                    event_id=f"{submission_id}.{idle.generation}.idle",
+                    submission_id=submission_id,
+                    generation=idle.generation,  # so that a redeploy meanwhile wins
+                    reason=f"Torn down after being {idle.status} for {self._grace.length}.",
                 )
+            )
+
+    async def keep_tokens_on_disk(self) -> None:
+        if await (tokens := self._state.source_tokens).is_in_memory():
+            with contextlib.suppress(BusyError):
+                await self._state.leases.holding("tokens", tokens.move_to_disk, busy="")

@@ -58,6 +58,7 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
                 Chore(repair.send_unsent_events, settings.repair_seconds),
                 Chore(repair.restore_lost_services, settings.repair_seconds),
                 Chore(repair.tear_down_the_idle, settings.repair_seconds),
+                Chore(repair.keep_tokens_on_disk, settings.repair_seconds),
                 Chore(rater.update, ROUND_SECONDS),
                 Chore(retirement.review, settings.repair_seconds),
                 Chore(checkpointing.save, CHECKPOINT_SECONDS),

@@ -18,7 +18,7 @@ async def test_a_cancellation_at_any_moment_of_a_read_ends_the_reader(yard, key)
     link = yard.state.link
     bucket = await link.jetstream.create_key_value(bucket="things")
     await bucket.put("present", b"{}")
-    table = Table(link, "things", bucket, Thing)
+    table = Table(link, "things", Thing)
 
     async def keep_reading():
         while True:

@@ -1,10 +1,11 @@
-"""Credentials, TLS and replicas, on real NATS servers."""
+"""Credentials, TLS, replicas and limits, on real NATS servers."""
 
 import asyncio
 import base64
 import contextlib
 import json
 import os
+import signal
 
 import nkeys
 import pytest
@@ -12,8 +13,13 @@ import structlog
 import trustme
 
 from modelyard import ModelyardError, Settings
+from modelyard.bus.layout import open_table, our_streams
 from modelyard.bus.link import Link
+from modelyard.bus.mirror import Mirror
 from modelyard.state import State, create_layout
+from modelyard.state.backup import back_up, put_back
+from modelyard.state.intake import VersionHint
+from modelyard.state.requests import SourceToken
 from modelyard.state.slots import Slots
 from modelyard.system.processes import free_port
 from tests.nats_server import NatsServer
@@ -142,14 +148,32 @@ async def test_more_replicas_than_servers_is_a_sentence(nats_server):
     assert "lower nats_replicas" in await refusal(nats_server.url, nats_replicas=3)
 
 
-async def test_replicas_can_be_raised_and_then_cover_every_bucket(serve):
+def three(serve, **config):
+    """With no memory storage, as on NATS's official chart."""
     addresses = [f"127.0.0.1:{free_port()}" for _ in range(3)]
-    routes = [f"nats://{address}" for address in addresses]
-    servers = [
-        serve(f"n{n}", server_name=f"n{n}", cluster={"name": "c", "listen": own, "routes": routes})
+    cluster = {"name": "c", "routes": [f"nats://{address}" for address in addresses]}
+    config |= {"jetstream": {"max_memory_store": 0, "max_file_store": 200_000_000}}
+    servers = {
+        f"n{n}": serve(f"n{n}", server_name=f"n{n}", cluster=cluster | {"listen": own}, **config)
         for n, own in enumerate(addresses)
-    ]
-    url = ", ".join(server.url for server in servers)
+    }
+    return servers, ", ".join(server.url for server in servers.values())
+
+
+def hosted(megabytes):
+    """The options of a server whose account takes no stream without a bound."""
+    limits = {"max_file": megabytes * 10**6, "max_mem": 0, "max_bytes_required": True}
+    account = {"jetstream": limits, "users": [{"user": "me", "password": "me"}]}
+    return {"accounts": {"mine": account}, "no_auth_user": "me"}
+
+
+def lies_in(folder, secret):
+    files = filter(lambda path: path.is_file(), folder.rglob("*"))
+    return any(secret.encode() in file.read_bytes() for file in files)
+
+
+async def test_a_cluster_of_three_with_bounds_and_no_memory_storage(serve):
+    servers, url = three(serve, **hosted(300))
     async with connected(url) as bus:
         await bus.records.create(pending("a"))
 
@@ -161,6 +185,118 @@ async def test_replicas_can_be_raised_and_then_cover_every_bucket(serve):
     await eventually(raised)
     async with connected(url) as bus:  # a client, which knows nothing of replicas
         await Slots.open(bus.link, Settings())
-        streams = await bus.link.jetstream.streams_info()
-        assert "KV_modelyard_slots" in {stream.config.name for stream in streams}
-        assert {stream.config.num_replicas for stream in streams} == {3}
+        streams = await our_streams(bus.link)
+        assert "KV_modelyard_slots" in streams
+        assert {(it.num_replicas, it.max_bytes > 0) for it in streams.values()} == {(3, True)}
+        await bus.source_tokens.create("a", SourceToken(token="hf_hush"))
+        assert (await bus.source_tokens.get("a")).token == "hf_hush"
+        await bus.source_tokens.delete("a")
+        assert await bus.source_tokens.get("a") is None
+        await reads_miss_nothing_while_a_replica_lags(bus.link, servers)
+
+
+async def reads_miss_nothing_while_a_replica_lags(link, servers):
+    table, noted = await open_table(link, "things", VersionHint), set()
+    mirror = Mirror(link, "things", VersionHint, lambda key, _: noted.add(key))
+    cluster = (await link.jetstream.stream_info(table.stream.name)).cluster
+    used = (servers[cluster.leader].port, link.nats.connected_url.port)
+    behind = next(server for server in servers.values() if server.port not in used)
+
+    async def read(keys):
+        return [key async for key, _ in table.entries(keys)]
+
+    for turn in range(4):
+        keys = [f"{turn}.{number}" for number in range(300)]
+        behind.process.send_signal(signal.SIGSTOP)
+        try:
+            await asyncio.gather(*(table.create(key, VersionHint()) for key in keys))
+            await table.create(last := f"{turn}.last", VersionHint())
+        finally:
+            behind.process.send_signal(signal.SIGCONT)
+        reads = await asyncio.gather(*(read(last) for _ in range(12)), mirror.catch_up())
+        assert reads[:-1] == [[last]] * 12
+        assert noted >= {*keys, last}
+
+
+async def test_a_token_outlasts_a_restart_and_once_used_is_not_on_the_disk(yard, nats_server):
+    tokens, folder = yard.state.source_tokens, nats_server.folder
+    await tokens.create("queued", SourceToken(token="hf_queued"))
+    await tokens.create("judge", SourceToken(token="sk_first"))
+    await tokens.change("judge", lambda _: SourceToken(token="sk_second"))
+    nats_server.kill()
+    nats_server.start()
+    assert (await tokens.get("queued")).token == "hf_queued"
+    await tokens.delete("queued")
+    assert await tokens.get("queued") is None
+    found = [lies_in(folder, secret) for secret in ("hf_queued", "sk_first", "sk_second")]
+    assert found == [False, False, True]
+
+
+async def test_an_earlier_releases_bucket_in_memory_serves_until_it_is_empty(yard):
+    tokens, jetstream = yard.state.source_tokens, yard.state.link.jetstream
+    await tokens.stream.delete()
+    old = await jetstream.create_key_value(bucket="modelyard_tokens", storage="memory", ttl=86_400)
+    await old.put("queued", b'{"token": "hf_old"}')
+    await tokens.move_to_disk()
+    assert (await tokens.is_in_memory(), (await tokens.get("queued")).token) == (True, "hf_old")
+    await tokens.delete("queued")
+
+    async def is_on_disk():
+        return "file" in [
+            config.storage
+            for name, config in (await our_streams(yard.state.link)).items()
+            if name == tokens.stream.name
+        ]
+
+    await yard.start("manager")
+    await eventually(is_on_disk)
+    await tokens.create("next", SourceToken(token="hf_new"))
+    assert b"hf_new" in (await old.get("next")).value  # as a process of that release reads it
+    await old.delete("next")
+    assert await tokens.get("next") is None
+
+
+async def test_a_stream_at_its_bound_refuses_by_name_and_discards_nothing(serve):
+    async with connected(serve(**hosted(2)).url) as bus:
+        made = []
+
+        async def fill(write):
+            for number in range(10_000):
+                await write(f"n{number}")
+                made.append(number)
+
+        for stream, write in (
+            (bus.records.stream, lambda name: bus.records.create(pending(name))),
+            (
+                bus.events,
+                lambda name: bus.events.append("stage.retry", b" " * 5000, message_id=name),
+            ),
+        ):
+            made.clear()
+            with pytest.raises(ModelyardError, match=f"cannot store more in {stream.name}.*Raise"):
+                await fill(write)
+            assert await stream.count() == len(made) > 10
+
+
+async def test_streams_without_a_bound_move_to_a_nats_that_requires_one(serve, yard, tmp_path):
+    await yard.state.records.create(pending("a"))
+    await back_up(yard.settings, tmp_path / "yard.zip")
+    url = serve("hosted", **hosted(10)).url
+    await put_back(Settings(nats_url=url), tmp_path / "yard.zip", [], replace=False)
+    async with connected(url) as bus:
+        assert await bus.records.get("a")
+        assert (await bus.events.config()).discard == "new"
+
+
+async def test_streams_that_exist_keep_opening_as_they_are(yard, nats_server):
+    before = await our_streams(yard.state.link)
+    async with connected(nats_server.url, nats_storage_bytes="10MB", lease_seconds=5) as bus:
+        assert await our_streams(bus.link) == before
+    assert {config.max_bytes for config in before.values()} == {-1}
+
+
+async def test_bounds_that_do_not_fit_are_a_sentence(serve):
+    url = serve(jetstream={"max_file_store": 20_000_000}).url
+    assert "lower nats_storage_bytes" in await refusal(url, nats_storage_bytes="1GB")
+    async with connected(url, nats_storage_bytes="20MB") as bus:
+        assert all(config.max_bytes > 0 for config in (await our_streams(bus.link)).values())

@@ -16,6 +16,10 @@ from modelyard.bus.streams import Stream, fetch
 log = structlog.get_logger()
 
 
+def consumer_name(service: str, subject: str, stage: str | None = None) -> str:
+    return "_".join(filter(None, (service, subject.replace(".", "_"), stage)))
+
+
 class Delivery:
     """A failure to answer is passed over, since the message then only comes again."""
 

@@ -7,7 +7,8 @@ import ssl
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
-from typing import NoReturn, Self, TypeVar
+from contextvars import ContextVar
+from typing import Any, NoReturn, Self, TypeVar
 from urllib.parse import urlsplit
 
 import nats.errors
@@ -31,6 +32,9 @@ _PASSING = (
     nats.js.errors.NoStreamResponseError,
     nats.js.errors.ServiceUnavailableError,
 )
+_OUT_OF_ROOM = (10002, 10023, 10047, 10049)
+_STORE_FAILED = 10077
+_telling_when_full = ContextVar("telling_when_full", default=False)
 
 
 def ping_subject(service: str) -> str:
@@ -41,6 +45,30 @@ def ping_subject(service: str) -> str:
 class NoListenerError(TemporaryError):
     def __init__(self, subject: str) -> None:
         super().__init__("no_listener", f"Nothing listens on {subject}.")
+
+
+class FullError(BlockedError):
+    def __init__(self, address: str, cause: str) -> None:
+        cure = "Make room on its disk, or raise its limits. Restart it if it then does not go on."
+        if "maximum bytes" in cause:
+            cure = "Raise that stream's bound, with `nats stream edit NAME --max-bytes SIZE`."
+        super().__init__("bus_full", f"NATS at {address} cannot store {cause}. {cure}")
+
+
+def is_out_of_room(error: nats.js.errors.APIError) -> bool:
+    if error.err_code == _STORE_FAILED:  # which a server that is shutting down says too
+        return any(word in str(error.description) for word in ("space", "quota", "maximum bytes"))
+    return error.err_code in _OUT_OF_ROOM
+
+
+@contextlib.contextmanager
+def telling_when_full() -> Iterator[None]:
+    """For work that someone waits for: a FullError is raised, and not waited out."""
+    token = _telling_when_full.set(True)
+    try:
+        yield
+    finally:
+        _telling_when_full.reset(token)
 
 
 @contextlib.contextmanager
@@ -79,6 +107,7 @@ class Link:
         self.closed = asyncio.Event()
         self._patience = patience
         self._has_warned = False
+        self._waiting_for_room: dict[object, str] = {}
         self.address = ", ".join(urlsplit(url).netloc.rpartition("@")[2] for url in servers)
 
     @classmethod
@@ -117,6 +146,13 @@ class Link:
 
     async def patiently(self, call: Callable[[], Awaitable[T]]) -> T:
         """Repeat `call`, which must be safe to repeat, while NATS does not answer."""
+        try:
+            return await self._repeated(call)
+        finally:
+            if self._waiting_for_room.pop(call, None) and not self._waiting_for_room:
+                _log().info("No write waits for room any more.")
+
+    async def _repeated(self, call: Callable[[], Awaitable[T]]) -> T:
         began = time.monotonic()
         cause: Exception = nats.errors.ConnectionReconnectingError()
         while not self.nats.is_closed and time.monotonic() - began < self._patience:
@@ -126,6 +162,9 @@ class Link:
                         answer = await call()
                 except _PASSING as error:
                     cause = error
+                except FullError as error:
+                    await self._wait_for_room(call, error)
+                    continue
                 else:
                     self._has_warned = False
                     return answer
@@ -133,6 +172,23 @@ class Link:
                 self._warn_once(cause)
             await asyncio.sleep(0.1)
         raise self._unreachable(cause) from cause
+
+    async def _wait_for_room(self, call: object, error: FullError) -> None:
+        if self._patience < math.inf or _telling_when_full.get():
+            raise error
+        if not self._waiting_for_room:
+            _log().error("NATS cannot store.", reason=error.message)
+        self._waiting_for_room[call] = error.message
+        await asyncio.sleep(0.5)
+
+    @property
+    def full(self) -> str | None:
+        """Why a write of this process waits for room, while one does."""
+        return next(iter(self._waiting_for_room.values()), None)
+
+    @property
+    def reconnects(self) -> int:
+        return self.nats.stats["reconnects"]
 
     @property
     def is_connected(self) -> bool:
@@ -198,11 +254,8 @@ class Link:
 
     def _warn_once(self, cause: Exception) -> None:
         """A call that never gives up would otherwise never say why it waits."""
-        import structlog  # which a client, whose calls do give up, need not load
-
         if not self._has_warned:
-            reason = self._unreachable(cause).message
-            structlog.get_logger().warning("Waiting for NATS.", reason=reason)
+            _log().warning("Waiting for NATS.", reason=self._unreachable(cause).message)
         self._has_warned = True
 
     def _why_not_connected(self, errors: list[Exception]) -> BlockedError | TemporaryError:
@@ -225,5 +278,12 @@ class Link:
         return TemporaryError(
             "bus_unreachable",
             f"NATS at {self.address} does not answer ({str(cause) or type(cause).__name__}). "
-            "Check that it runs, with JetStream on.",
+            "Check that it runs, with JetStream on. If its disk has been full, make room and "
+            "restart it.",
         )
+
+
+def _log() -> Any:
+    import structlog  # which a client, whose calls do give up, need not load
+
+    return structlog.get_logger()

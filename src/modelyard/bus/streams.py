@@ -1,23 +1,28 @@
 """Append-only streams: writing once, reading in order, and copying whole."""
 
 import asyncio
+import base64
 import contextlib
+import hashlib
 import json
-from collections.abc import AsyncGenerator, AsyncIterable
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import nats.errors
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext, api
-from nats.js.errors import APIError
+from nats.js.errors import APIError, NoStreamResponseError, NotFoundError
 
-from modelyard.bus.link import Link, staying_cancelled
-from modelyard.errors import PermanentError
+from modelyard.bus.link import FullError, Link, is_out_of_room, staying_cancelled
+from modelyard.errors import PermanentError, TemporaryError
+
+T = TypeVar("T")
 
 _BATCH = 256
 _HEADER_BYTES = 512
+_NO_SUCH_STREAM = 10059
 _COPY_SECONDS = 600  # the server answers the last chunk only once it has unpacked them all
 
 
@@ -46,6 +51,15 @@ async def fetch(reader: JetStreamContext.PullSubscription, most: int, seconds: f
         raise TimeoutError from error
 
 
+class RewoundError(TemporaryError):
+    def __init__(self, stream: str) -> None:
+        super().__init__(
+            "bus_rewound",
+            f"NATS has lost the end of {stream}, as it can in a power cut unless it syncs. "
+            "What was read from there no longer holds, so start again.",
+        )
+
+
 @dataclass(frozen=True)
 class Stream:
     link: Link
@@ -57,19 +71,63 @@ class Stream:
         publish = partial(
             self.link.jetstream.publish, subject, body, headers={"Nats-Msg-Id": message_id}
         )
-        return (await self.link.patiently(publish)).seq
+        return (await self.writing(publish)).seq
+
+    async def writing(self, write: Callable[[], Awaitable[T]]) -> T:
+        """As `Link.patiently`, but a server that is out of room is told from one that is away."""
+        is_only_reading = False
+
+        async def attempt() -> T:
+            nonlocal is_only_reading
+            try:
+                return await write()
+            except APIError as error:
+                if not is_out_of_room(error):
+                    raise
+                cause = f"more in {self.name} ({error.description})"
+                raise FullError(self.link.address, cause) from error
+            except TimeoutError as error:
+                # After a failed write, later servers than 2.10 answer only reads of the stream.
+                was_only_reading, is_only_reading = is_only_reading, False
+                with contextlib.suppress(NotFoundError):
+                    info = await self.link.jetstream.stream_info(self.name)
+                    is_only_reading = (info.config.num_replicas or 1) == 1
+                if not (was_only_reading and is_only_reading):
+                    raise
+                cause = f"more in {self.name} (it answers no write, as after a full disk)"
+                raise FullError(self.link.address, cause) from error
+
+        return await self.link.patiently(attempt)
+
+    async def message(self, **which: Any) -> api.RawStreamMsg | None:
+        """By the fields of JetStream's STREAM.MSG.GET, which only the stream's leader answers."""
+        subject = f"{api.DEFAULT_PREFIX}.STREAM.MSG.GET.{self.name}"
+        try:
+            answer = await self._reading(partial(self._ask, subject, json.dumps(which).encode(), 3))
+        except NotFoundError:
+            return None
+        found = answer["message"]
+        body = base64.b64decode(found.get("data") or "")
+        return api.RawStreamMsg(found["subject"], found["seq"], body, time=found["time"])
+
+    async def stamp(self, sequence: int) -> str | None:
+        """Tells the message that has this sequence from any other that has had it."""
+        if (message := await self.message(seq=sequence)) is None:
+            return None
+        return hashlib.sha256(f"{message.time}".encode() + (message.data or b"")).hexdigest()[:12]
+
+    async def config(self) -> api.StreamConfig:
+        return (await self._info()).config
 
     async def last_sequence(self) -> int:
-        info = await self.link.patiently(partial(self.link.jetstream.stream_info, self.name))
-        return info.state.last_seq
+        return (await self._info()).state.last_seq
 
     async def count(self) -> int:
-        info = await self.link.patiently(partial(self.link.jetstream.stream_info, self.name))
-        return info.state.messages
+        return (await self._info()).state.messages
 
     async def copies(self) -> tuple[int, list[str]]:
         """How many are kept, and the servers whose copy is offline."""
-        info = await self.link.patiently(partial(self.link.jetstream.stream_info, self.name))
+        info = await self._info()
         peers = (info.cluster and info.cluster.replicas) or ()
         return info.config.num_replicas or 1, [str(peer.name) for peer in peers if peer.offline]
 
@@ -79,8 +137,25 @@ class Stream:
     async def read(
         self, subject: str | None = None, *, after: int = 0, follow: bool = False
     ) -> AsyncGenerator[Msg]:
-        """The messages past sequence `after`, in order and with no gap, across reconnects."""
-        jetstream = self.link.jetstream
+        """The messages past sequence `after`, in order and with no gap, across reconnects.
+
+        Raises RewoundError if NATS has lost one that was read.
+        """
+        jetstream, is_resuming = self.link.jetstream, False
+        last: Msg | api.RawStreamMsg | None = None
+        if follow and after:
+            last = await self.message(seq=after)
+        end: int | None = None
+
+        async def lags() -> bool:
+            """NATS gives the consumer to any replica, which knows only of its own messages."""
+            nonlocal end
+            if not (info.cluster and info.cluster.name):
+                return False
+            if not follow and after >= (end := await self.last_sequence() if end is None else end):
+                return False
+            return await self.message(seq=after + 1, next_by_subj=subject or ">") is not None
+
         while True:
             config = api.ConsumerConfig(
                 filter_subject=subject,
@@ -91,14 +166,17 @@ class Stream:
                 mem_storage=True,
                 num_replicas=1,
             )
-            info = await self.link.patiently(partial(jetstream.add_consumer, self.name, config))
+            info = await self._reading(partial(jetstream.add_consumer, self.name, config))
             reader = await jetstream.pull_subscribe_bind(info.name, self.name)
             try:
-                async for message in _unbroken(reader, info.num_pending or 0, follow=follow):
-                    after = message.metadata.sequence.stream
-                    yield message
+                if is_resuming and after and not await self._still_has(after, last):
+                    raise RewoundError(self.name)
+                async for message in _unbroken(reader, info.num_pending or 0, lags, follow=follow):
+                    if message.metadata.sequence.stream > after:  # such a replica starts early
+                        after, last = message.metadata.sequence.stream, message
+                        yield message
             except (TimeoutError, nats.errors.Error):
-                continue  # a new consumer takes up after the last message seen
+                is_resuming = True  # a new consumer takes up after the last message seen
             else:
                 return
             finally:
@@ -133,6 +211,27 @@ class Stream:
             await self._ask(begun["deliver_subject"], chunk)
         await self._ask(begun["deliver_subject"], seconds=_COPY_SECONDS)
 
+    async def _still_has(self, sequence: int, read: Msg | api.RawStreamMsg | None) -> bool:
+        if read and (kept := await self.message(seq=sequence)):
+            return (kept.subject, kept.data) == (read.subject, read.data)
+        return sequence <= await self.last_sequence()  # it has been replaced, or has expired
+
+    async def _info(self) -> api.StreamInfo:
+        return await self._reading(partial(self.link.jetstream.stream_info, self.name))
+
+    async def _reading(self, read: Callable[[], Awaitable[T]]) -> T:
+        """A server that has started on a full disk says that it has no such stream."""
+
+        async def attempt() -> T:
+            try:
+                return await read()
+            except NotFoundError as error:
+                if error.err_code == _NO_SUCH_STREAM:
+                    raise NoStreamResponseError from error
+                raise
+
+        return await self.link.patiently(attempt)
+
     async def _ask(self, subject: str, body: bytes = b"", seconds: float = 30) -> dict[str, Any]:
         reply = (await self.link.nats.request(subject, body, timeout=seconds)).data
         if reply.startswith(b"-ERR"):
@@ -153,11 +252,15 @@ class Stream:
 
 
 async def _unbroken(
-    reader: JetStreamContext.PullSubscription, pending: int, *, follow: bool
+    reader: JetStreamContext.PullSubscription,
+    pending: int,
+    lags: Callable[[], Awaitable[bool]],
+    *,
+    follow: bool,
 ) -> AsyncGenerator[Msg]:
-    """A consumer's messages. Raises as soon as one has been lost on the way."""
+    """A consumer's messages. Raises as soon as one has been lost, or its replica stays behind."""
     seen = 0
-    while pending or follow:
+    while pending or follow or await lags():
         try:
             # Asking for no more than is there keeps a fetch from waiting to fill its batch.
             messages = await fetch(reader, max(1, min(pending, _BATCH)), seconds=3)
@@ -166,7 +269,8 @@ async def _unbroken(
                 info = await reader.consumer_info()
             if info.delivered is not None and info.delivered.consumer_seq != seen:
                 raise
-            pending = info.num_pending or 0
+            if not (pending := info.num_pending or 0) and await lags():
+                raise
             continue
         for message in messages:
             seen += 1

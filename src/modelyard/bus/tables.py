@@ -2,12 +2,12 @@
 
 import contextlib
 import logging
+import re
 from collections.abc import AsyncGenerator, Callable, Collection
 from functools import partial
 from typing import Generic, TypeVar
 
-from nats.js.errors import BadRequestError, KeyNotFoundError, KeyWrongLastSequenceError
-from nats.js.kv import KeyValue
+from nats.js.errors import BadRequestError, InvalidKeyError
 from pydantic import BaseModel, ValidationError
 
 from modelyard.bus.link import Link
@@ -18,6 +18,7 @@ from modelyard.schemas.unknown import rewritten
 M = TypeVar("M", bound=BaseModel)
 
 _WRONG_LAST_SEQUENCE = (10071, 10164)
+_KEY = re.compile(r"(?!\.)[-/_=.a-zA-Z0-9]+(?<!\.)")
 
 
 def parse_or_pass(model: type[M], table: str, key: str, body: bytes) -> M | None:
@@ -32,14 +33,11 @@ def parse_or_pass(model: type[M], table: str, key: str, body: bytes) -> M | None
 class Table(Generic[M]):
     """A change keeps the fields that `model` lacks. See `rewritten` for those that are `edited`."""
 
-    def __init__(
-        self, link: Link, name: str, bucket: KeyValue, model: type[M], edited: Collection[str] = ()
-    ) -> None:
+    def __init__(self, link: Link, name: str, model: type[M], edited: Collection[str] = ()) -> None:
         self.stream = Stream(link, f"KV_{name}")
         self._edited = edited
         self._link = link
         self._name = name
-        self._bucket = bucket
         self._model = model
 
     async def get(self, key: str) -> M | None:
@@ -74,11 +72,7 @@ class Table(Generic[M]):
             current, revision, _ = await self._read(key)
             if current is None or not only_if(current):
                 return
-            try:
-                await self._link.patiently(partial(self._bucket.delete, key, last=revision))
-            except BadRequestError as error:
-                if error.err_code not in _WRONG_LAST_SEQUENCE:
-                    raise
+            await self._write(key, b"", revision, {"KV-Operation": "DEL"})
 
     async def entries(
         self, keys: str = ">", *, after: int = 0, follow: bool = False
@@ -97,17 +91,23 @@ class Table(Generic[M]):
         return self._parse(key, stored) if stored else None, revision, stored
 
     async def _stored(self, key: str) -> tuple[int, bytes]:
-        try:
-            entry = await self._link.patiently(partial(self._bucket.get, key))
-        except KeyNotFoundError as missing:
-            return missing.entry.revision if missing.entry else 0, b""
-        return entry.revision or 0, entry.value or b""
+        if not _KEY.fullmatch(key):
+            raise InvalidKeyError(key)
+        entry = await self.stream.message(last_by_subj=f"$KV.{self._name}.{key}")
+        return (entry.seq or 0, entry.data or b"") if entry else (0, b"")
 
     async def _swap(self, key: str, body: bytes, revision: int) -> bool:
         check_size(self._link, f"{key} in the bucket {self._name}", body)
+        return await self._write(key, body, revision, {})
+
+    async def _write(self, key: str, body: bytes, revision: int, headers: dict[str, str]) -> bool:
+        headers = headers | {"Nats-Expected-Last-Subject-Sequence": str(revision)}
+        subject, publish = f"$KV.{self._name}.{key}", self._link.jetstream.publish
         try:
-            await self._link.patiently(partial(self._bucket.update, key, body, last=revision))
-        except KeyWrongLastSequenceError:
+            await self.stream.writing(partial(publish, subject, body, headers=headers))
+        except BadRequestError as error:
+            if error.err_code not in _WRONG_LAST_SEQUENCE:
+                raise
             return False
         return True
 

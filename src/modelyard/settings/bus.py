@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, SecretStr
+from pydantic import ByteSize, Field, PositiveFloat, PositiveInt, SecretStr
 
 from modelyard.settings.sections import OnCluster, Section
 
@@ -27,6 +27,12 @@ class BusSettings(Section):
     """That certificate's key, if it is in a file of its own."""
     nats_replicas: Annotated[int, Field(ge=1, le=5)] = 1
     """How many NATS servers keep each stream and bucket. It can be raised later."""
+    nats_storage_bytes: Annotated[ByteSize, Field(ge=10**7)] | None = None
+    """What new streams share as their bounds. Unset, they have one only where NATS requires it."""
+    nats_monitor_url: str | None = None
+    """NATS's monitoring port, like `http://nats:8222`, where `doctor` sees whether it syncs."""
+    nats_sync: bool = True
+    """Whether the local stack's NATS syncs each write to the disk before it acknowledges it."""
     nats_server: Path | None = None
     """The nats-server program for the local stack. Unset, it is found on PATH or fetched."""
     lease_seconds: Annotated[float, Field(ge=1), OnCluster(30.0)] = 10.0

@@ -12,8 +12,8 @@ from modelyard.bus import layout
 from modelyard.bus.layout import open_table
 from modelyard.bus.leases import Lease, Leases
 from modelyard.bus.link import Link
+from modelyard.bus.secrets import Secrets
 from modelyard.bus.streams import Stream
-from modelyard.bus.tables import Table
 from modelyard.schemas.events import EVENTS
 from modelyard.schemas.record import Record
 from modelyard.settings import Settings
@@ -50,7 +50,7 @@ class State:
     journal: Journal
     intake: Intake
     requests: Requests
-    source_tokens: Table[SourceToken]
+    source_tokens: Secrets[SourceToken]
     leases: Leases
     artifacts: ArtifactUsers
     services: ServiceUsers
@@ -73,7 +73,8 @@ class State:
         held = await open_table(link, layout.LEASES, Lease, ttl=settings.lease_seconds)
         leases = Leases(held, settings.lease_seconds)
         services = await open_table(link, "services", ServiceUsage)
-        tokens = await open_table(link, "tokens", SourceToken, ttl=TOKEN_SECONDS, in_memory=True)
+        tokens = Secrets(link, "tokens", SourceToken, TOKEN_SECONDS)
+        await tokens.ensure()
         return cls(
             link=link,
             installation=(await installations.create("current", Installation())).id,

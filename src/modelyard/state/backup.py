@@ -2,19 +2,18 @@
 
 import contextlib
 import json
-import os
 from collections.abc import AsyncIterator, Iterable, Iterator
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 from zipfile import BadZipFile, ZipFile
 
-from modelyard.bus.layout import our_streams, require_layout
+from modelyard.bus.layout import as_restored, our_streams, require_layout
 from modelyard.bus.link import Link, NoListenerError, bus_failures, ping_subject
 from modelyard.bus.streams import Stream
 from modelyard.errors import PermanentError, TemporaryError
 from modelyard.settings import Settings
 from modelyard.state import open_link
+from modelyard.system.files import replacing
 
 _MANIFEST = "modelyard-backup.json"
 _FORMAT_VERSION = 1
@@ -53,7 +52,7 @@ async def put_back(
         with _as_ours(f"Cannot restore {file}"), ZipFile(file) as archive:
             streams = _checked(archive)
             await _make_room(link, services, replace)
-            await _put_back(link, archive, streams, settings.nats_replicas)
+            await _put_back(link, archive, streams, settings)
     return streams
 
 
@@ -64,15 +63,8 @@ class _ChangedError(Exception):
 @contextlib.contextmanager
 def _replacing(file: Path) -> Iterator[ZipFile]:
     """A private archive that takes the file's place only once it is whole."""
-    with TemporaryDirectory(dir=file.parent, prefix=".partial-") as folder:
-        partial = Path(folder, "backup")
-        partial.touch(mode=0o600)
-        with partial.open("wb") as output:
-            with ZipFile(output, "w") as archive:
-                yield archive
-            output.flush()
-            os.fsync(output.fileno())
-        partial.replace(file)
+    with replacing(file, 0o600) as partial, ZipFile(partial, "w") as archive:
+        yield archive
 
 
 async def _copy(link: Link, archive: ZipFile) -> Streams:
@@ -131,15 +123,14 @@ async def _make_room(link: Link, services: Iterable[str], replace: bool) -> None
         await Stream(link, name).delete()
 
 
-async def _put_back(link: Link, archive: ZipFile, streams: Streams, replicas: int) -> None:
+async def _put_back(link: Link, archive: ZipFile, streams: Streams, settings: Settings) -> None:
     async def chunks(name: str) -> AsyncIterator[bytes]:
         with archive.open(name) as member:
             while chunk := member.read(_CHUNK_BYTES):
                 yield chunk
 
-    here = {"num_replicas": replicas, "placement": None}
     for name, stream in streams.items():
-        await Stream(link, name).restore(stream | {"config": stream["config"] | here}, chunks(name))
+        await Stream(link, name).restore(await as_restored(link, stream, settings), chunks(name))
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ _PATIENCE_SECONDS = 30
 
 
 class SourceToken(BaseModel, frozen=True):
-    """A submitter's Hub token, under the record's admission key. NATS keeps it only in memory."""
+    """A submitter's Hub token, under the record's admission key. No backup has it."""
 
     format_version: Literal[1] = 1
     token: str = Field(repr=False)
