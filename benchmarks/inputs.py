@@ -1,6 +1,6 @@
 """CPU seconds and peak memory of reading each kind of input, at its usual size and ten times that.
 
-Each reading is a process of its own, and the figures are what it takes beyond its imports. Linux only.
+Each is read in a process of its own, whose imports are not counted. It needs Linux.
 """
 
 import asyncio
@@ -149,8 +149,7 @@ def _measured(read: Callable[[Any], object], given: object) -> tuple[float, floa
 
 
 def main() -> None:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.inputs"])
+    context = multiprocessing.get_context("spawn")
     print("| Input | Usual size | CPU s | At ten times | Peak MB | At ten times |")
     for name, (usual, make, read) in INPUTS.items():
         figures = []

@@ -24,6 +24,7 @@ from modelyard.schemas.upload import hash_piece
 from modelyard.services.quantizer.plan import make_plan
 from tests.client.runs import save_run, save_whole
 from tests.gateway.harness import Site
+from tests.quantizer.checkpoints import edit_json
 from tests.tiny_models import build_adapter
 
 TIMES = int(os.environ.get("MODELYARD_TEST_FUZZ", "1"))
@@ -209,6 +210,7 @@ async def test_an_adapter(tiny_llama, tmp_path, outcomes):
     config |= {"revision": None, "base_model_name_or_path": "base", "use_dora": False}
     (lora / "adapter_config.json").write_text(json.dumps(config))
     shutil.copy(tiny_llama / "config.json", lora)
+    edit_json(lora / "config.json", unknown=float("nan"))
     for file in sorted(lora.iterdir()):
         for data in each_damaged(file, 15):
             with outcomes.of(data):  # with the base given, no damaged name is looked up anywhere

@@ -55,7 +55,7 @@ def untaken_values(own: dict[str, Any], base: dict[str, Any], made: dict[str, An
     named = [
         f"{key} {value!r} (the base has {theirs[key]!r})"
         for key, value in sorted(differing.items())
-        if theirs.get(key, value) != value
+        if key in theirs and theirs[key] != value
     ]
     note = (
         f"Left out these values of the adapter's config.json: {', '.join(named)}. To use them, "

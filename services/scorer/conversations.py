@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import Field, ValidationError, field_validator
 
-from modelyard.documents import read_text, snake_keys
+from modelyard.documents import read_text, snake_keys, unfenced
 from modelyard.documents.json_rows import JsonCursor, is_header
 from modelyard.documents.turns import chaiverse_fields
 from modelyard.errors import PermanentError
@@ -57,7 +57,7 @@ def read_deck(path: Path) -> Deck:
     """From JSON or JSON Lines, whatever the file's name says. Blocks."""
     by_kind = defaultdict(list)
     try:
-        for place, fields in _objects(read_text(path, _MAX_BYTES)):
+        for place, fields in _objects(unfenced(read_text(path, _MAX_BYTES))):
             if is_header(fields):
                 continue
             entry = _entry(place, fields)

@@ -25,6 +25,7 @@ SYNTAXES = {".json": "json", ".yaml": "yaml", ".yml": "yaml", ".toml": "toml"}
 _ENDLESS_KEY = re.compile(
     r"""(?:\.[ \t]*+(?:[\w-]++|'[^'\n]*+'|"(?:[^"\\\n]|\\.)*+")[ \t]*+){100}"""
 )
+_FENCED = re.compile(r"(\s*+)```\w*+ *+(\n.*\n)```\s*+", re.DOTALL)
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -39,7 +40,7 @@ def read_document(path: Path, *, syntax: str | None = None) -> dict[str, Any]:
     try:
         if syntax is None:
             raise ValueError("its name should end in .json, .yaml or .toml")
-        document = _parse(read_text(path, MAX_DOCUMENT_BYTES), syntax)
+        document = _parse(unfenced(read_text(path, MAX_DOCUMENT_BYTES)), syntax)
         if not isinstance(document, dict):
             raise ValueError("it should hold keys and values")
         _check_extent(document)
@@ -81,6 +82,12 @@ def decode_text(data: bytes) -> str:
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def unfenced(text: str) -> str:
+    """Without the Markdown fence that was copied with it. Its lines keep their numbers."""
+    fenced = _FENCED.fullmatch(text)
+    return fenced[1] + fenced[2] if fenced else text
+
+
 def lines_of(text: str) -> Iterator[str]:
     """Each with its end. StringIO would copy the text, at four bytes a character."""
     return (line[0] for line in re.finditer(r".*\n|.+", text))
@@ -108,7 +115,13 @@ def unique_keys(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 
 def _parse(text: str, syntax: str) -> Any:
     if syntax == "json":
-        return json.loads(text, object_pairs_hook=unique_keys)
+        try:
+            return json.loads(text, object_pairs_hook=unique_keys)
+        except json.JSONDecodeError as error:
+            if not text.startswith(("#", "//", "/*"), error.pos):
+                raise
+            cure = "Remove it, or write the file as YAML"
+            raise ValueError(f"JSON allows no comment, as in line {error.lineno}. {cure}") from None
     if syntax == "toml":
         if _ENDLESS_KEY.search(text):
             raise RecursionError

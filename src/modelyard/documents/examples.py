@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from modelyard.documents import lines_of, read_text, snake_keys
+from modelyard.documents import lines_of, read_text, snake_keys, unfenced
 from modelyard.documents.json_rows import COMMENT, is_header, json_rows, within_limit
 from modelyard.documents.table_rows import find_header, table_rows
 from modelyard.documents.turns import (
@@ -91,6 +91,7 @@ def file_rows(
         raise ValueError(_OTHER_KIND)
     text = read_text(path, MOST_BYTES)
     _check_marks(text, ",\n[{")
+    text = text if suffix in plain else unfenced(text)
     if suffix in _JSON or _LOOKS_LIKE_JSON.match(text) or not text.strip():
         return within_limit(json_rows(text, _ASKING, notes))
     header = find_header(text, _ASKING, within=20 if suffix in _TABLE else 1)
