@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 import threading
-from collections import Counter
+from collections import defaultdict
 from datetime import datetime
 from urllib.parse import urlsplit
 
 from botocore.exceptions import BotoCoreError, ClientError
 
 from tests.chaos.gate import Gate
-from tests.chaos.one_machine import predictors_under
+from tests.chaos.one_machine import FOREIGN
 from tests.cluster.control_plane import running_control_plane
 from tests.cluster.kserve_standin import KServeStandin
 from tests.cluster.model_pod import LOADER
@@ -18,6 +18,7 @@ from tests.stores.s3_server import ROOT_KEYS, running_s3
 
 _NAMESPACE = "chaos"
 _ACCOUNT = "models"
+_FOREIGN_KEYS = (f"modelyard/{FOREIGN}/{'0' * 32}-0/model.safetensors", "notes.txt")
 _KEYS = [{"name": name, "value": value} for name, value in ROOT_KEYS.items()]
 
 
@@ -40,19 +41,22 @@ class _Restarting(KServeStandin):
                     pod.restart(name)
 
 
-class Cluster:
-    def __init__(self, folder):
-        self._folder = folder
-        self._resources = contextlib.AsyncExitStack()
+class Cluster(contextlib.AsyncExitStack):
+    is_one_machine = False
+
+    def __init__(self, processes, disk):
+        super().__init__()
+        self._folder, self.home = processes.folder, processes.folder / "home"
+        self.disks, self.secrets = [], [ROOT_KEYS["AWS_SECRET_ACCESS_KEY"]]
 
     async def __aenter__(self):
         folders = {name: self._folder / name for name in ("plane", "s3", "pods", "home")}
         for folder in folders.values():
             folder.mkdir()
-        self._plane = self._resources.enter_context(running_control_plane(folders["plane"]))
-        self._s3 = self._resources.enter_context(running_s3(folders["s3"]))
-        api = await self._resources.enter_async_context(Gate(self._plane.port))
-        s3 = await self._resources.enter_async_context(Gate(urlsplit(self._s3.url).port))
+        self._plane = self.enter_context(running_control_plane(folders["plane"]))
+        self._s3 = self.enter_context(running_s3(folders["s3"]))
+        api = await self.enter_async_context(Gate(self._plane.port))
+        s3 = await self.enter_async_context(Gate(urlsplit(self._s3.url).port))
         self.faults = {
             "api_down": api.down,
             "api_slow": api.slow,
@@ -60,31 +64,26 @@ class Cluster:
             "s3_slow": s3.slow,
         }
         self.settings = self._s3.settings() | {
-            "home": folders["home"],
             "serving": "kserve",
             "kube_namespace": _NAMESPACE,
             "kubeconfig": self._kubeconfig(api.port),
             "service_account": _ACCOUNT,
             "s3_endpoint": f"http://127.0.0.1:{s3.port}",
-            "max_services": 4,
             "predictor_overrides": {"containers": [{"name": LOADER, "env": _KEYS}]},
             "metrics_port": 0,
             "log_format": "text",
         }
-        self._s3.client.create_bucket(Bucket=self.settings["s3_bucket"])
+        self._bucket = self.settings["s3_bucket"]
+        self._s3.client.create_bucket(Bucket=self._bucket)
+        for key in _FOREIGN_KEYS:
+            self._s3.client.put_object(Bucket=self._bucket, Key=key, Body=key.encode())
         self._controller = _Restarting(self._plane, _NAMESPACE, folders["pods"], self._s3)
         stopping = threading.Event()
         thread = threading.Thread(target=self._controller.run_until, args=[stopping])
         thread.start()
-        self._resources.callback(thread.join)
-        self._resources.callback(stopping.set)
+        self.callback(thread.join)
+        self.callback(stopping.set)
         return self
-
-    async def __aexit__(self, *_):
-        await self._resources.aclose()
-
-    def predictors(self):
-        return predictors_under(self._folder / "pods")
 
     async def services(self):
         """One for each InferenceService, and for each pod that has outlived its own."""
@@ -105,13 +104,33 @@ class Cluster:
         return {folder.name for pod in pods for folder in pod.adapters.glob("[!.]*")}
 
     async def artifacts(self):
-        listing = await asyncio.to_thread(
-            self._s3.client.list_objects_v2, Bucket=self.settings["s3_bucket"]
-        )
-        sizes = Counter()
-        for entry in listing.get("Contents", ()):
-            sizes[entry["Key"].split("/")[2]] += entry["Size"]
-        return sizes
+        found = defaultdict(dict)
+        for entry in await self._objects():
+            if entry["Key"] not in _FOREIGN_KEYS:
+                _, _, key, name = entry["Key"].split("/", 3)
+                found[key][name] = entry["LastModified"].timestamp()
+        return dict(found)
+
+    async def read(self, key, name):
+        for path in await self._paths(key, name):
+            with contextlib.suppress(ClientError):
+                return self._s3.client.get_object(Bucket=self._bucket, Key=path)["Body"].read()
+        return None
+
+    async def rot(self, key, name, data):
+        for path in await self._paths(key, name):
+            return self._s3.client.put_object(Bucket=self._bucket, Key=path, Body=data)
+        return False
+
+    async def foreign_harmed(self):
+        return set(_FOREIGN_KEYS) - {entry["Key"] for entry in await self._objects()}
+
+    async def _paths(self, key, name):
+        return [it["Key"] for it in await self._objects() if it["Key"].endswith(f"/{key}/{name}")]
+
+    async def _objects(self):
+        listing = await asyncio.to_thread(self._s3.client.list_objects_v2, Bucket=self._bucket)
+        return listing.get("Contents", ())
 
     def _kubeconfig(self, port):
         plane = self._plane

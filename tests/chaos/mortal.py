@@ -1,31 +1,53 @@
-"""Runs a real service that can be made to die at an exact point: `python -m ... FOLDER NAME`.
+"""What the harness adds to each of the product's processes: ways to die, and ways to be seen.
 
-A file in FOLDER arms the point that it is named for. The first process to get there takes the
-file and kills itself. With a file `deleter_lies`, no live service is ever really deleted.
+A file in `armed/` arms the point that it is named for. The first process to get there takes the
+file and kills itself. A process that holds a lease has a file in `busy/`.
 """
 
 import asyncio
+import fcntl
+import functools
 import os
 import signal
 import sys
-from pathlib import Path
+import time
+import traceback
+import uuid
+
+from nats.aio.msg import Msg
+
+from modelyard.bus.leases import Leases
+from modelyard.bus.streams import Stream
+from modelyard.schemas.events import Event
+from modelyard.stack import children
+from modelyard.state.records import Records
+from tests.chaos import clock, planted
 
 POINTS = ("before_commit", "before_publish", "after_publish", "before_ack")
+_MOST_CPU_SECONDS = 1
 
 
-def install(folder):
-    from nats.aio.msg import Msg
+def install(folder, words):
+    if words[0].startswith("tests."):
+        return
+    clock.follow(folder)
+    children._LONGEST_PAUSE = 0.5  # or a service that is killed often would mostly be away
+    if "service" in words:
+        signal.signal(signal.SIGUSR1, _print_tasks)
+        _arm(folder / "armed")
+        _show_leases(folder / "busy")
+        _watch_the_loop(folder / "blocked")
+    for file in (folder / "planted").iterdir():
+        planted.BUGS[file.name].plant()
 
-    from modelyard.bus.streams import Stream
-    from modelyard.schemas.events import Event
-    from modelyard.state.records import Records
 
+def _arm(folder):
     def reach(point):
         try:
             (folder / point).unlink()
         except FileNotFoundError:
             return
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.killpg(0, signal.SIGKILL)
 
     commit, append, ack = Records.commit, Stream.append, Msg.ack
 
@@ -34,11 +56,11 @@ def install(folder):
             reach("before_commit")
         return await commit(self, submission_id, change)
 
-    async def mortal_append(self, subject, body, *, message_id):
+    async def mortal_append(self, subject, body, **options):
         is_event = not subject.startswith("modelyard.")
         if is_event:
             reach("before_publish")
-        sequence = await append(self, subject, body, message_id=message_id)
+        sequence = await append(self, subject, body, **options)
         if is_event:
             reach("after_publish")
         return sequence
@@ -50,34 +72,57 @@ def install(folder):
     Records.commit, Stream.append, Msg.ack = mortal_commit, mortal_append, mortal_ack
 
 
-def make_the_deleter_lie():
-    from modelyard.serving.process import ProcessServing
+def _show_leases(folder):
+    holding = Leases.holding
 
-    delete = ProcessServing.delete
+    async def shown_holding(self, name, work, **options):
+        async def shown():
+            (sign := folder / f"{os.getpid()}-{uuid.uuid4().hex}").touch()
+            try:
+                return await work()
+            finally:
+                sign.unlink(missing_ok=True)
 
-    async def delete_only_profilers(self, service):
-        if service.is_profiler:
-            await delete(self, service)
+        return await holding(self, name, shown, **options)
 
-    ProcessServing.delete = delete_only_profilers
+    Leases.holding = shown_holding
 
 
-def print_tasks(*_):
+def _watch_the_loop(notes):
+    """By its own CPU time and by the calls that wait, so that a slow machine blames nobody."""
+
+    def note(what):
+        with notes.open("a") as file:
+            file.write(f"the {sys.argv[-1]} {what}\n")
+
+    run = asyncio.Handle._run
+
+    def timed_run(handle):
+        began = time.thread_time()
+        run(handle)
+        if (spent := time.thread_time() - began) > _MOST_CPU_SECONDS:
+            task = getattr(handle._callback, "__self__", handle)
+            note(f"computed for {spent:.1f} s on its event loop, in {task}")
+
+    def watched(call):
+        @functools.wraps(call)
+        def watching(*arguments):
+            if asyncio._get_running_loop():
+                caller = traceback.extract_stack(limit=2)[0]
+                note(f"called {call.__name__} on its event loop, in {caller.name}")
+            return call(*arguments)
+
+        return watching
+
+    asyncio.Handle._run = timed_run
+    time.sleep, os.fsync, fcntl.flock = map(watched, (time.sleep, os.fsync, fcntl.flock))
+
+
+def _print_tasks(*_):
     """Where each task waits, into the service's log. A run that goes wrong asks for this."""
-    for task in asyncio.all_tasks():
+    for task in asyncio.all_tasks() if asyncio._get_running_loop() else ():
         places, waiter = [], task.get_coro()
         while frame := getattr(waiter, "cr_frame", None):
             places.append(f"{frame.f_code.co_qualname}:{frame.f_lineno}")
             waiter = waiter.cr_await
         print("task:", " > ".join(places), file=sys.stderr)
-
-
-if __name__ == "__main__":
-    from modelyard.cli import main
-
-    signal.signal(signal.SIGUSR1, print_tasks)
-    install(Path(sys.argv[1]))
-    if Path(sys.argv[1], "deleter_lies").exists():
-        make_the_deleter_lie()
-    sys.argv[1:] = ["service", sys.argv[2]]
-    main()

@@ -1,88 +1,85 @@
-"""The world of one machine: predictor processes, and artifacts on a disk that can fill up."""
+"""The back ends of one machine: predictor processes, and artifacts in the home folder."""
 
-import asyncio
 import contextlib
-import errno
 import json
 import os
-import subprocess
 
 import psutil
 
-from modelyard.serving.process import end_all
+FOREIGN = "iforeign00000"
+_FOREIGN_FILES = (
+    f"artifacts/{FOREIGN}/{'0' * 32}-0/model.safetensors",
+    f"services/{FOREIGN}/theirs/service.log",
+    "notes.txt",
+)
 
 
-def predictors_under(folder):
-    return [
-        process
-        for process in psutil.process_iter(["cmdline"])
-        if "modelyard.services.predictor" in (words := process.info["cmdline"] or [])
-        and any(word.startswith(str(folder)) for word in words)
-    ]
+class OneMachine(contextlib.AsyncExitStack):
+    is_one_machine = True
 
-
-class OneMachine:
-    def __init__(self, folder, own_mounts):
-        self._home = folder / "home"
-        self._home.mkdir()
-        self._own_mounts = own_mounts
-        self._disk = asyncio.Lock()
-        self.settings = {"home": self._home, "max_services": 4}
-        self.faults = {"fill_disk": self._fill_disk} if own_mounts else {}
-
-    async def __aenter__(self):
-        if self._own_mounts:
-            subprocess.run(
-                ["mount", "-t", "tmpfs", "-o", "size=64m", "home", self._home], check=True
-            )
-        return self
-
-    async def __aexit__(self, *_):
-        end_all(self._home)
-        for predictor in self.predictors():
-            predictor.kill()
-        if self._own_mounts:
-            subprocess.run(["umount", "--lazy", self._home], check=True)
-
-    def predictors(self):
-        return predictors_under(self._home)
+    def __init__(self, processes, disk):
+        super().__init__()
+        self._processes, self.home = processes, processes.folder / "home"
+        self.disks = [self.enter_context(disk(self.home, processes.folder))]
+        self.settings, self.faults, self.secrets = {}, {}, ()
+        for name in _FOREIGN_FILES:
+            (self.home / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.home / name).write_text(name)
 
     async def services(self):
         """One for each process, and for each folder that has none, as that of a sleeper."""
         found = []
-        for process in self.predictors():
-            words = process.info["cmdline"]
+        for pid, words in self._processes.predictors().items():
             with contextlib.suppress(psutil.NoSuchProcess):
                 key = words[words.index("--served-model-name") + 1].removesuffix(".base")
-                found.append((key, process.create_time()))
+                if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+                    found.append((key, process.create_time()))
         running = {key for key, _ in found}
-        for file in list(self._home.glob("services/*/*/service.json")):
+        for file in self._ours("services/*/*/service.json"):
+            key, text = file.parent.name, b""
             with contextlib.suppress(FileNotFoundError):
-                if (key := json.loads(file.read_text())["id"]["submission_id"]) not in running:
-                    found.append((key, file.stat().st_mtime))
+                written, text = file.stat().st_mtime, file.read_bytes()
+                with contextlib.suppress(ValueError):
+                    key = json.loads(text)["id"]["submission_id"]
+                if key not in running:
+                    found.append((key, written))
         return found
 
     def adapters(self):
-        return {folder.name for folder in self._home.glob("services/*/*/*adapters/[!.]*")}
+        return {folder.name for folder in self._ours("services/*/*/*adapters/[!.]*")}
 
     async def artifacts(self):
-        with contextlib.suppress(FileNotFoundError):
-            return {
-                folder.name: sum(file.stat().st_size for file in folder.rglob("*"))
-                for folder in self._home.glob("artifacts/*/*")
-            }
-        return await self.artifacts()  # something was deleted in mid-count
+        """When each file was written, by its artifact's key and its name."""
+        found = {folder.name: {} for folder in self._ours("artifacts/*/*")}
+        for file in self._ours("artifacts/*/*/[!.]*"):
+            with contextlib.suppress(FileNotFoundError, KeyError):
+                found[file.parent.name][file.name] = file.stat().st_mtime
+        return found
 
-    async def _fill_disk(self, rng):
-        ballast = self._home / "ballast"
-        async with self._disk:
-            try:
-                with ballast.open("wb", buffering=0) as file:
-                    while True:
-                        os.write(file.fileno(), bytes(2**20))
-            except OSError as error:
-                if error.errno != errno.ENOSPC:
-                    raise
-            await asyncio.sleep(rng.uniform(4, 8))
-            ballast.unlink()
-        return True
+    async def read(self, key, name):
+        for file in self._ours(f"artifacts/*/{key}/{name}"):
+            with contextlib.suppress(FileNotFoundError):
+                return file.read_bytes()
+        return None
+
+    async def rot(self, key, name, data):
+        """Its size and time stay. A process that has the file open keeps the bytes that it read."""
+        for file in self._ours(f"artifacts/*/{key}/{name}"):
+            with contextlib.suppress(OSError):
+                was, rotten = file.stat(), self.home / "rotten"
+                rotten.write_bytes(data)
+                os.utime(rotten, ns=(was.st_atime_ns, was.st_mtime_ns))
+                with rotten.open("rb") as opened:
+                    os.fsync(opened.fileno())
+                rotten.replace(file)
+                return True
+        return False
+
+    async def foreign_harmed(self):
+        files = {name: self.home / name for name in _FOREIGN_FILES}
+        return [name for name, it in files.items() if not it.exists() or it.read_text() != name]
+
+    def _ours(self, pattern):
+        while True:
+            with contextlib.suppress(FileNotFoundError):  # something was deleted in mid-walk
+                return [path for path in self.home.glob(pattern) if FOREIGN not in path.parts]

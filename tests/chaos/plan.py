@@ -1,35 +1,22 @@
-"""What a run will do. The seed fixes all of it; only the timing is left to the machine."""
+"""What a run will do. The seed fixes the order of it; the timing is left to the machine."""
 
 import random
 from dataclasses import dataclass
 
-SUBMISSIONS = ("new", "new", "again", "apart", "relieving")
-REQUESTS = ("deactivate", "redeploy", "teardown")
-_COSTLY = ("kill_everything",)
-
 
 @dataclass(frozen=True)
 class Step:
-    kind: str
     name: str
     pause: float
+    """From 0 to 2, in units of the pace."""
     seed: int
     """For the choices that depend on what is running when the step's turn comes."""
 
 
-def make_plan(seed, submissions, faults, fault_names):
-    """All the steps, shuffled. Every kind of fault comes before any repeats."""
-    rng = random.Random(seed)
-    cheap = [name for name in fault_names if name not in _COSTLY]
-    chosen = rng.sample(fault_names, len(fault_names))
-    while len(chosen) < faults:
-        chosen += rng.sample(cheap, len(cheap))
-    steps = [("fault", name) for name in chosen[:faults]]
-    steps += [("submit", rng.choice(SUBMISSIONS)) for _ in range(submissions - 2)]
-    steps += [("request", rng.choice(REQUESTS)) for _ in range(submissions)]
-    steps += [("lull", "lull")] * (submissions // 10)
-    rng.shuffle(steps)
-    return [
-        Step(kind, name, rng.uniform(0, 1), rng.getrandbits(32))
-        for kind, name in [("submit", "new"), ("submit", "new"), *steps]
-    ]
+def steps(seed, shares):
+    """Without end. Every name comes once, and from then on as often as its share says."""
+    rng, deck = random.Random(seed), list(shares)
+    while deck:
+        for name in rng.sample(deck, len(deck)):
+            yield Step(name, rng.uniform(0, 2), rng.getrandbits(32))
+        deck = [name for name, share in shares.items() for _ in range(share)]

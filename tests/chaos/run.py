@@ -1,10 +1,10 @@
-"""One run: carry out a plan, let the faults end, and see what the world has come to."""
+"""One run: users and faults at once, then no more faults, then what the world has come to."""
 
 import asyncio
 import contextlib
 import random
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 
 import aiohttp
@@ -12,156 +12,243 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from modelyard.system.tasks import guarded
-from tests.chaos import verdict
-from tests.chaos.faults import Faults
-from tests.chaos.plan import make_plan
+from tests.chaos import faults, forks, users
+from tests.chaos.audit import Audit
+from tests.chaos.buses import LocalStack, ThreeServers
+from tests.chaos.cluster import Cluster
+from tests.chaos.history import History
+from tests.chaos.one_machine import OneMachine
+from tests.chaos.patience import StuckError, TooSlowError, insist, within
+from tests.chaos.plan import steps
+from tests.chaos.planted import BUGS
+from tests.chaos.processes import Processes
 from tests.chaos.stack import Stack
-from tests.chaos.users import Users
+from tests.chaos.verdict import Rule, Verdict
+from tests.chaos.versions import Versions
+
+LAYOUTS = (
+    ("cluster", Cluster, ThreeServers),
+    ("`modelyard up`", OneMachine, LocalStack),
+    ("one machine, three NATS", OneMachine, ThreeServers),
+    ("`modelyard up`", OneMachine, LocalStack),
+)
+"""By the seed, modulo four."""
+
+_FAULT_PACE, _USER_PACE = 0.7, 0.7
+_MOST_AT_ONCE = 12
 
 
 @dataclass
 class Report:
-    broken: list = field(default_factory=list)
+    seed: int
+    layout: str
+    seconds: float = 0
     faults: Counter = field(default_factory=Counter)
     """Only those that found something to strike."""
     submissions: int = 0
     votes: int = 0
-    restarts: int = 0
-    restores: int = 0
+    kills: int = 0
     reached: Counter = field(default_factory=Counter)
     """How often each status was reached, a failure under its code."""
     covered: Counter = field(default_factory=Counter)
     """How often there was sharing, an adapter, sleep and the like, for a fault to strike."""
+    looks: dict = field(default_factory=dict)
+    """How often each rule was checked."""
+    broken: dict = field(default_factory=dict)
+    """The rule of each finding."""
+    too_slow: str | None = None
+    """What had not happened yet, if the machine was too busy to tell."""
+
+
+class _OverError(Exception):
+    pass
 
 
 @dataclass
 class Run:
     seed: int
-    submissions: int
     faults: int
-    settle_seconds: float = 180
-    only_faults: tuple = ()
-    sabotage: str | None = None
+    patience: float
+    only_faults: tuple | None = None
+    bugs: tuple = ()
 
-    async def carry_out(self, folder, world, nats_program, weights):
-        self._world, self._report, self._history = world, Report(), defaultdict(list)
-        timeout = aiohttp.ClientTimeout(total=40)  # a request may wait for room and a start
-        async with world, _judge() as judge, aiohttp.ClientSession(timeout=timeout) as session:
-            settings = world.settings | {
-                "judge": "moderation",
-                "judge_url": str(judge.make_url("")),
-            }
-            stack = Stack(folder, nats_program, settings)
-            if self.sabotage:
-                (stack.armed / self.sabotage).touch()
-            async with stack.running():
-                self._bus = stack.state
-                self._users = Users(stack, weights, session)
-                await guarded(self._act(Faults(stack, world, self._records)), self._observe())
-                if self._report.broken:
-                    await stack.print_tasks()
-        return self._finished_report(stack)
+    async def carry_out(self, folder, disk, nats_program, weights):
+        layout, make_world, make_bus = LAYOUTS[self.seed % len(LAYOUTS)]
+        self._report, self._verdict, began = Report(self.seed, layout), Verdict(), time.monotonic()
+        processes = Processes(folder)
+        for name in self.bugs:
+            (folder / "planted" / name).touch()
+        timeout = aiohttp.ClientTimeout(total=15)  # a request may wait for room and a start
+        async with (
+            make_world(processes, disk) as world,
+            _judge() as judge,
+            aiohttp.ClientSession(timeout=timeout) as session,
+        ):
+            stack = Stack(processes, world, {"judge": "moderation", "judge_url": judge})
+            async with stack.running(make_bus(stack, disk, nats_program), self.patience):
+                self._stack, self._history = stack, History(stack.state.records.stream)
+                self._users = users.Users(stack, weights, self._history, self._verdict, session)
+                self._audit = Audit(
+                    stack, world, weights, self._history, self._users, self._verdict
+                )
+                await self._act_and_judge(world)
+        self._report.seconds = time.monotonic() - began
+        return self._finished_report()
 
-    def _records(self):
-        return [revisions[-1] for revisions in self._history.values()]
+    async def _act_and_judge(self, world):
+        watching = self._history.follow(self._audit.on_change), self._end_early()
+        try:
+            await guarded(self._act(world), *watching)
+        except* _OverError:
+            pass
+        except* StuckError as stuck:
+            self._verdict.judge(Rule.NOTHING_LOST, map(str, stuck.exceptions))
+        except* TooSlowError as slow:
+            self._report.too_slow = str(slow.exceptions[0])
+        await self._audit.traces()
+        if self._verdict.broken and not self.bugs:
+            await self._stack.print_tasks()
 
-    async def _observe(self):
-        async for record in self._bus.records.scan(follow=True):
-            revisions = self._history[record.submission_id]
-            revisions.append(record)
-            if record.status == "torndown" != revisions[-2:][0].status:
-                self._report.broken += await verdict.survivors(self._world, record, self._records())
+    async def _end_early(self):
+        """At the first broken rule, or once every planted bug has been caught."""
+        while True:
+            await asyncio.sleep(1)
+            broken = self._verdict.broken
+            if broken and all(BUGS[name].is_among(broken) for name in self.bugs):
+                raise _OverError
 
-    async def _act(self, faults):
-        rng = random.Random(self.seed)
-        meanwhile = self._users.keep_voting(rng), self._users.keep_asking(self._records, rng)
-        await guarded(self._follow_plan(faults), *meanwhile)
-        if not await self._within_bound(self._disorder):
-            for record in self._records():
-                await self._users.tear_down(record)
-            await self._within_bound(self._remains)
+    async def _act(self, world):
+        rng, people = random.Random(self.seed), self._users
+        await people.sign_up()
+        meanwhile = people.keep_voting(rng), people.keep_asking(rng), self._keep_reading_traces()
+        await guarded(self._use_and_strike(world), *meanwhile)
+        await self._settle(self._audit.disorder)
+        for record in self._history.records():
+            if record.is_serving:
+                await people.send_markup(record, rng)
+        await insist(self._audit.stored_secrets)
+        await self._settle(self._audit.remains)
 
-    async def _follow_plan(self, faults):
-        names = list(self.only_faults or faults.all)
-        async with asyncio.TaskGroup() as meanwhile:
-            for step in make_plan(self.seed, self.submissions, self.faults, names):
-                rng = random.Random(step.seed)
-                await asyncio.sleep(step.pause)
-                if step.kind == "submit":
-                    if await self._within_bound(self._lack_of_room):
-                        break
-                    await self._users.submit(step.name, self._records(), rng)
-                elif step.kind == "request":
-                    meanwhile.create_task(self._users.request(step.name, self._records(), rng))
-                elif step.kind == "lull":
-                    await self._users.let_one_sleep(self._records)
-                else:
-                    meanwhile.create_task(self._strike(faults, step.name, rng))
+    async def _keep_reading_traces(self):
+        while True:
+            await asyncio.sleep(1 if self.bugs else 10)
+            await self._audit.traces()
 
-    async def _strike(self, faults, name, rng):
-        if await faults.all[name](rng):
-            self._report.faults[name] += 1
+    async def _use_and_strike(self, world):
+        async with asyncio.TaskGroup() as tasks:
+            await self._use(tasks, tasks.create_task(self._strike_all(world)))
 
-    async def _within_bound(self, look):
-        """Wait until `look` finds nothing wrong. What it still finds at the end is broken."""
-        deadline = time.monotonic() + self.settle_seconds
-        while (wrong := await look()) and time.monotonic() < deadline and not self._report.broken:
+    async def _use(self, tasks, striking):
+        """Until the faults are over, and everything has been done at least once."""
+        for _ in range(2):
+            await self._users.do("new", random.Random(self.seed))
+        for number, step in enumerate(steps(self.seed, users.SHARES)):
+            if striking.done() and number >= len(users.SHARES):
+                return
+            await asyncio.sleep(step.pause * _USER_PACE)
+            if step.name in users.ARRIVALS:
+                await within(self.patience, self._wait_for_room(), self._stuck)
+            doing = self._users.do(step.name, random.Random(step.seed))
+            tasks.create_task(within(3 * self.patience, doing, f"{step.name} never ends".__str__))
+
+    async def _wait_for_room(self):
+        while not await self._users.make_room():
+            await asyncio.sleep(0.2)
+
+    def _stuck(self):
+        runs = {r.submission_id: r.run_of(r.stage) for r in self._history.records() if r.stage}
+        return f"no submission gets any further: {runs}"
+
+    async def _strike_all(self, world):
+        given = self._stack, self._history
+        every = faults.Faults(*given, world, self._verdict, self._after_outage).all
+        every |= Versions(*given, self._users, self._verdict, self.patience).faults
+        wanted = every.keys() & (every if self.only_faults is None else self.only_faults)
+        shares = {name: share for name, share in faults.SHARES.items() if name in wanted}
+        struck, striking = self._report.faults, set()
+
+        async def strike(name, rng):
+            await self._stack.is_up.wait()
+            struck[name] += bool(await every[name](rng))
+
+        async with asyncio.TaskGroup() as tasks:
+
+            def begin(name, seed):
+                striking.add(task := tasks.create_task(strike(name, random.Random(seed))))
+                task.add_done_callback(striking.discard)
+
+            if shares.pop("old_gateway", None) is None:
+                self._users.is_upgraded.set()
+            else:
+                begin("old_gateway", self.seed)
+            for step in steps(self.seed, shares):
+                await asyncio.sleep(step.pause * _FAULT_PACE)
+                while striking and len(striking) >= min(
+                    _MOST_AT_ONCE, self.faults - struck.total()
+                ):
+                    await asyncio.wait(striking, return_when=asyncio.FIRST_COMPLETED)
+                if struck.total() >= self.faults:
+                    break
+                begin(step.name, step.seed)
+
+    async def _after_outage(self):
+        """NATS must come back by itself, and with all that it had acknowledged."""
+        seen, bus = (self._users.last_sent, self._history.last), self._stack.bus
+
+        async def heal():
             await asyncio.sleep(0.5)
-        self._report.broken += wrong
-        return wrong
+            while not await insist(bus.is_whole):
+                await asyncio.sleep(0.3)
 
-    async def _lack_of_room(self):
-        if len(self._history) < len(self._users.submitted) - 1:
-            return ["submissions are not being admitted"]
-        if await self._users.make_room(self._records()):
-            return []
-        return [f"{r.submission_id} is stuck at {r.stage}" for r in self._records() if r.stage]
+        await within(self.patience, heal(), lambda: "NATS does not come back whole")
+        await self._settle(lambda: self._audit.lost_tails(*seen), self.patience / 6)
 
-    async def _disorder(self):
-        if ignored := await self._users.unanswered():
-            return [f"{request.subject} {request.body} has had no answer" for request in ignored]
-        await self._users.make_room(self._records())  # under a cap, one may wait for a slot
-        wrong = await verdict.unsettled(self._world, self._users, self._records())
-        return wrong + await verdict.miscounted(self._bus, self._users, self._records())
+    async def _settle(self, look, seconds=None):
+        """Wait until `look` finds nothing wrong. What it still finds in the end is broken."""
+        wrong = {Rule.NOTHING_LOST: ["NATS does not answer"]}
 
-    async def _remains(self):
-        left = [
-            f"{r.submission_id} is {r.status}" for r in self._records() if r.status != "torndown"
-        ]
-        return left + await self._disorder()
+        async def until_right():
+            nonlocal wrong
+            while any((wrong := await insist(look)).values()):
+                await asyncio.sleep(0.3)
 
-    def _finished_report(self, stack):
-        report = self._report
-        report.broken += [*verdict.illegal_changes(self._history), *self._users.misled]
-        report.covered.update(self._users.covered)
-        report.submissions, report.votes = (
-            len(self._users.submitted),
-            len(self._users.votes_accepted),
-        )
-        report.restarts = len(stack.deaths)
-        report.broken += [death for death in stack.deaths if "killed by signal 9" not in death]
-        for revisions in self._history.values():
-            restores = {run.start for r in revisions for run in r.stages if run.name == "restore"}
-            report.restores += len(restores - {None})
-            report.covered.update(_covered(revisions))
+        with contextlib.suppress(StuckError):
+            await within(seconds or self.patience, until_right(), lambda: str(wrong))
+        for rule, findings in wrong.items():
+            self._verdict.judge(rule, findings)
+        if any(wrong.values()):
+            raise _OverError
+
+    def _finished_report(self):
+        report, verdict = self._report, self._verdict
+        report.broken = {finding: rule.value for finding, rule in verdict.broken.items()}
+        report.looks = {rule.value: verdict.looks[rule] for rule in Rule}
+        report.covered.update(self._stack.covered, comparisons=len(self._users.comparisons))
+        report.submissions = len(self._history.revisions)
+        report.votes = len(self._users.votes_accepted)
+        report.kills = sum(status < 0 for status, _ in forks.ended(self._stack.folder))
+        for revisions in self._history.revisions.values():
+            records = [revision.record for revision in revisions]
+            report.covered.update(_covered(records))
             report.reached.update(
                 f"failed: {code}" if status == "failed" else status
                 for _, status, code in {
                     (r.generation, r.status, r.error.code if r.status == "failed" else None)
-                    for r in revisions
+                    for r in records
                 }
             )
         return report
 
 
-def _covered(revisions):
-    served = [record for record in revisions if record.service]
+def _covered(records):
+    served = [record for record in records if record.service]
     seen = {
         "shared": any(record.service.shared_with for record in served),
         "attached": any(record.attached for record in served),
         "moved to a larger service": any(len(r.ledger.shared_keys) > 1 for r in served),
         "slept": any(record.is_asleep for record in served),
         "woken": any(record.run_of("wake") for record in served),
+        "restored": any(record.run_of("restore") for record in records),
     }
     return [name for name, happened in seen.items() if happened]
 
@@ -178,4 +265,4 @@ async def _judge():
     app = web.Application()
     app.router.add_post("/v1/moderations", moderate)
     async with TestServer(app, host="127.0.0.1") as server:
-        yield server
+        yield str(server.make_url(""))

@@ -1,30 +1,28 @@
-"""Three NATS servers and two replicas of each service, restarted whenever they die."""
+"""An installation: NATS and two replicas of each service, on the back ends of a world."""
 
 import asyncio
 import contextlib
-import json
 import os
 import secrets
 import signal
 import sys
-from functools import partial
+from collections import Counter
 
 from modelyard import Settings
 from modelyard.bus.link import Link
-from modelyard.errors import ModelyardError
 from modelyard.services import NAMES
-from modelyard.stack.children import Children
 from modelyard.state import State, create_layout
-from modelyard.system.processes import free_port
-from modelyard.system.tasks import stop
-from tests.waiting import eventually
+from modelyard.system.tasks import guarded, guarding
+from tests.chaos import clock, forks
+from tests.chaos.patience import insist, within
+from tests.chaos.processes import lasting_port
 
-LEASE_SECONDS = 5
+LEASE_SECONDS = 3
+MAX_ATTEMPTS = 20
 SETTINGS = {
-    "nats_replicas": 3,
     "lease_seconds": LEASE_SECONDS,
-    "max_attempts": 10,
-    "max_backoff_seconds": 2,
+    "max_attempts": MAX_ATTEMPTS,
+    "max_backoff_seconds": 1,
     "stop_grace_seconds": 0,
     "repair_seconds": 1,
     "sweep_seconds": 3,
@@ -33,6 +31,8 @@ SETTINGS = {
     "light_defaults": True,
     "allow_folders": True,
     "engine": "predictor",
+    "serving_device": "cpu",
+    "max_services": 4,
     "stress_gate_seconds": 60,
     "profile_seconds": 1,
     "score_min_replies": 4,
@@ -45,114 +45,88 @@ SETTINGS = {
 
 
 class Stack:
-    def __init__(self, folder, nats_program, settings):
-        self.armed = folder / "armed"
-        self.armed.mkdir()
+    def __init__(self, processes, world, settings):
+        self.processes, self.folder, self.home = processes, processes.folder, world.home
+        self.clocks, self.covered = clock.Clocks(self.folder), Counter()
         self.admin_key = secrets.token_hex(16)
-        self.gateway_ports = [free_port(), free_port()]
-        self._endpoint_ports = [free_port(), free_port()]
-        if settings.get("serving") == "kserve":  # with no load balancer, the first gateway's
-            settings = settings | {"endpoint_url": f"http://127.0.0.1:{self._endpoint_ports[0]}"}
-        self.nats_names = [f"nats-{number}" for number in range(3)]
-        self.service_names = [f"{name}-{replica}" for name in NAMES for replica in range(2)]
-        self.deaths = []
-        self._folder, self._program = folder, nats_program
-        self._ports = [(free_port(), free_port()) for _ in self.nats_names]
-        self.url = ",".join(f"nats://127.0.0.1:{port}" for port, _ in self._ports)
-        self.settings = Settings(
-            **SETTINGS | settings, nats_url=self.url, admin_key=self.admin_key, config=os.devnull
-        )
-        self._children = Children(folder)
+        self.secrets = {self.admin_key, *world.secrets}
+        self.gateway_ports = [lasting_port(), lasting_port()]
+        self.is_up, self.state, self.url = asyncio.Event(), None, None
+        self._world, self._endpoint_ports = world, [lasting_port(), lasting_port()]
+        self._settings = SETTINGS | world.settings | settings
+        self._settings |= {"home": self.home, "admin_key": self.admin_key, "config": os.devnull}
+        if not world.is_one_machine:  # with no load balancer, the first gateway's
+            self._settings["endpoint_url"] = f"http://127.0.0.1:{self._endpoint_ports[0]}"
 
     @contextlib.asynccontextmanager
-    async def running(self):
-        supervisor = asyncio.create_task(self._supervise())
-        try:
-            for name, ports in zip(self.nats_names, self._ports, strict=True):
-                self._start_nats(name, *ports)
-                await asyncio.sleep(0.3)
-            link = await eventually(self._connect)
+    async def running(self, bus, seconds):
+        self.bus = bus
+        self._settings["nats_replicas"] = bus.servers
+        async with bus, guarding(self.processes.supervise()), guarding(bus.watch()):
             try:
-                await self._form_cluster(link)
-                await self._keep_every_revision(link)
-                for name in self.service_names:
-                    self._start_service(name)
+                starting = guarded(self._start(), self._none_fails())
+                await within(seconds, starting, lambda: "the stack has not started")
                 yield self
             finally:
-                await link.close()
-        finally:
-            await stop([supervisor])
-            self._children.end(0)
+                self.processes.close()
+                if self.state:
+                    await self.state.link.close()
 
-    def send(self, name, signal_number):
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self._children.pids[name], signal_number)
+    @property
+    def disks(self):
+        return [*self._world.disks, *self.bus.disks]
+
+    def sync_disks(self):
+        for disk in self.disks:
+            disk.sync()
+
+    def note_power_cut(self, files):
+        self.covered["files that a power cut changed"] += files
+
+    def variables(self, replica, **more):
+        own = {"gateway_port": self.gateway_ports[replica]}
+        if "endpoint_url" in self._settings:
+            own["endpoint_port"] = self._endpoint_ports[replica]
+        machine = 0 if self._world.is_one_machine else replica
+        settings = Settings(**self._settings | own | more)
+        return settings.as_environment() | {clock.MACHINE: str(machine)}
+
+    def start_replicas(self, url, replicas):
+        self.url = url
+        if self.state:
+            self.state.link.nats.set_server_pool(url.split(","))
+        for replica in replicas:
+            variables = self.variables(replica, nats_url=url)
+            for name in NAMES:
+                command = [sys.executable, "-m", "modelyard", "service", name]
+                self.processes.keep(f"{name}-{replica}", command, variables)
+        self.is_up.set()
+
+    def stop_replicas(self):
+        self.is_up.clear()
+        for name in NAMES:
+            self.processes.drop(f"{name}-1")
 
     async def print_tasks(self):
-        deaths = list(self.deaths)
-        for name in self.service_names:
-            self.send(name, signal.SIGUSR1)
-        await asyncio.sleep(2)
-        self.deaths = deaths  # one that was still starting has died of the signal
+        for pid in self.processes.services():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGUSR1)
+        await asyncio.sleep(1)
 
-    async def nats_leader(self):
-        link = self.state.link
-        info = await link.patiently(lambda: link.jetstream.stream_info(self.state.events.name))
-        return info.cluster.leader
+    async def _none_fails(self):
+        while not (failed := [words for status, words in forks.ended(self.folder) if status > 0]):
+            await asyncio.sleep(0.5)
+        raise AssertionError(f"{failed} failed at the start. See {self.processes.logs}.")
 
-    async def _supervise(self):
-        while True:
-            self.deaths += self._children.restart_dead()
-            await asyncio.sleep(0.2)
-
-    async def _connect(self):
-        with contextlib.suppress(ModelyardError):
-            return await Link.connect(self.settings, self.url, name="harness", patience=120)
-
-    async def _lay_out(self, link):
-        with contextlib.suppress(ModelyardError):  # until the third server has joined
-            await create_layout(link, self.settings)
-            return True
-
-    async def _form_cluster(self, link):
-        """Servers that start in the same instant now and then take no replicated stream."""
-        for _ in range(4):
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(20):
-                    await eventually(partial(self._lay_out, link))
-                self.deaths.clear()
-                return
-            for name in self.nats_names:
-                self.send(name, signal.SIGKILL)
-                await asyncio.sleep(1)
-        raise AssertionError("the three NATS servers formed no cluster")
-
-    async def _keep_every_revision(self, link):
-        """So that the verdict sees each change of status, and not just those that it catches."""
-        self.state = await State.open(link, self.settings)
-        info = await link.patiently(lambda: link.jetstream.stream_info("KV_modelyard_records"))
+    async def _start(self):
+        await self.bus.start()
+        settings = Settings(**self._settings)
+        link = await insist(lambda: Link.connect(settings, self.bus.url, name="harness"))
+        await insist(lambda: create_layout(link, settings))
+        state = await insist(lambda: State.open(link, settings))
+        # So that the verdict sees every revision of a record, and not just those that it catches.
+        info = await insist(lambda: link.jetstream.stream_info(state.records.stream.name))
         config = info.config.evolve(max_msgs_per_subject=1_000_000)
-        await link.patiently(lambda: link.jetstream.update_stream(config))
-
-    def _start_nats(self, name, port, route_port):
-        config = self._folder / f"{name}.conf"
-        routes = [f"nats://127.0.0.1:{route}" for _, route in self._ports]
-        options = {
-            "server_name": name,
-            "listen": f"127.0.0.1:{port}",
-            "jetstream": {"store_dir": str(self._folder / name)},
-            "cluster": {"name": "chaos", "listen": f"127.0.0.1:{route_port}", "routes": routes},
-        }
-        config.write_text(json.dumps(options, indent=1) + "\n")
-        self._children.start(name, [str(self._program), "-c", str(config)], os.environ)
-
-    def _start_service(self, name):
-        service, replica = name.split("-")
-        own = {"gateway_port": self.gateway_ports[int(replica)]}
-        if self.settings.endpoint_url:
-            own["endpoint_port"] = self._endpoint_ports[int(replica)]
-        if name == "checker-0":  # a profile doubles a submission's cost, so one checker skips it
-            own["evaluations"] = ("score",)
-        settings = self.settings.model_copy(update=own).as_environment()
-        command = [sys.executable, "-m", "tests.chaos.mortal", str(self.armed), service]
-        self._children.start(name, command, os.environ | settings)
+        await insist(lambda: link.jetstream.update_stream(config))
+        self.state = state
+        await self.is_up.wait()
