@@ -80,7 +80,7 @@ async def archive(monkeypatch, bare_machine):
 
 
 async def test_the_setting_comes_first_then_path_then_sbin(archive, tmp_path):
-    in_sbin = program(tmp_path / "sbin", "2.9.0")
+    in_sbin = program(tmp_path / "sbin", "2.10.1")
     assert await find_nats_server(None, tmp_path) == in_sbin
     on_path = program(tmp_path / "bin", "2.15.0-RC.1")
     assert await find_nats_server(None, tmp_path) == on_path
@@ -90,7 +90,7 @@ async def test_the_setting_comes_first_then_path_then_sbin(archive, tmp_path):
 
 
 async def test_a_configured_program_that_is_old_or_absent_is_refused(archive, tmp_path):
-    with pytest.raises(PermanentError, match=r"2\.8\.4, which is too old.*2\.9 or later"):
+    with pytest.raises(PermanentError, match=r"2\.8\.4, which is too old.*2\.10 or later"):
         await find_nats_server(program(tmp_path / "old", "2.8.4"), tmp_path)
     with pytest.raises(PermanentError, match="absent cannot be run: No such file"):
         await find_nats_server(tmp_path / "absent", tmp_path)
@@ -157,3 +157,10 @@ async def test_a_real_conda_forge_package_is_installed_once(tmp_path, monkeypatc
     assert subprocess.check_output([tmp_path / "bin" / "jq", "-n", "6 * 7"]) == b"42\n"
     monkeypatch.delattr(conda_forge.rattler, "solve")
     await conda_forge.install(["jq"], tmp_path)
+
+
+async def test_a_program_that_cannot_sync_is_used_only_if_no_other_is_had(archive, tmp_path):
+    old = program(tmp_path / "bin", "2.9.10")
+    assert nats_binary.can_sync(await find_nats_server(None, tmp_path / "cache"))
+    archive.tampered = True
+    assert await find_nats_server(None, tmp_path / "other-cache") == old

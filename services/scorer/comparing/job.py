@@ -29,7 +29,7 @@ from modelyard.services.scorer.comparing.work import OvertakenError, Work
 from modelyard.services.scorer.rewards import Rewards
 from modelyard.settings import Settings
 from modelyard.state import State
-from modelyard.state.comparisons import Comparisons, Entry, judge_key_name
+from modelyard.state.comparisons import Comparisons, Entry, comparison_lease, judge_key_name
 from modelyard.state.findings import digest
 from modelyard.system.tasks import guarded
 from modelyard.system.threads import off_loop
@@ -54,7 +54,7 @@ class Comparer:
         structlog.contextvars.bind_contextvars(comparison_id=name)
         try:
             attempt = partial(self._attempt, name)
-            await self.state.leases.holding(f"compare.{name}", attempt, busy="It is at work.")
+            await self.state.leases.holding(comparison_lease(name), attempt, busy="It is at work.")
         except LeaseLostError as error:
             raise BusyError(error.code, error.message) from error
         except PermanentError as error:

@@ -10,6 +10,7 @@ import nats.errors
 import structlog
 from nats.aio.msg import Msg
 from nats.js import api
+from nats.js.errors import NotFoundError, ServiceUnavailableError
 
 from modelyard.bus.streams import Stream, fetch
 
@@ -18,6 +19,30 @@ log = structlog.get_logger()
 
 def consumer_name(service: str, subject: str, stage: str | None = None) -> str:
     return "_".join(filter(None, (service, subject.replace(".", "_"), stage)))
+
+
+@dataclass(frozen=True)
+class Position:
+    subject: str
+    done: int
+    """The sequence up to which every message has been acknowledged."""
+    unanswered: int
+    undelivered: int
+
+
+async def positions(stream: Stream) -> dict[str, Position]:
+    """Of each durable consumer, by its name."""
+    link = stream.link
+    return {
+        info.name: Position(
+            info.config.filter_subject or "",
+            info.ack_floor.stream_seq if info.ack_floor else 0,
+            info.num_ack_pending or 0,
+            info.num_pending or 0,
+        )
+        for info in await link.patiently(partial(link.jetstream.consumers_info, stream.name))
+        if info.config.durable_name
+    }
 
 
 class Delivery:
@@ -53,8 +78,15 @@ class Consumer:
             ack_wait=self.lease_seconds,
             max_ack_pending=-1,  # messages that wait must not hold up those behind them
         )
-        link = self.stream.link
-        await link.patiently(partial(link.jetstream.add_consumer, self.stream.name, config))
+        link, name = self.stream.link, self.stream.name
+        add = partial(self.stream.writing, partial(link.jetstream.add_consumer, name, config))
+        delivered = (await add()).delivered
+        if delivered and delivered.stream_seq > await self.stream.last_sequence():
+            # It would pass over the next events, which get the sequences of the lost ones.
+            log.warning("NATS has lost its latest events. Reading all again.", consumer=self.name)
+            with contextlib.suppress(NotFoundError):
+                await link.patiently(partial(link.jetstream.delete_consumer, name, self.name))
+            await add()
 
     async def backlog(self) -> int | None:
         """How many messages no replica has finished with, if NATS tells."""
@@ -68,19 +100,29 @@ class Consumer:
         link = self.stream.link
         reader = await link.jetstream.pull_subscribe_bind(self.name, self.stream.name)
 
-        async def ask() -> list[Msg]:
-            with contextlib.suppress(TimeoutError):
+        reconnects = link.reconnects
+
+        async def ask() -> list[Msg] | None:
+            """None if the consumer is gone, or NATS is not yet back."""
+            try:
                 return await fetch(reader, 1, seconds=5)
-            return []
+            except TimeoutError:
+                return []
+            except ServiceUnavailableError:
+                return None
 
         try:
             while True:
                 try:
-                    for message in await link.patiently(ask):
-                        yield Delivery(message)
+                    messages = await link.patiently(ask)
                 except nats.errors.Error as error:
                     log.warning("A fetch failed.", subject=self.subject, reason=str(error))
-                    await asyncio.sleep(1)
+                    messages = None
+                for message in messages or ():
+                    yield Delivery(message)
+                if messages is None or reconnects != link.reconnects:
+                    reconnects = link.reconnects
+                    await asyncio.sleep(0.5 if messages is None else 0)
                     await self.declare()
         finally:
             with contextlib.suppress(nats.errors.Error):

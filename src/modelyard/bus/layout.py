@@ -136,6 +136,18 @@ async def our_streams(link: Link) -> dict[str, api.StreamConfig]:
     return ours
 
 
+async def nearly_full(link: Link) -> list[str]:
+    """The streams that will soon refuse writes, as they are within a fifth of their bounds."""
+    return [
+        name
+        for name, config in (await our_streams(link)).items()
+        if config.discard == api.DiscardPolicy.NEW
+        and 0
+        < 0.8 * (config.max_bytes or 0)
+        < (await Stream(link, name).describe())["state"]["bytes"]
+    ]
+
+
 async def _stream_names(link: Link) -> list[str]:
     """Unlike `streams_info`, this has the streams that are without a leader too."""
     names: list[str] = []

@@ -187,6 +187,11 @@ class Link:
         return next(iter(self._waiting_for_room.values()), None)
 
     @property
+    def server_version(self) -> tuple[int, int]:
+        version = self.nats.connected_server_version
+        return version.major, version.minor
+
+    @property
     def reconnects(self) -> int:
         return self.nats.stats["reconnects"]
 

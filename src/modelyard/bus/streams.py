@@ -5,6 +5,7 @@ import base64
 import contextlib
 import hashlib
 import json
+import math
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -82,6 +83,8 @@ class Stream:
             try:
                 return await write()
             except APIError as error:
+                if error.err_code == _NO_SUCH_STREAM:
+                    raise NoStreamResponseError from error
                 if not is_out_of_room(error):
                     raise
                 cause = f"more in {self.name} ({error.description})"
@@ -112,7 +115,7 @@ class Stream:
 
     async def stamp(self, sequence: int) -> str | None:
         """Tells the message that has this sequence from any other that has had it."""
-        if (message := await self.message(seq=sequence)) is None:
+        if not sequence or (message := await self.message(seq=sequence)) is None:
             return None
         return hashlib.sha256(f"{message.time}".encode() + (message.data or b"")).hexdigest()[:12]
 
@@ -142,19 +145,18 @@ class Stream:
         Raises RewoundError if NATS has lost one that was read.
         """
         jetstream, is_resuming = self.link.jetstream, False
-        last: Msg | api.RawStreamMsg | None = None
-        if follow and after:
-            last = await self.message(seq=after)
-        end: int | None = None
+        last: Msg | api.RawStreamMsg | None
+        last = await self.message(seq=after) if follow and after else None
+        end = math.inf
 
         async def lags() -> bool:
             """NATS gives the consumer to any replica, which knows only of its own messages."""
             nonlocal end
             if not (info.cluster and info.cluster.name):
                 return False
-            if not follow and after >= (end := await self.last_sequence() if end is None else end):
-                return False
-            return await self.message(seq=after + 1, next_by_subj=subject or ">") is not None
+            end = end if follow else min(end, await self.last_sequence())
+            following = partial(self.message, seq=after + 1, next_by_subj=subject or ">")
+            return after < end and await following() is not None
 
         while True:
             config = api.ConsumerConfig(

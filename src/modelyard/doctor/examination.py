@@ -11,6 +11,7 @@ from modelyard.serving.backends import check_devices
 from modelyard.settings import Settings
 from modelyard.state import State, open_state
 from modelyard.state.adoptions import Adoptions
+from modelyard.state.durability import check_durability
 from modelyard.state.slots import Slots
 from modelyard.system.findings import Finding
 from modelyard.system.gpus import has_gpu
@@ -26,7 +27,8 @@ async def examine(settings: Settings, services: Collection[str], own: str | None
     try:
         async with open_state(settings, "doctor", _PATIENCE_SECONDS) as state:
             installation = state.installation
-            findings = [await check_bus(state), await _running(state.link, services)]
+            findings = [await check_bus(state), *await check_durability(state.link, settings)]
+            findings.append(await _running(state.link, services))
             findings += [await _capacity(state, settings), *await _submissions(state)]
             if own in (None, "deleter"):
                 findings += await _leftovers(state, settings)

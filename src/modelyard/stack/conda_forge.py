@@ -8,6 +8,7 @@ from filelock import AsyncFileLock
 from rattler import exceptions
 
 from modelyard.errors import PermanentError, TemporaryError
+from modelyard.system.files import sync, write_private
 from modelyard.system.threads import off_loop
 
 _CHANNEL = "conda-forge"
@@ -50,7 +51,7 @@ async def install(specs: Sequence[str], prefix: Path) -> None:
                 execute_link_scripts=False,
                 show_progress=False,
             )
-            await off_loop(lambda: receipt.write_text(wanted))
+            await off_loop(lambda: _sign(receipt, wanted))
     except exceptions.SolverError as error:
         raise PermanentError(
             "package_not_found",
@@ -63,6 +64,13 @@ async def install(specs: Sequence[str], prefix: Path) -> None:
             f"{wanted} could not be installed from conda-forge ({_one_line(error)}). "
             f"Check the network and the folder, or {by_hand}",
         ) from error
+
+
+def _sign(receipt: Path, wanted: str) -> None:
+    """Only once the programs are on the disk, or a power cut could leave them empty for good."""
+    for program in filter(Path.is_file, (receipt.parent / "bin").glob("*")):
+        sync(program)
+    write_private(receipt, wanted)
 
 
 def _one_line(error: Exception) -> str:

@@ -12,14 +12,15 @@ from filelock import AsyncFileLock
 
 from modelyard.errors import ModelyardError, PermanentError
 from modelyard.stack import debian
+from modelyard.system.files import replacing
 from modelyard.system.threads import off_loop
 
 _PROGRAM = "nats-server"
-_OLDEST = (2, 9)
+_OLDEST, _OLDEST_THAT_SYNCS = (2, 9), (2, 10)
 _SYSTEM_FOLDERS = ("/usr/sbin", "/usr/local/sbin")  # Debian's place, and not on a user's PATH
 _DEBIAN_SUITES = ("stable", "oldstable")  # the older build runs on an older C library
 _BY_HAND = (
-    "Install nats-server 2.9 or later (`sudo apt install nats-server`, `sudo dnf install "
+    "Install nats-server 2.10 or later (`sudo apt install nats-server`, `sudo dnf install "
     "nats-server`, `brew install nats-server`, or a release from "
     "https://github.com/nats-io/nats-server/releases), and put it on PATH or set "
     "MODELYARD_NATS_SERVER to it."
@@ -29,7 +30,8 @@ _BY_HAND = (
 async def find_nats_server(configured: Path | None, cache: Path) -> Path:
     """The configured program, else the machine's, else one that is fetched once into `cache`.
 
-    A configured program that is too old is an error. One that was merely found is passed over.
+    A configured program that is too old is an error. One that was merely found is passed over,
+    and so is one that cannot sync, unless there is no other.
     """
     if configured is not None:
         program = await off_loop(lambda: _locate(configured))
@@ -39,17 +41,22 @@ async def find_nats_server(configured: Path | None, cache: Path) -> Path:
 
     folder = await off_loop(lambda: cache.expanduser().absolute() / _PROGRAM)
     problems: list[str] = []
-    found = await off_loop(lambda: _first_usable(_installed(), problems))
+    found = await off_loop(lambda: next(filter(can_sync, _installed()), None))
     try:
         found = found or await _cached_or_fetched(folder, problems)
     except OSError as error:
         problems.append(f"The cache folder {folder} cannot be written: {error.strerror}.")
+    found = found or await off_loop(lambda: _first_usable(_installed(), problems))
     if found is None:
         raise PermanentError(
             "nats_server_missing",
             f"No usable nats-server was found or fetched. {' '.join(problems)} {_BY_HAND}",
         )
     return found
+
+
+def can_sync(program: Path) -> bool:
+    return _problem(program, _OLDEST_THAT_SYNCS) is None
 
 
 async def _cached_or_fetched(folder: Path, problems: list[str]) -> Path | None:
@@ -85,8 +92,12 @@ async def _from_conda_forge(folder: Path) -> Path:
 async def _from_debian(suite: str, folder: Path) -> Path:
     content = await debian.fetch_program(_PROGRAM, suite)
     program = folder / f"debian-{suite}"
-    await off_loop(lambda: program.write_bytes(content))
-    await off_loop(lambda: program.chmod(0o755))
+
+    def write() -> None:
+        with replacing(program, 0o755) as file:
+            file.write_bytes(content)
+
+    await off_loop(write)
     return program
 
 
@@ -115,7 +126,7 @@ def _first_usable(programs: list[Path], problems: list[str]) -> Path | None:
     return None
 
 
-def _problem(program: Path) -> str | None:
+def _problem(program: Path, oldest: tuple[int, int] = _OLDEST) -> str | None:
     """Why this program will not do, or None if it will."""
     try:
         answer = subprocess.run(
@@ -135,6 +146,6 @@ def _problem(program: Path) -> str | None:
     if version is None:
         said = (answer.stderr or answer.stdout).strip()[:200]
         return f"{program} gave no nats-server version, but {said!r}."
-    if (int(version[2]), int(version[3])) < _OLDEST:
+    if (int(version[2]), int(version[3])) < oldest:
         return f"{program} is nats-server {version[1]}, which is too old."
     return None

@@ -25,6 +25,7 @@ from modelyard.state.intake import Intake, Receipt, VersionHint
 from modelyard.state.journal import Journal
 from modelyard.state.records import Records
 from modelyard.state.requests import TOKEN_SECONDS, Requests, SourceToken
+from modelyard.state.reuse import First, Reuse
 from modelyard.state.router import Router, RouterUrl
 from modelyard.state.services import ServiceUsage, ServiceUsers
 from modelyard.state.uploads import Shelf, Uploads
@@ -32,6 +33,14 @@ from modelyard.state.uploads import Shelf, Uploads
 
 async def create_layout(link: Link, settings: Settings) -> None:
     await layout.create_streams(link, settings, [kind.subject for kind in EVENTS])
+    await (await _open_records(link))[0].drop_lost_checkpoint()
+
+
+async def _open_records(link: Link) -> tuple[Records, Stream, Journal]:
+    events, journal = Stream(link, layout.EVENT_STREAM), Journal(Stream(link, layout.LOG_STREAM))
+    table = await open_table(link, "records", Record, edited=("ledger", "stages"))
+    checkpoints = await open_table(link, "checkpoints", Checkpoint)
+    return Records(table, events, journal, checkpoints), events, journal
 
 
 class Installation(BaseModel, frozen=True):
@@ -61,15 +70,15 @@ class State:
     @classmethod
     async def open(cls, link: Link, settings: Settings) -> Self:
         await layout.require_layout(link)
-        events = Stream(link, layout.EVENT_STREAM)
-        journal = Journal(Stream(link, layout.LOG_STREAM))
-        table = await open_table(link, "records", Record, edited=("ledger", "stages"))
-        records = Records(table, events, journal, await open_table(link, "checkpoints", Checkpoint))
+        records, events, journal = await _open_records(link)
         installations = await open_table(link, "installation", Installation)
         receipts = await open_table(link, "receipts", Receipt)
+        firsts = await open_table(link, "receipts", First)
         versions = await open_table(link, "versions", VersionHint)
         uploads = Uploads(await open_table(link, "uploads", Shelf, edited=("uploads",)))
-        intake = Intake(records, journal, receipts, versions, uploads, light=settings.light)
+        intake = Intake(
+            records, journal, receipts, versions, uploads, Reuse(events, firsts), settings
+        )
         held = await open_table(link, layout.LEASES, Lease, ttl=settings.lease_seconds)
         leases = Leases(held, settings.lease_seconds)
         services = await open_table(link, "services", ServiceUsage)

@@ -81,6 +81,10 @@ class Entry(BaseModel, frozen=True):
         return self.model_copy(update=fields)
 
 
+def comparison_lease(comparison_id: str) -> str:
+    return f"compare.{comparison_id}"
+
+
 def judge_key_name(comparison_id: str) -> str:
     return f"judge.{comparison_id}"
 

@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import json
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ from modelyard.schemas.events import (
     EVENTS,
     MAX_EVENT_VALUES,
     Request,
+    StageRetry,
     SubmissionCreated,
     SubmissionRejected,
 )
@@ -24,8 +25,10 @@ from modelyard.schemas.ids import is_submission_id
 from modelyard.schemas.lifecycle import Refusal, admitted
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import RequestRefused, now
+from modelyard.settings import Settings
 from modelyard.state.journal import Journal, LogLine
 from modelyard.state.records import HEAD_START_SECONDS, Records
+from modelyard.state.reuse import Place, Reuse
 from modelyard.state.uploads import Uploads
 
 
@@ -53,6 +56,8 @@ class Envelope:
     subject: str
     body: bytes
     sequence: int
+    own_key: str | None = None
+    """Set once the key of an event with no `event_id` has been looked up."""
 
     def text(self, field: str) -> str | None:
         value = self.fields.get(field)
@@ -64,7 +69,7 @@ class Envelope:
     def key(self) -> str:
         """The same for every delivery, and for every copy of an event that has an `event_id`."""
         if not self.text("event_id"):
-            return f"sequence-{self.sequence}"
+            return self.own_key or f"sequence-{self.sequence}"
         content = json.dumps([self.subject, self.fields], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()[:32]
 
@@ -93,27 +98,34 @@ class Intake:
     receipts: Table[Receipt]
     versions: Table[VersionHint]
     uploads: Uploads
-    light: bool
+    reuse: Reuse
+    settings: Settings
 
     async def accept(self, envelope: Envelope, request: Request, *, final: bool) -> Receipt | None:
         """Settle the request. Unless `final`, one that does not apply yet gives None."""
+        envelope = await self._keyed(envelope, request)
         if receipt := await self.receipts.get(envelope.key):
             return await self.reject(envelope, receipt.refusal) if receipt.refusal else receipt
         # Its own `time` is the publisher's word, and would decide when a grace period ends.
         request = request.model_copy(update={"sequence": envelope.sequence, "time": now()})
         if isinstance(request, SubmissionCreated):
             return await self._admit(envelope, request)
+        if isinstance(request, StageRetry) and request.stage not in self.settings.evaluations:
+            cure = "The operator chooses with the setting `evaluations`."
+            return await self.reject(envelope, f"This installation runs no {request.stage}. {cure}")
         submission_id = request.submission_id or ""
-        result = await self.records.commit(submission_id, request)
+        place = await self.reuse.place(envelope.sequence, await self.records.get(submission_id))
+        result = await self.records.commit(submission_id, request, place.advance)
         if isinstance(result, Refusal):
             if not final:
                 return None
-            if await self._settle_as_refused(submission_id, envelope.sequence):
+            if await self._settle_as_refused(submission_id, place):
                 return await self.reject(envelope, result.reason)
         return await self.receipts.create(envelope.key, Receipt(submission_id=submission_id))
 
     async def reject(self, envelope: Envelope, reason: str) -> Receipt:
         """Say, once, why the event was refused."""
+        envelope = await self._keyed(envelope)
         mine = Receipt(refusal=reason, announcer=uuid.uuid4().hex)
         receipt = await self.receipts.create(envelope.key, mine)
         if receipt.announcer is not None and receipt != mine:
@@ -146,7 +158,7 @@ class Intake:
     async def receipt(self, envelope: Envelope, *, seconds: float) -> Receipt:
         """Wait for what becomes of the event. Raises TimeoutError if no service takes it up."""
         async with asyncio.timeout(seconds):
-            while not (receipt := await self.receipts.get(envelope.key)):  # noqa: ASYNC110
+            while not (receipt := await self._receipt_so_far(envelope)):  # noqa: ASYNC110
                 await asyncio.sleep(0.02)
         return receipt
 
@@ -162,16 +174,34 @@ class Intake:
             hinted += 1
         return records
 
-    async def _settle_as_refused(self, submission_id: str, sequence: int) -> bool:
+    async def _receipt_so_far(self, envelope: Envelope) -> Receipt | None:
+        if envelope.text("event_id"):
+            return await self.receipts.get(envelope.key)
+        return await self.receipts.get(await self.reuse.key_so_far(envelope.key, envelope.sequence))
+
+    async def _keyed(self, envelope: Envelope, request: Request | None = None) -> Envelope:
+        if envelope.own_key or envelope.text("event_id"):
+            return envelope
+        met: list[Record] = []
+        # A record can outlast both its event and its receipt.
+        if isinstance(request, SubmissionCreated) and not await self.receipts.get(envelope.key):
+            named = await self.records.get(request.submission_id or "")
+            met = [named] if named else await self.latest_of(request.id_stem, 1)
+            met = [record for record in met if record.submission != request.submission]
+        is_taken = any(record.ledger.admission_key == envelope.key for record in met)
+        key = await self.reuse.key(envelope.key, envelope.sequence, is_taken=is_taken)
+        return replace(envelope, own_key=key)
+
+    async def _settle_as_refused(self, submission_id: str, place: Place) -> bool:
         """False if, meanwhile, another service has applied the request."""
         record = await self.records.get(submission_id)
         if record is None:
             return True
-        refused = RequestRefused(generation=record.generation, sequence=sequence)
-        if isinstance(await self.records.commit(submission_id, refused), Record):
+        refused = RequestRefused(generation=record.generation, sequence=place.sequence)
+        if isinstance(await self.records.commit(submission_id, refused, place.advance), Record):
             return True
         record = await self.records.get(submission_id)
-        return record is None or not record.ledger.has_applied(sequence)
+        return record is None or not record.ledger.has_applied(place.sequence)
 
     async def _admit(self, envelope: Envelope, event: SubmissionCreated) -> Receipt:
         if event.submission_id is None:
@@ -206,7 +236,9 @@ class Intake:
         return receipt
 
     async def _create(self, submission_id: str, key: str, event: SubmissionCreated) -> Record:
-        record = await self.records.create(admitted(event, submission_id, key, light=self.light))
+        record = admitted(event, submission_id, key, light=self.settings.light)
+        place = await self.reuse.place(event.sequence, None)
+        record = await self.records.create(place.noted_on(record))
         if record.ledger.admission_key == key:
             await self.uploads.join(record)  # so that no teardown takes it while this is queued
             line = LogLine(entry=f"Admitted {record.model_repo} as {submission_id}.")

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import uuid
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 
 from modelyard.bus.streams import Stream
 from modelyard.bus.tables import Table
@@ -93,10 +93,26 @@ class Records:
         kept = await self._checkpoints.get_or_pass(CHECKPOINT_KEY)
         return kept if kept and kept.revision <= await self.stream.last_sequence() else None
 
+    async def drop_lost_checkpoint(self) -> None:
+        """Before the records catch up with its revision, and it passes for one of theirs."""
+        kept = await self._checkpoints.get_or_pass(CHECKPOINT_KEY)
+        if kept and kept.revision > await self.stream.last_sequence():
+            await self._checkpoints.delete(CHECKPOINT_KEY)
+
+    async def amend(self, submission_id: str, edit: Callable[[Record], Record]) -> None:
+        """For a repair, which the lifecycle has no rule for."""
+        if record := await self.get(submission_id):
+            await self._table.change(submission_id, lambda current: edit(current or record))
+
     async def save_checkpoint(self, checkpoint: Checkpoint) -> None:
         await self._checkpoints.change(CHECKPOINT_KEY, lambda _: checkpoint)
 
-    async def commit(self, submission_id: str, change: Change) -> Record | Refusal:
+    async def commit(
+        self,
+        submission_id: str,
+        change: Change,
+        rule: Callable[[Record, Change], Record | Refusal] = advance,
+    ) -> Record | Refusal:
         """Apply `change` by the lifecycle's rules, then publish the events that it brings."""
 
         earlier: tuple[Outgoing, ...] = ()
@@ -105,7 +121,7 @@ class Records:
             nonlocal earlier
             if record is None:
                 raise _RefusedError(Refusal(f"There is no submission {submission_id}."))
-            result = advance(record, change)
+            result = rule(record, change)
             if isinstance(result, Refusal):
                 raise _RefusedError(result)
             earlier = record.ledger.outbox

@@ -1,21 +1,25 @@
 """Sends a request as an outsider would, and waits for what the services make of it."""
 
+import contextlib
+import sys
 import uuid
 from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from modelyard.bus.link import FullError
 from modelyard.bus.streams import Stream
 from modelyard.bus.tables import Table
-from modelyard.errors import PermanentError, TemporaryError
+from modelyard.errors import BlockedError, PermanentError, TemporaryError
 from modelyard.schemas.events import Request, SubmissionCreated, parse_event
 from modelyard.schemas.lifecycle import Refusal, advance
 from modelyard.schemas.record import Record
-from modelyard.state.intake import Envelope, Intake
+from modelyard.state.durability import check_room
+from modelyard.state.intake import Envelope, Intake, Receipt
 
 TOKEN_SECONDS = 86_400
-_PATIENCE_SECONDS = 30
+_PROMPT_SECONDS, _PATIENCE_SECONDS = 2, 30
 
 
 class SourceToken(BaseModel, frozen=True):
@@ -40,8 +44,7 @@ class Requests:
         about = {"submission_id": record.submission_id, "generation": record.generation}
         request = request.model_copy(update=about)
         # The service decides, but it is slow to refuse a request that may only have come early.
-        sequence = await self.events.last_sequence() + 1
-        trial = advance(record, request.model_copy(update={"sequence": sequence}))
+        trial = advance(record, request.model_copy(update={"sequence": sys.maxsize}))
         if isinstance(trial, Refusal):
             raise PermanentError("rejected", trial.reason)
         return await self._send(request)
@@ -58,7 +61,10 @@ class Requests:
             await self.tokens.create(envelope.key, SourceToken(token=hub_token))
         await self.events.append(request.subject, body, message_id=event_id)
         try:
-            receipt = await self.intake.receipt(envelope, seconds=_PATIENCE_SECONDS)
+            receipt = await self._receipt(envelope)
+        except FullError as error:
+            queued = f"The {request.subject} stays queued, and will be carried out then."
+            raise BlockedError(error.code, f"{error.message} {queued}") from error
         except TimeoutError as error:
             raise TemporaryError(
                 "no_service",
@@ -71,3 +77,9 @@ class Requests:
         if record is None:
             raise PermanentError("rejected", receipt.refusal or "")
         return record
+
+    async def _receipt(self, envelope: Envelope) -> Receipt:
+        with contextlib.suppress(TimeoutError):
+            return await self.intake.receipt(envelope, seconds=_PROMPT_SECONDS)
+        await check_room(self.events.link)  # the event may have taken the last of it
+        return await self.intake.receipt(envelope, seconds=_PATIENCE_SECONDS - _PROMPT_SECONDS)

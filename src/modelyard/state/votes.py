@@ -5,9 +5,10 @@ import contextlib
 import hashlib
 from collections.abc import AsyncGenerator
 from functools import partial
+from operator import not_
 from typing import Literal, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from modelyard.bus.layout import open_table
 from modelyard.bus.link import Link
@@ -22,6 +23,8 @@ _PART_LENGTH = 512 * 1024  # a message holds 1 MiB
 class _Part(BaseModel, frozen=True):
     format_version: Literal[1] = 1
     last_vote: int
+    stamp: str | None = Field(default=None, exclude_if=not_)
+    """Of that vote, whose place another takes if a power cut loses it."""
     digest: str
     parts: int
     text: str
@@ -45,6 +48,9 @@ class Votes:
         """Store the vote, unless its battle has one."""
         await self._table.create(vote.battle_id, vote)
 
+    async def has(self, battle_id: str) -> bool:
+        return await self._table.get_or_pass(battle_id) is not None
+
     async def last_vote(self) -> int:
         """The place of the latest vote, or 0."""
         return await self._order.last_sequence()
@@ -63,15 +69,22 @@ class Votes:
         text = base64.b64encode(data).decode()
         digest = hashlib.sha256(data).hexdigest()
         starts = range(0, len(text), _PART_LENGTH)
+        whole = partial(_Part, last_vote=last_vote, digest=digest, parts=len(starts))
+        stamp = await self._order.stamp(last_vote)
         for number, start in enumerate(starts):
             piece = text[start : start + _PART_LENGTH]
-            part = _Part(last_vote=last_vote, digest=digest, parts=len(starts), text=piece)
+            part = whole(stamp=stamp, text=piece)
             await self._summary.change(str(number), partial(_later, part))
 
     async def load_summary(self) -> tuple[int, bytes] | None:
-        """None if there is none, or if its writer was interrupted."""
+        """None if there is none, if its writer was interrupted, or if it has lost votes."""
         head = await self._summary.get("0")
         if head is None:
+            return None
+        stamp = await self._order.stamp(head.last_vote)
+        if head.last_vote > await self.last_vote() or head.stamp not in (None, stamp):
+            for number in reversed(range(head.parts)):  # or it would prevail over the next
+                await self._summary.delete(str(number))
             return None
         texts = [head.text]
         for number in range(1, head.parts):

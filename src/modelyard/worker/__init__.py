@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from modelyard.schemas.events import EVENTS, Event
+from modelyard.schemas.events import EVENTS, Event, StageDue
 from modelyard.schemas.stages import STAGES, Change, Stage
 from modelyard.worker.job import Job
 
@@ -31,7 +31,7 @@ def stage_routes(service: str, **handlers: tuple[Handler, int]) -> list[StageRou
         StageRoute(events[subject], stage, *handlers[stage])
         for stage, kind in STAGES.items()
         if kind.service == service
-        for subject in kind.woken_by
+        for subject in (*kind.woken_by, StageDue.subject)
     ]
 
 

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import structlog
 
-from modelyard.bus.consumers import Consumer
+from modelyard.bus.consumers import Consumer, consumer_name
 from modelyard.bus.link import ping_subject
 from modelyard.errors import ModelyardError
 from modelyard.settings import Settings
@@ -69,11 +69,8 @@ class Worker:
         return {c.name: left for c in consumers if (left := await c.backlog()) is not None}
 
     def _consumer(self, route: Route) -> Consumer:
-        stage, subject = (
-            f"_{route.stage}" if isinstance(route, StageRoute) else "",
-            route.event.subject,
-        )
-        name = f"{self._name}_{subject.replace('.', '_')}{stage}"
+        stage, subject = route.stage if isinstance(route, StageRoute) else None, route.event.subject
+        name = consumer_name(self._name, subject, stage)
         return Consumer(self._state.events, name, subject, self._settings.lease_seconds)
 
     async def _pull(self, route: Route) -> NoReturn:
