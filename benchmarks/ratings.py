@@ -3,6 +3,7 @@
 python -m benchmarks.ratings speed --peer PYTHON_WITH_ARENA_RANK
 python -m benchmarks.ratings coverage
 python -m benchmarks.ratings history
+python -m benchmarks.ratings newcomer
 """
 
 import argparse
@@ -22,9 +23,16 @@ from unittest import mock
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from benchmarks.ratings_simulation import WINNERS, coverage, long_history, name, random_battles
+from benchmarks.ratings_simulation import (
+    WINNERS,
+    counted,
+    coverage,
+    long_history,
+    name,
+    random_battles,
+)
 from modelyard.arena import bradley_terry
-from modelyard.arena.ratings import Method, rate
+from modelyard.arena.ratings import Method, Ratings, rate
 from modelyard.arena.scale import Floats
 from modelyard.arena.tally import Battle, Tally
 from modelyard.schemas.arena import Rating
@@ -138,6 +146,32 @@ def history() -> None:
         )
 
 
+def newcomer(runs: int = 200) -> None:
+    """What one win of a newcomer does to the others' ratings and to their intervals' widths."""
+
+    def ends(ratings: Ratings, models: int) -> Floats:
+        each = (ratings[name(model)] for model in range(models))
+        return np.array([(rating.celo_interval, rating.shown.interval) for rating in each])
+
+    random = np.random.default_rng(0)
+    for models, battles in ((3, 60), (3, 300), (10, 2000)):
+        moves, growths = [], []
+        for _ in range(runs):
+            played = counted(*random_battles(random, random.normal(0, 80, models), battles, 0.3))
+            tally = Tally().with_battles(played)
+            later = tally.with_battles({("newcomer", name(0), "model_a"): 1})
+            before, after = (ends(rate(each, Method()), models) for each in (tally, later))
+            moves += [np.abs((after - before).mean(axis=2))]
+            growths += [(np.diff(after) / np.diff(before))[..., 0]]
+        for at, kind in enumerate(("celo", "steady")):
+            move, growth = np.concatenate(moves)[:, at], np.concatenate(growths)[:, at]
+            print(
+                f"{models} models, {battles:,} battles, {kind}: ratings move {move.mean():.1f} "
+                f"points (at most {move.max():.1f}), and intervals get {growth.mean():.2f} times "
+                f"as wide (at most {growth.max():.2f})"
+            )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parts = parser.add_subparsers(dest="part", required=True)
@@ -146,12 +180,13 @@ def main() -> None:
     racing.add_argument("--rounds", type=int, default=3)
     parts.add_parser("coverage")
     parts.add_parser("history")
+    parts.add_parser("newcomer")
     arguments = parser.parse_args()
     threadpool_limits(1, "blas")  # as the manager and the command do
     if arguments.part == "speed":
         speed(arguments.peer, arguments.rounds)
     else:
-        {"coverage": coverages, "history": history}[arguments.part]()
+        {"coverage": coverages, "history": history, "newcomer": newcomer}[arguments.part]()
 
 
 if __name__ == "__main__":

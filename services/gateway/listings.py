@@ -5,7 +5,8 @@ from datetime import datetime
 
 from pydantic import BaseModel, Field, NonNegativeInt
 
-from modelyard.arena.setups import differences, setup_of
+from modelyard.arena.leaderboard import row_of
+from modelyard.arena.setups import differences
 from modelyard.schemas.record import Record, Status
 from modelyard.services.gateway.index import Columns, Index
 from modelyard.services.gateway.long_json import LongJson
@@ -41,6 +42,7 @@ class Summary(BaseModel, from_attributes=True):
     setup: dict[str, str] = Field({}, description="Its sampling, scheme and so on, as text.")
     differs: str = Field("", description="What tells it from others of its model on this page.")
     steady_rating: float | None = None
+    provisional: bool = False
 
 
 class Cost(BaseModel):
@@ -117,8 +119,9 @@ def _columns(record: Record) -> Columns:
     sweep_id, summary = record.submission.sweep_id, Summary.model_validate(record)
     summary.sweep_id, summary.asleep = sweep_id, record.is_asleep
     summary.run = record.submission.training.run if record.submission.training else None
-    summary.steady_rating = record.rating.shown.rating if record.rating else None
-    summary.setup = setup_of(record)
+    row = row_of(record)
+    summary.steady_rating, summary.provisional = row.steady_rating, bool(row.provisional)
+    summary.setup = row.setup
     return {
         "developer_uid": record.developer_uid,
         "time": record.timestamp.timestamp(),

@@ -26,5 +26,5 @@ def test_models_are_ranked_only_within_their_pool_and_the_unrated_come_last():
 def test_what_was_not_measured_is_null():
     known, unknown = leaderboard([rated("a"), pending("b")])
     assert (known.win_ratio, known.celo_interval) == (0.25, (980, 1020))
-    given = {"submission_id", "model_name", "model_repo", "status", "ranking_group"}
+    given = {"submission_id", "model_name", "model_repo", "status", "ranking_group", "setup"}
     assert set(unknown.model_dump(exclude_none=True)) == given

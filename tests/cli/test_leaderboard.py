@@ -20,9 +20,14 @@ async def test_a_file_of_battles_is_rated_with_no_stack(tmp_path):
 
 async def test_the_table_parts_the_pools_and_shows_names_as_text(tmp_path):
     file = tmp_path / "battles.csv"
-    file.write_text(HEADER + "a,[red]b\x1b[0m,model_a\n" * 2 + "x,y,tie\n")
+    file.write_text(HEADER + "a,[red]b\x1b[0m,model_a\n" * 30 + "x,y,tie\n" * 20)
     result = await Home(tmp_path).run("leaderboard", "--battles", file)
-    assert [line.split()[:2] for line in result.stdout.splitlines()[1:]] == [
+    table, *verdicts = result.stdout.strip().split("\n\n")
+    assert verdicts == [
+        "Pool 1: Keep a. It is ahead of [red]b\N{REPLACEMENT CHARACTER}[0m.",
+        "Pool 2: x and y cannot be told apart yet.",
+    ]
+    assert [line.split()[:2] for line in table.splitlines()[1:]] == [
         *[["--", "pool"], ["1", "a"], ["2", "[red]b\N{REPLACEMENT CHARACTER}[0m"]],
         *[["--", "pool"], ["1", "x"], ["1", "y"]],
     ]

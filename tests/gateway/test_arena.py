@@ -219,7 +219,7 @@ async def test_the_leaderboard_shows_no_path_of_the_server(site):
     record = deployed("local", model_repo="/srv/secret/checkpoint-500", reward_repo="/srv/reward")
     await site.yard.state.records.create(record)
     row = (await site.vera.get("/leaderboard"))["local"]
-    assert (row["model_repo"], row["reward_repo"]) == ("./checkpoint-500", "./reward")
+    assert (row["model_repo"], row["reward_repo"]) == ("private", "private")
 
 
 async def test_a_thumb_counts_once_and_only_the_owner_reads_its_conversation(site, pair):

@@ -4,7 +4,7 @@ import { call, key, STORED } from "./api.js";
 import battle from "./battle.js";
 import chat from "./chat.js";
 import comparisons from "./comparisons.js";
-import { fill, h, icon } from "./dom.js";
+import { fill, h, hasKeyboard, icon } from "./dom.js";
 import { clock } from "./format.js";
 import leaderboard from "./leaderboard.js";
 import { empty, problem, worded } from "./parts.js";
@@ -54,8 +54,7 @@ function present(title, content) {
   document.title = `${title} · modelyard`;
   fill(main, content);
   scrollTo(0, 0);
-  const typing =
-    matchMedia("(pointer: fine)").matches && main.querySelector("[autofocus], .composer textarea");
+  const typing = hasKeyboard() && main.querySelector("[autofocus], .composer textarea");
   (typing || main).focus({ preventScroll: true });
 }
 
@@ -76,7 +75,11 @@ function showFrame(me, current) {
       h("a", { href: `#/${name}`, "aria-current": name === current && "page" }, icon(name), label),
     ),
   );
-  const out = h("button.quiet", { onclick: async () => askForKey(await signOut()) }, "Sign out");
+  async function onclick() {
+    leave();
+    askForKey(await signOut());
+  }
+  const out = h("button.quiet", { onclick }, "Sign out");
   fill(account, h("span.who", me.name), h("span.tag", me.role), out);
 }
 

@@ -76,7 +76,7 @@ function pairing(models) {
     ),
   );
   const pair = h("select", { "aria-label": "Pair", onchange: show }, [
-    groups.map((name) => h("option", groups.length > 1 ? `Any two of ${name}` : "Any two models")),
+    groups.map((name) => h("option", groups.length > 1 ? `Any two of ${name}` : "Any two")),
     h("option", "Two that I name"),
   ]);
   const isNamed = () => pair.selectedIndex === groups.length;

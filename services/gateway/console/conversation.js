@@ -1,6 +1,6 @@
 // What the chat and the battle page share: the messages and the box to write in.
 
-import { fill, h, icon } from "./dom.js";
+import { fill, h, hasKeyboard, icon } from "./dom.js";
 import { problem } from "./parts.js";
 
 export const typing = () =>
@@ -55,7 +55,7 @@ export function conversation(answer, welcome, persona) {
     const { name, memory } = persona.read();
     const [bot_name, mine] = [name.trim() || "Bot", { sender: "user", message }];
     turns.append(turn);
-    box.focus({ preventScroll: true });
+    if (hasKeyboard()) box.focus({ preventScroll: true });
     send.disabled = true;
     try {
       const answered = answer({ memory, bot_name, chat_history: [...history, mine] }, place);
@@ -67,7 +67,8 @@ export function conversation(answer, welcome, persona) {
       fill(place, problem(error.message), again);
     }
     send.disabled = false;
-    if (document.activeElement === document.body) box.focus({ preventScroll: true });
+    if (hasKeyboard() && document.activeElement === document.body)
+      box.focus({ preventScroll: true });
     turn.scrollIntoView({ block: "nearest" });
   }
 

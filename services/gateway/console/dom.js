@@ -29,6 +29,9 @@ export function fill(element, ...children) {
   return element;
 }
 
+/** Elsewhere, to focus a field would cover half the screen with keys. */
+export const hasKeyboard = () => matchMedia("(pointer: fine)").matches;
+
 const ICONS = {
   leaderboard: "M5 20v-7M12 20V4M19 20V9",
   submissions: "M4 6h16M4 12h16M4 18h10",

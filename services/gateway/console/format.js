@@ -38,7 +38,7 @@ export const roughly = measured((value) =>
 );
 export const deviceTime = measured((value) => {
   const minutes = Math.round(value / 60);
-  return minutes < 60 ? seconds(value) : `${whole(Math.floor(minutes / 60))} h ${minutes % 60} min`;
+  return minutes < 60 ? roughly(value) : `${whole(Math.floor(minutes / 60))} h ${minutes % 60} min`;
 });
 export const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
 export const moment = (time) =>

@@ -37,7 +37,7 @@ export function frontier(ranked) {
       description: TITLE,
       height: 320,
       across: {
-        label: "Requests a second at the latency target",
+        label: "Requests a second",
         values: [0, ...points.map(throughput)],
       },
       up: { label: "Rating", values: points.flatMap((row) => row.steady_interval) },

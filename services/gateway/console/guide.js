@@ -29,9 +29,9 @@ export const guide = () =>
       way(
         "Find a run's best checkpoint",
         null,
-        "Where the run's folder is, type ",
+        "In a terminal, type ",
         h("code", "modelyard compare RUN"),
-        ". Its checkpoints then show here, and the answer under Comparisons.",
+        " with its folder. Its checkpoints then show here, and the answer under Comparisons.",
       ),
       way(
         "Let idle models sleep",

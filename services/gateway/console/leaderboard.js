@@ -28,12 +28,17 @@ const COLUMNS = [
   ...MEASURED,
 ];
 
+const speed = (row) =>
+  throughput(row) == null && row.throughput_at_least != null
+    ? `over ${format.fixed(row.throughput_at_least)}`
+    : format.fixed(throughput(row));
+
 function modelCell(row, me) {
   const link = owns(me, row) && submissionLink(row.submission_id);
   const friendly = row.family_friendly_score;
   const figures = [
     row.num_battles && format.count(row.num_battles, "battle"),
-    throughput(row) != null && `${format.fixed(throughput(row))} req/s`,
+    (throughput(row) ?? row.throughput_at_least) != null && `${speed(row)} req/s`,
     friendly != null &&
       `friendly ${format.fixed(friendly)} (${format.interval(row.family_friendly_interval, format.fixed)})`,
   ];
@@ -49,7 +54,7 @@ function modelCell(row, me) {
 }
 
 const measuredCells = (row) => [
-  h("td.figure.wide", format.fixed(throughput(row))),
+  h("td.figure.wide", speed(row)),
   h(
     "td.figure.wide.friendly",
     format.fixed(row.family_friendly_score),
@@ -97,7 +102,7 @@ function ranking({ ranked, provisional, keep }, needed, me) {
       "td",
       { colspan: COLUMNS.length },
       h("b", "Provisional"),
-      ` A model is ranked after ${needed} battles.`,
+      ` until they have ${needed} battles`,
     ),
   );
   const rows = [ranked.map(shown), provisional.length > 0 && divider, provisional.map(shown)];

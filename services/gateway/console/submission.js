@@ -139,12 +139,12 @@ export default async function submission({ id, signal }) {
     h(
       "div.halves",
       card("Stages", stages),
-      card("Latency", curve),
+      card(["Log", connection], log),
       card("Sampling", used),
-      card("Record", facts, h("details", h("summary", "As JSON"), whole)),
+      card("Latency", curve),
     ),
     unfit,
-    h("div.below", card(["Log", connection], log)),
+    h("div.below", card("Record", facts, h("details", h("summary", "As JSON"), whole))),
     confirmation,
   ];
 }

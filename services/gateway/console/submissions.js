@@ -61,7 +61,11 @@ const shown = (row) =>
     h("td.wide.by", row.developer_uid ?? "–"),
     h("td.wide.when", format.moment(row.timestamp)),
     h("td.figure.wide", format.deviceTime(row.device_seconds)),
-    h("td.figure.wide", format.rating(row.steady_rating)),
+    h(
+      "td.figure.wide",
+      format.rating(row.steady_rating),
+      row.provisional && h("small", "provisional"),
+    ),
   );
 
 const cost = (row) =>

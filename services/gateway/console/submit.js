@@ -15,7 +15,7 @@ const CHOICES = {
     none: "None: as it is",
   },
   preset: {
-    chaiverse: "Chaiverse: one short line of role-play",
+    chaiverse: "Chaiverse: one-line role-play",
     assistant: "Assistant: whole replies",
   },
   adapter: {
@@ -128,7 +128,7 @@ export default async function submit({ me, id, query, signal }) {
     ),
     section(
       "Sampling",
-      "temperature, stop words, sweeps",
+      "and sweeps",
       Object.keys(params).length || earlier.reward_repo,
       h("small", "For a sweep, give several values with spaces between them, as in 0.7 1.0."),
       h("div.fields.small", numbers),
@@ -157,7 +157,7 @@ export default async function submit({ me, id, query, signal }) {
     ),
     section(
       "Serving",
-      "quantizing, adapters, ranking group",
+      "scheme, adapter, group",
       earlier.alone || earlier.base_model || earlier.adapter || earlier.scheme || calibrated,
       h(
         "div.fields",

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from modelyard.arena.scale import RANKED_FROM_BATTLES
 from modelyard.arena.setups import setup_of
 from modelyard.schemas.arena import Rating
+from modelyard.schemas.profile import Profile
 from modelyard.schemas.record import Record, Status
 
 _RETIRED = ("inactive", "torndown")
@@ -42,6 +43,8 @@ class Row(BaseModel, frozen=True):
     steady_rating: float | None = None
     """From the mean of the pool's established models, where `celo_rating` is from that of all."""
     steady_interval: tuple[float, float] | None = None
+    throughput_at_least: float | None = None
+    """The most that was measured, where the profile ended before it reached the latency target."""
     family_friendly_interval: tuple[float, float] | None = None
     retired_because: str | None = None
     developer_uid: str | None = None
@@ -66,6 +69,7 @@ def row_of(record: Record) -> Row:
         throughput_at_slo=record.profile.throughput_at_slo if record.profile else None,
         family_friendly_score=record.family_friendly_score,
         flags=record.flags if record.stress else None,
+        throughput_at_least=_throughput_at_least(record.profile),
         family_friendly_interval=record.family_friendly and record.family_friendly.interval,
         retired_because=record.status_reason if record.status in _RETIRED else None,
         developer_uid=record.developer_uid,
@@ -80,6 +84,13 @@ def leaderboard_of(ratings: Mapping[str, Rating]) -> list[Row]:
         Row(submission_id=name, model_name=name, **_standing(rating))
         for name, rating in ratings.items()
     )
+
+
+def _throughput_at_least(profile: Profile | None) -> float | None:
+    if profile is None or profile.throughput_at_slo is not None or not profile.slo_seconds:
+        return None
+    in_time = (each for each in profile.latencies if each.latency_mean <= profile.slo_seconds)
+    return max((each.throughput for each in in_time), default=None)
 
 
 def _standing(rating: Rating | None) -> dict[str, Any]:

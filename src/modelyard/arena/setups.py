@@ -34,7 +34,7 @@ def setup_of(record: Record) -> dict[str, str]:
         **{name: f"{value:.12g}" for name, value in params.items()},
         "stopping_words": words if len(words) <= 40 else _mark(words.encode()),
         "formatter": f"own {_mark(templates)}" if templates else "chat template",
-        "reward_repo": record.reward_repo or "none",
+        "reward": record.reward_repo or "none",
     }
     return {name: value for name, value in setup.items() if value}
 

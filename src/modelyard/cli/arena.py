@@ -167,7 +167,8 @@ def _cells(entry: "Entry") -> tuple[object, ...]:
         shown(entry.num_battles, ","),
         shown(entry.win_ratio, ".1%"),
         entry.status,
-        shown(entry.throughput_at_slo or entry.throughput_3p7s, ".2f"),
+        shown(entry.throughput_at_slo or entry.throughput_3p7s, ".2f")
+        or (entry.throughput_at_least and f"over {entry.throughput_at_least:.2f}"),
         "{} ({:.2f} to {:.2f})".format(score, *ends) if ends else score,
         "; ".join(filter(None, (flags_in_words(entry.flags or ()), entry.retired_because))),
     )

@@ -17,8 +17,8 @@ pytestmark = pytest.mark.asyncio(loop_scope="session")
 TOKEN = "hf_opens_the_secret"
 BRIEF = {
     "evaluations": '["profile", "score"]',
-    "profile_max_concurrency": 2,
-    "profile_seconds": 0.5,
+    "profile_max_concurrency": 1,
+    "profile_slo_seconds": 600,
     "score_min_replies": 2,
     "score_max_replies": 2,
     "score_max_unusable": 0.9,
@@ -95,7 +95,8 @@ async def test_the_operator_takes_a_private_repo_to_the_leaderboard(page, home, 
         winner
     )
     row, score = page.locator(".pool tr", has_text=MARKUP), measured["family_friendly"]
-    figures = measured["profile"]["throughput_at_slo"], score["score"], *score["interval"]
+    [level] = measured["latencies"]
+    figures = level["throughput"], score["score"], *score["interval"]
     async for _ in at_both_widths(page):
         shown = [float(each) for each in re.findall(r"\d+\.\d\d", await row.inner_text())]
         assert shown == pytest.approx(figures, abs=0.006)

@@ -68,9 +68,9 @@ async def test_a_link_and_a_key_that_have_expired_say_so(page, site, monkeypatch
     await expect(page.get_by_role("alert")).to_contain_text("This key is expired")
 
     await sign_in(page, site.alice)
-    await expect(page.locator("h1")).to_have_text("Chat")
+    await expect(page.locator("h1")).to_have_text("Leaderboard")
     await site.keys.revoke("alice")
-    await page.reload()
+    await page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
     await expect(page.get_by_role("alert")).to_contain_text("Your sign-in has ended")
 
 
