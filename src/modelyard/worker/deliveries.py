@@ -7,7 +7,7 @@ from typing import NoReturn
 import structlog
 
 from modelyard.bus.consumers import Delivery
-from modelyard.errors import BusyError
+from modelyard.errors import BusyError, ModelyardError
 from modelyard.schemas.events import Event, Request, parse_event
 from modelyard.settings import Settings
 from modelyard.state import State
@@ -36,9 +36,12 @@ class Deliveries:
         try:
             again_in = await guarded(self._act(route, message), self._heartbeat(message))
             outcome = "done" if again_in is None else "again"
-        except Exception:
+        except Exception as error:
             outcome = "error"
-            log.exception("The event could not be handled, and will come again.")
+            if isinstance(error, ModelyardError):
+                log.warning("The event must wait, and will come again.", reason=error.message)
+            else:
+                log.exception("The event could not be handled, and will come again.")
             again_in = backoff(message.count, self.settings.max_backoff_seconds)
         metrics.EVENTS.labels(message.subject, outcome).inc()
         await message.finish(again_in)
