@@ -133,6 +133,9 @@ class ProcessServing:
         with using_folder(self._root):
             await off_loop(put_to_sleep)
 
+    async def tend(self) -> None:
+        """A process needs no upkeep."""
+
     async def log(self, service: ServiceId) -> str:
         return await off_loop(partial(log_end, self._folder(service) / LOG))
 
