@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncGenerator
-from typing import Any
+from typing import Any, TypeVar
 
 from aiohttp import web
 from pydantic import BaseModel, Field
@@ -17,6 +17,8 @@ from modelyard.services.gateway.sight import Sight
 from modelyard.state.intake import Envelope
 from modelyard.state.journal import LogLine, Progress
 from modelyard.system.tasks import guarded, together
+
+T = TypeVar("T", bound=Record | LogLine | Progress)
 
 _LAST_SEQUENCE = 2**63
 
@@ -66,7 +68,7 @@ async def watch(call: Call) -> web.StreamResponse:
             return await public(sight, item)
         return (await sight.of_line(item)).as_json() if isinstance(item, LogLine) else item
 
-    async def relay(event: str, source: AsyncGenerator[Record | LogLine | Progress]) -> None:
+    async def relay(event: str, source: AsyncGenerator[T]) -> None:
         async with contextlib.aclosing(source):
             async for item in source:
                 await stream.send(await shown(item), event=event)
