@@ -3,9 +3,7 @@
 import asyncio
 import contextlib
 import fcntl
-import json
 import os
-import secrets
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from functools import partial
@@ -19,7 +17,7 @@ from modelyard.errors import BusyError, PermanentError, TemporaryError
 from modelyard.serving.process import end_all
 from modelyard.settings import Settings
 from modelyard.stack.children import NATS, Children
-from modelyard.stack.nats_binary import find_nats_server
+from modelyard.stack.nats import DiskWatch, start_nats
 from modelyard.stack.runs import lock_file
 from modelyard.state import create_layout
 from modelyard.state.endpoints import Endpoints
@@ -49,6 +47,7 @@ class LocalStack:
         self.nats_url = nats_url
         self._settings = settings
         self._children = children
+        self._disk = None if settings.nats_url else DiskWatch(settings.home)
 
     @property
     def endpoints(self) -> Endpoints:
@@ -63,6 +62,8 @@ class LocalStack:
     async def supervise(self, say: Callable[[str], object]) -> NoReturn:
         while True:
             await asyncio.sleep(0.1)
+            if self._disk and (news := await self._disk.look(self._children)):
+                say(news)
             dead = self._children.dead()
             obituaries = await off_loop(self._children.restart_dead) if dead else []
             with contextlib.suppress(OSError):  # a full disk is no reason to stop the stack
@@ -138,7 +139,7 @@ def _gateway_url(settings: Settings) -> str:
 
 async def _start(settings: Settings, children: Children, services: Sequence[str]) -> str:
     url = settings.nats_url.get_secret_value() if settings.nats_url else None
-    url = url or await _start_nats(settings, children)
+    url = url or await start_nats(settings, children)
     own = settings.model_copy(update={"nats_url": SecretStr(url)})
     for name in services:
         environment = os.environ | own.as_environment()
@@ -148,20 +149,6 @@ async def _start(settings: Settings, children: Children, services: Sequence[str]
         await off_loop(partial(children.start, name, command, environment))
     await guarded(_until_ready(settings, url, services), _none_dies(children))
     return url
-
-
-async def _start_nats(settings: Settings, children: Children) -> str:
-    program = await find_nats_server(settings.nats_server, settings.cache)
-    port, token = free_port(), f"t{secrets.token_hex(24)}"
-    config = settings.home / "nats.conf"  # a file, which keeps the token out of the process list
-    options = {
-        "listen": f"127.0.0.1:{port}",
-        "authorization": {"token": token},
-        "jetstream": {"store_dir": str(settings.home / "bus")},
-    }
-    write_private(config, json.dumps(options, indent=2, ensure_ascii=False) + "\n")
-    await off_loop(partial(children.start, NATS, [str(program), "-c", str(config)], os.environ))
-    return f"nats://{token}@127.0.0.1:{port}"
 
 
 async def _until_ready(settings: Settings, url: str, services: Sequence[str]) -> None:

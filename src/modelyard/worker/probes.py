@@ -35,7 +35,7 @@ class Health:
         needs_bus = self.worker is None or self.worker.needs_bus
         if self.link is None or (needs_bus and not self.link.is_connected):
             return ["The service is not connected to NATS."]
-        if self.link.full:
+        if needs_bus and self.link.full:
             return [self.link.full]
         if self.worker is None or not self.worker.is_pulling:
             return ["The service is starting."]
