@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import socket
 import sys
 from itertools import permutations
 
@@ -92,8 +93,8 @@ class ThreeServers(contextlib.AsyncExitStack):
             for start, end in permutations(self._names, 2)
         }
         # What a server tells the others as its address must lead nowhere, or they would use it.
-        self._nowhere = await self.enter_async_context(Gate(self._ports["nats-0"][1]))
-        self.enter_context(self._nowhere.shut())
+        self._nowhere = self.enter_context(socket.socket())
+        self._nowhere.bind(("127.0.0.1", 0))
         self._stack.sync_disks()
         for name in self._names:
             self._start(name)
@@ -153,7 +154,8 @@ class ThreeServers(contextlib.AsyncExitStack):
             "cluster": {
                 "name": "chaos",
                 "listen": f"127.0.0.1:{route_port}",
-                "advertise": f"127.0.0.1:{self._nowhere.port}",
+                "advertise": f"127.0.0.1:{self._nowhere.getsockname()[1]}",
+                "pool_size": -1,  # one connection for each route
                 "routes": [f"nats://127.0.0.1:{each}" for each in (route_port, *routes)],
             },
         }

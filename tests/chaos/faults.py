@@ -15,6 +15,7 @@ from tests.chaos.mortal import POINTS
 from tests.chaos.patience import insist, soon
 from tests.chaos.processes import kill, kill_all, send
 from tests.chaos.stack import LEASE_SECONDS
+from tests.chaos.verdict import Rule
 
 SHARES = {
     "kill_service": 8,
@@ -157,17 +158,23 @@ class Faults:
         return True
 
     async def fill_nats_disk(self, rng):
-        """It counts once a server has found the disk full."""
+        """It counts once a server has found the disk full. The only server's must be named."""
 
-        def complaints():
-            logs = self._processes.logs.glob("nats*.log")
-            return sum(log.read_text().count("no space left") for log in logs)
+        def news(logs, words):
+            def count():
+                return sum(log.read_text().count(words) for log in self._processes.logs.glob(logs))
 
-        disk, before = rng.choice(self._stack.bus.disks), complaints()
+            before = count()
+            return lambda: count() > before
+
+        bus, is_felt = self._stack.bus, news("nats*.log", "no space left")
+        disk, is_named = rng.choice(bus.disks), news("up.log", "is full")
         with disk.full():
-            struck = await soon(lambda: complaints() > before)
+            if (struck := await soon(is_felt)) and bus.servers == 1:
+                unnamed = not await soon(is_named, 30)
+                self._verdict.judge(Rule.ERRORS, ["NATS's full disk is not named"] * unnamed)
             await asyncio.sleep(rng.uniform(2, 5))
-        await self._stack.bus.after_full_disk(disk)
+        await bus.after_full_disk(disk)
         return struck
 
     async def _outage(self, fault, rng):

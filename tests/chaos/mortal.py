@@ -51,10 +51,10 @@ def _arm(folder):
 
     commit, append, ack = Records.commit, Stream.append, Msg.ack
 
-    async def mortal_commit(self, submission_id, change):
+    async def mortal_commit(self, submission_id, change, *more, **options):
         if isinstance(change, Event):
             reach("before_commit")
-        return await commit(self, submission_id, change)
+        return await commit(self, submission_id, change, *more, **options)
 
     async def mortal_append(self, subject, body, **options):
         is_event = not subject.startswith("modelyard.")
@@ -114,8 +114,16 @@ def _watch_the_loop(notes):
 
         return watching
 
-    asyncio.Handle._run = timed_run
-    time.sleep, os.fsync, fcntl.flock = map(watched, (time.sleep, os.fsync, fcntl.flock))
+    flock = fcntl.flock
+
+    def flock_unless_free(file, how):
+        try:
+            return flock(file, how | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return (flock if how & fcntl.LOCK_NB else watched(flock))(file, how)
+
+    asyncio.Handle._run, fcntl.flock = timed_run, flock_unless_free
+    time.sleep, os.fsync = watched(time.sleep), watched(os.fsync)
 
 
 def _print_tasks(*_):

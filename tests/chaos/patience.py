@@ -21,22 +21,26 @@ class TooSlowError(Exception):
     pass
 
 
-async def within(seconds, work, what):
+async def fair_sleep(seconds):
     """Only that share of the time counts in which this process got a core when it wanted one.
 
-    `what()` says what is still wrong, for the error.
+    Returns False if it gives up, on a machine that is too busy for even that.
     """
+    left, deadline = seconds, time.monotonic() + _SLOWEST * seconds
+    while left > 0 and (began := time.monotonic()) < deadline:
+        ran, waited = _scheduled()
+        await asyncio.sleep(min(1, left + 0.05))
+        ran_now, waited_now = _scheduled()
+        share = (ran_now - ran + 1) / (ran_now - ran + waited_now - waited + 1)
+        left -= (time.monotonic() - began) * share
+    return left <= 0
+
+
+async def within(seconds, work, what):
+    """The seconds are those of `fair_sleep`. `what()` says what is still wrong, for the error."""
 
     async def count_down():
-        left, began = seconds, time.monotonic()
-        while left > 0:
-            if time.monotonic() - began > _SLOWEST * seconds:
-                raise TooSlowError(what())
-            ran, waited = _scheduled()
-            await asyncio.sleep(1)
-            ran_now, waited_now = _scheduled()
-            left -= (ran_now - ran + 1) / (ran_now - ran + waited_now - waited + 1)
-        raise StuckError(what())
+        raise (StuckError if await fair_sleep(seconds) else TooSlowError)(what())
 
     return await guarded(work, count_down())
 

@@ -113,6 +113,13 @@ def blocked_is_permanent():
         return original(PermanentError(getattr(error, "code", ""), str(error)), *more)
 
 
+@bug(Rule.ERRORS, "full disk is not named", "fill_nats_disk")
+def full_disk_goes_unsaid():
+    @_around(shutil, "disk_usage")
+    def disk_usage(original, path):
+        return original(path)._replace(free=2**30)
+
+
 @bug(Rule.ERRORS, "has a traceback: ZeroDivisionError")
 def chore_has_a_bug():
     @_around(ProcessServing, "services")
@@ -148,9 +155,9 @@ def token_is_logged():
 @bug(Rule.LOOP, "called sleep on its event loop")
 def commit_sleeps():
     @_around(Records, "commit")
-    def commit(original, *given):
+    def commit(original, *given, **named):
         time.sleep(0.001)
-        return original(*given)
+        return original(*given, **named)
 
 
 @bug(Rule.LOOP, "computed for")

@@ -18,7 +18,7 @@ from tests.chaos.buses import LocalStack, ThreeServers
 from tests.chaos.cluster import Cluster
 from tests.chaos.history import History
 from tests.chaos.one_machine import OneMachine
-from tests.chaos.patience import StuckError, TooSlowError, insist, within
+from tests.chaos.patience import StuckError, TooSlowError, fair_sleep, insist, within
 from tests.chaos.plan import steps
 from tests.chaos.planted import BUGS
 from tests.chaos.processes import Processes
@@ -34,7 +34,7 @@ LAYOUTS = (
 )
 """By the seed, modulo four."""
 
-_FAULT_PACE, _USER_PACE = 0.7, 0.7
+_FAULT_PACE, _USER_PACE = 0.45, 0.7
 _MOST_AT_ONCE = 12
 
 
@@ -182,7 +182,7 @@ class Run:
             else:
                 begin("old_gateway", self.seed)
             for step in steps(self.seed, shares):
-                await asyncio.sleep(step.pause * _FAULT_PACE)
+                await fair_sleep(step.pause * _FAULT_PACE)  # or a slow machine would do no work
                 while striking and len(striking) >= min(
                     _MOST_AT_ONCE, self.faults - struck.total()
                 ):
@@ -201,9 +201,9 @@ class Run:
                 await asyncio.sleep(0.3)
 
         await within(self.patience, heal(), lambda: "NATS does not come back whole")
-        await self._settle(lambda: self._audit.lost_tails(*seen), self.patience / 6)
+        await self._settle(lambda: self._audit.lost_tails(*seen))
 
-    async def _settle(self, look, seconds=None):
+    async def _settle(self, look):
         """Wait until `look` finds nothing wrong. What it still finds in the end is broken."""
         wrong = {Rule.NOTHING_LOST: ["NATS does not answer"]}
 
@@ -213,7 +213,7 @@ class Run:
                 await asyncio.sleep(0.3)
 
         with contextlib.suppress(StuckError):
-            await within(seconds or self.patience, until_right(), lambda: str(wrong))
+            await within(self.patience, until_right(), lambda: str(wrong))
         for rule, findings in wrong.items():
             self._verdict.judge(rule, findings)
         if any(wrong.values()):

@@ -237,7 +237,8 @@ class Users:
         name = f"submission {len(self.asked)}"
         params = {"max_input_tokens": 48, "max_output_tokens": 6, "top_k": rng.randint(41, 80)}
         fields = {"model_repo": folder, "model_name": name, "generation_params": params} | fields
-        if rng.random() < 0.6:  # a profile doubles a submission's cost
+        # A profile doubles a submission's cost. 0.1.0 cannot read a record that does without.
+        if rng.random() < 0.6 and self.is_upgraded.is_set():
             fields["evaluations"] = rng.choice(([], ["score"]))
         return self.asked.setdefault(name, Asked(folder, fields))
 

@@ -79,8 +79,6 @@ class Versions:
                 run |= {"state": "cancelled", "note": "The later release has ended it."}
             return runs
 
-        if not self._users.is_upgraded.is_set():  # 0.1.0 cannot read such a record
-            return False
         if not (name := await self._some_live(rng)) or name in self._staged:
             return False
         self._staged.add(name)
@@ -113,6 +111,7 @@ class Versions:
         await self._stack.state.link.nats.request(subject, request, timeout=3)
 
     async def _some_live(self, rng):
+        await self._users.is_upgraded.wait()  # 0.1.0 and a later release are never side by side
         live = await soon(lambda: [r for r in self._history.records() if r.wants_service])
         return live and rng.choice(live).submission_id
 

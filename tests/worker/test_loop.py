@@ -9,7 +9,7 @@ from modelyard.errors import BlockedError, BusyError, PermanentError, TemporaryE
 from modelyard.schemas.events import SubmissionCreated, SubmissionTeardown, SubmissionTorndown
 from modelyard.schemas.stages import StageStarted
 from modelyard.state.records import Records
-from modelyard.worker import Service, StageRoute
+from modelyard.worker import Reaction, Service, StageRoute
 from tests.records import pending, quantized
 from tests.waiting import eventually
 
@@ -264,3 +264,13 @@ async def test_a_failed_stage_is_logged_as_an_error_with_its_cause(yard):
         await yard.drained()
     (line,) = (line for line in lines if line["event"].startswith("Stage "))
     assert (line["log_level"], line["code"], line["reason"]) == ("error", "bad_model", "No config.")
+
+
+async def test_a_reaction_that_meets_a_passing_error_says_why_with_no_traceback(yard):
+    away = raising(TemporaryError("api_away", "The API does not answer."))
+    with capture_logs() as lines:
+        await yard.start("quantizer", Service([Reaction(SubmissionCreated, away)]))
+        await submit(yard)
+        await yard.drained()
+    (line,) = (line for line in lines if "will come again" in line["event"])
+    assert (line["reason"], line.get("exc_info")) == ("The API does not answer.", None)
