@@ -81,8 +81,10 @@ class Votes:
         head = await self._summary.get("0")
         if head is None:
             return None
-        stamp = await self._order.stamp(head.last_vote)
-        if head.last_vote > await self.last_vote() or head.stamp not in (None, stamp):
+        if head.stamp and (
+            head.last_vote > await self.last_vote()
+            or await self._order.stamp(head.last_vote) not in (None, head.stamp)
+        ):
             for number in reversed(range(head.parts)):  # or it would prevail over the next
                 await self._summary.delete(str(number))
             return None
