@@ -3,9 +3,10 @@
 import re
 from dataclasses import dataclass, field, replace
 
+import structlog
 from aiohttp import web
 
-from modelyard.errors import ModelyardError
+from modelyard.errors import ModelyardError, TemporaryError
 from modelyard.inference.chat import Reply
 from modelyard.inference.models import ChatModels
 from modelyard.schemas.keys import Key
@@ -23,6 +24,8 @@ from modelyard.state.comparisons import Comparisons
 from modelyard.state.feedback import Thumbs
 from modelyard.state.keys import Keys
 from modelyard.stores import ArtifactStore
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
@@ -100,8 +103,14 @@ class Call:
         return replace(reply, ranking_note=f"{reply.ranking_note.partition('. ')[0]}.")
 
     def discreet(self, error: ModelyardError) -> ModelyardError:
-        """With the caller's alias for each id that they do not know, or its service's name."""
+        """Without the store's folder or bucket, or an id that the caller knows by its alias."""
         message = error.message
+        if error.code.startswith("store_"):
+            log.warning("The store cannot be used.", path=self.request.path, reason=message)
+            is_passing = isinstance(error, TemporaryError)
+            cure = "Try again." if is_passing else "Ask the operator, whose log says why."
+            message = f"The gateway cannot use its store ({error.code}). {cure}"
         for submission_id, alias in self._aliases.items():
-            message = re.sub(submission_id.replace("_", "[_-]"), alias, message)
-        return type(error)(error.code, message)
+            message = re.sub(submission_id.replace("_", "[_-]"), alias, message)  # or its service
+        kind = next(it for it in type(error).__mro__ if it.__module__ == ModelyardError.__module__)
+        return kind(error.code, message)

@@ -2,9 +2,11 @@
 
 import json
 
+from modelyard.errors import BlockedError
 from modelyard.schemas import events
 from modelyard.schemas.artifact import Fidelity, Manifest
 from modelyard.services.gateway.aliases import alias_of, as_strangers_see
+from modelyard.stores.folder import FolderStore
 from modelyard.stores.manifests import write_manifest
 from modelyard.stores.opening import open_store
 from tests import records
@@ -95,3 +97,14 @@ async def test_a_shared_artifact_does_not_tell_what_another_called_its_base(site
         await state.records.create(record)
         found = await site.bob.get(f"/models/{name}/artifacts/{artifact.digest}")
         assert found.get("base_model") == told
+
+
+async def test_a_chat_that_the_store_fails_does_not_name_the_operators_folder(site, monkeypatch):
+    await site.deploy("hers")
+
+    async def read(*_):
+        raise BlockedError("store_unusable", f"The folder /srv/{SECRET} cannot be used.")
+
+    monkeypatch.setattr(FolderStore, "read", read)
+    answer = await site.vera.send("POST", "/models/hers/chat", HELLO)
+    assert (answer.refusal, SECRET in answer.text) == ((503, "store_unusable"), False)

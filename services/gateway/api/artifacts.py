@@ -1,21 +1,17 @@
 """Handing a submission's artifacts to its owner, a file at a time."""
 
 import contextlib
-from collections.abc import Iterator
 
-import structlog
 from aiohttp import web
 from pydantic import BaseModel, Field
 
-from modelyard.errors import BlockedError, PermanentError, TemporaryError
+from modelyard.errors import PermanentError
 from modelyard.schemas.artifact import Manifest
 from modelyard.schemas.events import Artifact
 from modelyard.schemas.record import Record
 from modelyard.schemas.source import is_folder
 from modelyard.services.gateway.artifact_files import StoredArtifacts
 from modelyard.services.gateway.calls import Call
-
-log = structlog.get_logger()
 
 TYPES = ("application/octet-stream",)
 
@@ -26,8 +22,7 @@ class Start(BaseModel, extra="forbid"):
 
 async def manifest(call: Call) -> Manifest:
     """The files and hashes of the submission's artifact, or of its attached adapter's base."""
-    with _using_store():
-        found = await StoredArtifacts(call.gateway.store).manifest(call.record, _artifact(call))
+    found = await _stored(call).manifest(call.record, _artifact(call))
     # An artifact is shared, and these are of whoever submitted its weights first.
     base = found.base_model if call.key.role == "admin" else _own_base(call.record, found)
     return found.model_copy(update={"notes": [], "base_model": base})
@@ -35,7 +30,7 @@ async def manifest(call: Call) -> Manifest:
 
 async def file(call: Call, query: Start) -> web.StreamResponse:
     """The bytes of one file that the manifest lists."""
-    name, key = call.request.match_info["file"], _artifact(call).key
+    name, artifact = call.request.match_info["file"], _artifact(call)
     if (stored := (await manifest(call)).files.get(name)) is None:
         raise PermanentError("not_found", "The artifact has no such file. Its manifest lists them.")
     if query.offset > stored.bytes:
@@ -44,12 +39,15 @@ async def file(call: Call, query: Start) -> web.StreamResponse:
     response.content_length = stored.bytes - query.offset
     await response.prepare(call.request)
     if response.content_length:
-        with _using_store():
-            chunks = call.gateway.store.stream(key, name, query.offset)
-            async with contextlib.aclosing(chunks):
-                async for chunk in chunks:
-                    await response.write(chunk)
+        chunks = _stored(call).read(call.record, artifact, name, query.offset)
+        async with contextlib.aclosing(chunks):
+            async for chunk in chunks:
+                await response.write(chunk)
     return response
+
+
+def _stored(call: Call) -> StoredArtifacts:
+    return StoredArtifacts(call.gateway.store, call.gateway.state.records)
 
 
 def _artifact(call: Call) -> Artifact:
@@ -67,15 +65,3 @@ def _own_base(record: Record, found: Manifest) -> str | None:
         return None
     is_first = not record.artifact.reused and not is_folder(found.base_model)
     return record.adapter.base_model or (found.base_model if is_first else None)
-
-
-@contextlib.contextmanager
-def _using_store() -> Iterator[None]:
-    """The store's own errors name its folder or bucket, which is the operator's business."""
-    try:
-        yield
-    except (BlockedError, TemporaryError) as error:
-        log.warning("An artifact cannot be read.", reason=error.message)
-        cure = "Try again." if isinstance(error, TemporaryError) else "The operator's log says why."
-        message = f"The gateway cannot read artifacts ({error.code}). {cure}"
-        raise type(error)(error.code, message) from error

@@ -1,21 +1,16 @@
 """Receiving a folder, a piece at a time. Any replica takes any piece."""
 
 import asyncio
-import contextlib
-from collections.abc import Iterator
 
-import structlog
 from aiohttp import web
 from pydantic import BaseModel
 
-from modelyard.errors import BlockedError, ModelyardError, PermanentError, TemporaryError
+from modelyard.errors import PermanentError
 from modelyard.schemas.submission import Submission
 from modelyard.schemas.upload import Missing, Offer, piece_count, piece_size
 from modelyard.services.gateway.calls import Call
 from modelyard.state.uploads import Upload, gone, shelf_of_owner, shelf_of_upload
 from modelyard.stores.pieces import Pieces
-
-log = structlog.get_logger()
 
 _PIECE_SECONDS = 600
 
@@ -40,11 +35,10 @@ async def offer(call: Call, body: Offer) -> Missing:
     quota = None if key.role == "admin" else gateway.settings.upload_bytes_per_developer
     upload_id, upload = await gateway.state.uploads.begin(key, body, quota)
     missing = {}
-    with _using_store():
-        for name, file in upload.files.items():
-            pieces = Pieces(gateway.store, file.key, file.size)
-            await pieces.announce(body.files[name])
-            missing[name] = await pieces.missing()
+    for name, file in upload.files.items():
+        pieces = Pieces(gateway.store, file.key, file.size)
+        await pieces.announce(body.files[name])
+        missing[name] = await pieces.missing()
     return Missing(upload_id=upload_id, missing={name: n for name, n in missing.items() if n})
 
 
@@ -66,11 +60,10 @@ async def piece(call: Call) -> Stored:
     except (asyncio.IncompleteReadError, web.RequestPayloadError) as error:
         raise PermanentError("bad_request", "Bad body: send the bytes as they are.") from error
     pieces = Pieces(gateway.store, file.key, file.size)
-    with _using_store():
-        hashes = await pieces.hashes()
-        if hashes is None:
-            raise gone("this upload")
-        is_right = await pieces.write(number, data, hashes[number])
+    hashes = await pieces.hashes()
+    if hashes is None:
+        raise gone("this upload")
+    is_right = await pieces.write(number, data, hashes[number])
     if not is_right:
         raise PermanentError(
             "wrong_hash",
@@ -87,8 +80,7 @@ async def require_whole(call: Call, submission: Submission) -> None:
         return
     upload = await _own(call, submission.upload_id, submission.source[0])
     for name, file in upload.files.items():
-        with _using_store():
-            missing = await Pieces(call.gateway.store, file.key, file.size).missing()
+        missing = await Pieces(call.gateway.store, file.key, file.size).missing()
         if missing:
             raise PermanentError(
                 "upload_incomplete",
@@ -103,17 +95,3 @@ async def _own(call: Call, upload_id: str, name: str) -> Upload:
     if upload := await call.gateway.state.uploads.get(upload_id):
         return upload
     raise gone(name)
-
-
-@contextlib.contextmanager
-def _using_store() -> Iterator[None]:
-    """The store's own errors name its folder or bucket, which is the operator's business."""
-    try:
-        yield
-    except (BlockedError, TemporaryError) as error:
-        log.warning("An upload cannot be stored.", reason=error.message)
-        kind: type[ModelyardError] = type(error)
-        cure = "Ask the operator, whose log says why." if kind is BlockedError else "Try again."
-        raise kind(
-            error.code, f"The gateway cannot store uploads ({error.code}). {cure}"
-        ) from error

@@ -63,8 +63,8 @@ def read_saved_json(path: Path) -> Any:
 
 def read_text(path: Path, most_bytes: int) -> str:
     with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size  # which is 0 for a pipe
-        data = b"" if size > most_bytes else file.read(size or most_bytes + 1)
+        size = os.fstat(file.fileno()).st_size  # which says nothing of a pipe
+        data = b"" if size > most_bytes else file.read(most_bytes + 1)
     if max(size, len(data)) > most_bytes:
         limit = f"{most_bytes >> 20} MiB" if most_bytes >> 20 else f"{most_bytes >> 10} KiB"
         raise ValueError(f"it is larger than {limit}")
