@@ -138,7 +138,8 @@ class OverNats:
 
     async def artifacts(self) -> StoredArtifacts:
         opening = open_store(self._settings, self._state.installation)
-        return StoredArtifacts(await self._resources.enter_async_context(opening))
+        store = await self._resources.enter_async_context(opening)
+        return StoredArtifacts(store, self._state.records)
 
     async def _serving(self, submission_id: str) -> Record:
         record = await self.get(submission_id)

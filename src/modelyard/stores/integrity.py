@@ -28,6 +28,17 @@ class DamagedArtifactError(TemporaryError):
         super().__init__("damaged_artifact", message)
 
 
+class Hasher:
+    def __init__(self) -> None:
+        self._state = xxhash.xxh3_128()
+        self.update = self._state.update
+
+    @property
+    def hash(self) -> str:
+        """As a manifest has it."""
+        return f"xxh3_128:{self._state.hexdigest()}"
+
+
 def describe_damage(key: str, names: Collection[str]) -> str:
     more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
     listed = ", ".join(sorted(names)[:_MOST_NAMED])
@@ -79,17 +90,18 @@ async def damaged_files(
 
 
 def hash_bytes(data: bytes) -> str:
-    return f"xxh3_128:{xxhash.xxh3_128_hexdigest(data)}"
+    (hasher := Hasher()).update(data)
+    return hasher.hash
 
 
 async def _stored_hash(store: ArtifactStore, key: str, name: str) -> str | None:
-    hasher, stop = xxhash.xxh3_128(), threading.Event()
+    hasher, stop = Hasher(), threading.Event()
     if isinstance(store, FolderStore):
         return await off_loop(partial(_local_hash, store.root / key / name, stop), stop)
     async with contextlib.aclosing(store.stream(key, name, 0)) as chunks:
         async for chunk in chunks:
             hasher.update(chunk)
-    return f"xxh3_128:{hasher.hexdigest()}"
+    return hasher.hash
 
 
 def _local_hash(file: Path, stop: threading.Event) -> str | None:
@@ -102,11 +114,11 @@ def _local_hash(file: Path, stop: threading.Event) -> str | None:
 def hash_file(path: Path, stop: threading.Event, span: range | None = None) -> str:
     """The hash of a file, or of a stretch of it. It means nothing once `stop` is set."""
     span = span or range(path.stat().st_size)
-    hasher, buffer = xxhash.xxh3_128(), memoryview(bytearray(_BUFFER_BYTES))
+    hasher, buffer = Hasher(), memoryview(bytearray(_BUFFER_BYTES))
     with path.open("rb", buffering=0) as file:
         file.seek(span.start)
         left = len(span)
         while not stop.is_set() and (count := file.readinto(buffer[:left])):
             hasher.update(buffer[:count])
             left -= count
-    return f"xxh3_128:{hasher.hexdigest()}"
+    return hasher.hash

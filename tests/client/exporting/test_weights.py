@@ -148,6 +148,8 @@ async def test_what_has_no_whole_artifact_is_refused_with_its_own_cure(shop, mod
     file = folder_of(record.artifact) / WEIGHTS
     file.write_bytes(file.read_bytes()[:-4] + b"oops")
     assert f"{WEIGHTS} of model_v1 does not have the hash" in await refused(settings, record, out)
+    await shop.until(record.submission_id, lambda _: not file.read_bytes().endswith(b"oops"))
+    await shop.until(record.submission_id, lambda now: now.run_of("remake").state == "done")
     file.unlink()
     assert "missing from the store" in await refused(settings, record, out)
     record = await shop.client.teardown(record.submission_id, wait=True)

@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, cast, get_args
 
-import xxhash
-
 from modelyard.client.transport import ArtifactReader
 from modelyard.client.uploading import Meter
 from modelyard.errors import PermanentError
@@ -18,12 +16,14 @@ from modelyard.schemas.artifact import MANIFEST_NAME, Manifest, Scheme
 from modelyard.schemas.calibration import CalibrationData, wants_calibration
 from modelyard.schemas.events import Artifact
 from modelyard.schemas.record import Record
+from modelyard.services.gateway.artifact_files import cure_for_damage
 from modelyard.services.quantizer.build import build_artifact
 from modelyard.services.quantizer.calibrating import Calibration, calibrates
 from modelyard.services.quantizer.plan import Plan, calibrated_digest, make_plan
 from modelyard.services.quantizer.steps import StepClock, StepLines
 from modelyard.settings import Settings
 from modelyard.stores.folder import FolderStore
+from modelyard.stores.integrity import Hasher
 from modelyard.system.threads import off_loop
 
 log = logging.getLogger(__name__)
@@ -211,19 +211,18 @@ class WeightSource:
         await off_loop(partial(_make_room, folder, manifest))
         meter = Meter("copy", manifest.bytes)
         for name, stored in manifest.files.items():
-            hasher, chunks = xxhash.xxh3_128(), self._artifacts.read(self._record, artifact, name)
+            hasher, chunks = Hasher(), self._artifacts.read(self._record, artifact, name)
             with await off_loop(partial(_create, folder / name)) as file:
                 async with contextlib.aclosing(chunks):
                     async for chunk in chunks:
                         await off_loop(partial(file.write, chunk))
                         hasher.update(chunk)
                         meter.advance(len(chunk))
-            if f"xxh3_128:{hasher.hexdigest()}" != stored.hash:
+            if hasher.hash != stored.hash:
                 raise PermanentError(
                     "damaged_artifact",
                     f"{name} of {self._record.submission_id} does not have the hash in its "
-                    "manifest, so the stored file is damaged. Deactivate and redeploy it, which "
-                    "makes the file again from its source.",
+                    "manifest, so the stored file is damaged. " + cure_for_damage(self._record),
                 )
         return folder
 
