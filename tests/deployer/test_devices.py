@@ -10,6 +10,7 @@ import pytest
 from modelyard.schemas.service import ServiceId
 from modelyard.serving import NoRoomError, ServiceSpec
 from modelyard.serving.backends import open_serving
+from tests.artifacts import finish_in
 from tests.deployer.deploying import deployer, inside, pass_the_check, ready, running, said, submit
 from tests.records import NEMO
 from tests.waiting import eventually, is_gone
@@ -144,6 +145,7 @@ async def test_services_divide_their_device_and_one_that_sleeps_or_died_is_count
     monkeypatch.setenv("VLLM_SKIP_MODEL_NAME_VALIDATION", "1")
     a, b, c = (ServiceSpec(ServiceId(name, 1), **NEMO, max_model_len=288) for name in "abc")
     settings = yard.settings.model_copy(update={"engine": "vllm"})
+    await finish_in(yard)
     async with open_serving(settings, yard.state.installation) as serving:
         for spec in (a, b):
             await serving.apply(spec)

@@ -138,7 +138,8 @@ class Site:
 
     async def start_intake(self):
         """A service that admits and applies requests, and builds and repairs nothing."""
-        return await self.yard.start("intake", Service([Reaction(kind) for kind in _REQUESTS]))
+        service = Service([Reaction(kind) for kind in _REQUESTS])
+        return await self.yard.start("intake", service, **self._settings)
 
     def caller(self, key):
         return Caller(self._session, self.url, key)

@@ -33,7 +33,7 @@ class Arena:
 
     async def vote(self, a, b, winner="model_a", *, times=1, **fields):
         for _ in range(times):
-            cast = vote(a, b, winner, **fields).model_dump()
+            cast = vote(a, b, winner, **fields).model_dump(exclude_unset=True)
             await self.yard.state.records.publish(BattleVoted(**cast))
 
     async def counted(self, a, b, wins, losses):

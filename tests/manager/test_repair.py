@@ -1,3 +1,6 @@
+import pytest
+
+from modelyard.errors import PermanentError
 from modelyard.schemas.events import SubmissionDeactivate
 from tests.records import after, deployed, pending, quantized
 from tests.waiting import eventually
@@ -32,3 +35,12 @@ async def test_an_inactive_model_is_torn_down_after_its_grace(yard):
     record = await yard.until("a", lambda record: record.status == "torndown")
     assert "after being inactive" in record.status_reason
     assert [event["submission_id"] for event in await yard.events("submission.teardown")] == ["a"]
+
+
+async def test_an_evaluation_that_the_installation_leaves_out_is_not_run_on_request(yard):
+    await yard.state.records.create(deployed("a"))
+    await yard.start("manager", evaluations=("score",))
+    with pytest.raises(PermanentError, match=r"runs no profile.*`evaluations`"):
+        await yard.client.retry("a", "profile")
+    record = await yard.client.retry("a", "score")
+    assert (record.run_of("deploy_profiler"), record.run_of("score").is_open) == (None, True)

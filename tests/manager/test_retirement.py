@@ -153,7 +153,7 @@ async def test_idleness_leaves_out_time_with_no_manager_and_ends_with_a_request(
 
 async def test_a_model_under_the_floor_retires_and_a_redeploy_scores_it_anew(yard, arena, reviewed):
     await arena.add(scored("rude", 0.31), scored("kind", 0.5), scored("unknown", None))
-    await yard.start("manager", family_friendly_floor=0.5)
+    await yard.start("manager", family_friendly_floor=0.5, evaluations=("score",))
     reason = (await arena.inactive("rude")).status_reason
     assert "score, 0.31 (standard error 0.02), is under the floor of 0.5." in reason
     await redeploy(yard, "rude")

@@ -135,7 +135,7 @@ async def test_a_score_waits_for_a_lost_service_and_holds_nothing_against_the_mo
 
 async def test_a_failed_score_leaves_the_model_deployed_and_can_be_run_again(yard, judge, server):
     judge.status = 401
-    await yard.start("scorer", **judge.settings)
+    await yard.start("scorer", evaluations=("score",), **judge.settings)
     await deploy(yard, server.endpoint, "score")
     record = await yard.until(ID, lambda record: record.is_settled)
     assert (record.is_serving, record.error.code) == (True, "bad_judge")

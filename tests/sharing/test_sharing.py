@@ -180,7 +180,7 @@ async def test_the_users_of_a_service_are_checked_in_turn(farm, yard, monkeypatc
 
 
 async def test_a_profile_is_reused_for_the_same_request_shape_unless_it_is_asked_for(farm, yard):
-    await farm.start()
+    await farm.start(evaluations=PROFILE)
     await farm.deploy("first", evaluations=PROFILE)
     await yard.until("first", lambda record: record.profiler_endpoint)
     await farm.deploy("same", evaluations=PROFILE)
