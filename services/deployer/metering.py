@@ -66,12 +66,12 @@ class Meter:
 
     async def _claim(self) -> float:
         """After a long gap nothing is known to have run, so nothing is charged."""
-        seconds, moment = 0.0, time.monotonic()
+        seconds = moment = 0.0
         own, then = self._own_reading
 
         def read(last: MeterReading | None) -> MeterReading:
-            nonlocal seconds
-            reading = MeterReading(time=now())
+            nonlocal seconds, moment
+            reading, moment = MeterReading(time=now()), time.monotonic()
             seconds = (reading.time - last.time).total_seconds() if last else 0
             if last and last == own:  # only another replica's reading needs the wall clock
                 seconds = moment - then
