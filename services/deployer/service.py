@@ -35,7 +35,7 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
         readings = await open_table(state.link, "meter", MeterReading)
         meter = Meter(readings, state, serving, settings.repair_seconds)
         jobs = settings.deploy_jobs
-        chores = capacity.review, sleeper.review, sharing.review, meter.tick
+        chores = capacity.review, sleeper.review, sharing.review, meter.tick, serving.tend
         yield Service(
             routes=stage_routes(
                 "deployer",

@@ -151,9 +151,10 @@ async def open_cluster(plane, chart, s3, nats_url, folder, serving):
             plane.apply(moved)
     settings = {
         "serving": serving,
+        "engine": "auto",
         "kube_namespace": namespace,
         "service_account": "modelyard-models",
-        "max_backoff_seconds": 0.2,
+        "max_backoff_seconds": 0.05,
         "repair_seconds": 0.2,
     }
     async with (

@@ -19,7 +19,7 @@ class DeploymentStandin(Standin):
 
     def _converge(self, service, pods):
         metadata, template = service["metadata"], service["spec"]["template"]
-        if self.label not in metadata.get("labels", {}):
+        if metadata.get("labels", {}).get(self.label) != metadata["name"]:
             return []
         name, generation = metadata["name"], metadata["generation"]
         pod = f"{name}-{metadata['uid'][:5]}-{metadata['annotations']['modelyard/revision']}"

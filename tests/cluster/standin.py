@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import tempfile
+import time
 from pathlib import Path
 
 import requests
@@ -32,8 +33,9 @@ class Standin:
     async def run(self):
         try:
             while True:
-                self._reconcile()
-                await asyncio.sleep(0.1)
+                began = time.monotonic()
+                self._reconcile()  # which blocks, so on a loaded machine it must leave time over
+                await asyncio.sleep(max(0.05, 4 * (time.monotonic() - began)))
         finally:
             for pod in self.running.values():
                 pod.close()

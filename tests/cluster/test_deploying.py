@@ -16,6 +16,7 @@ from modelyard.serving.kubernetes.template import context_of
 from modelyard.system.processes import free_port
 from modelyard.worker.checks import NEEDS, check_needs
 from tests import records
+from tests.cluster.cluster import BOTH
 from tests.waiting import eventually
 
 ID, NAME = "org-m_v1", "org-m-v1"
@@ -86,6 +87,7 @@ async def test_every_override_passes_strict_validation_and_gpu_counts_reach_the_
     assert entry["operation"] == "Apply"
 
 
+@BOTH
 async def test_applying_twice_changes_nothing_and_an_earlier_generation_touches_nothing(cluster):
     later = replace(SPEC, id=replace(SPEC.id, generation=2))
     async with cluster.serving("deployer") as deploying, cluster.serving("deleter") as deleting:
@@ -132,14 +134,16 @@ async def test_the_checks_name_a_missing_right_and_each_service_has_just_its_own
 
 
 @pytest.mark.parametrize(
-    ("status", "code", "words"),
+    ("backend", "status", "code", "words"),
     [
         (
+            "kserve",
             {"conditions": [{"type": "PodScheduled", "status": "False", "message": "No gpu left"}]},
             "unschedulable",
             "No gpu left",
         ),
         (
+            "deployment",
             {"waiting": {"reason": "ImagePullBackOff", "message": "denied"}},
             "image_pull_failed",
             "denied",
@@ -147,8 +151,9 @@ async def test_the_checks_name_a_missing_right_and_each_service_has_just_its_own
     ],
 )
 async def test_the_deadline_carries_the_true_cause(starting, status, code, words):
-    async with starting.serving("deployer") as serving:
-        await serving.apply(ServiceSpec.of(await starting.yard.state.records.get(ID)))
+    async with starting.serving("deployer", deploy_timeout_seconds=2) as serving:
+        record = await starting.yard.state.records.get(ID)
+        await serving.apply(ServiceSpec.of(record, max_context=starting.yard.settings.max_context))
     await eventually(starting.pods)
     change = starting.standin.set_container if "waiting" in status else starting.standin.set_pod
     change(NAME, status)
@@ -159,12 +164,12 @@ async def test_the_deadline_carries_the_true_cause(starting, status, code, words
 
 
 @pytest.mark.parametrize(
-    ("container", "ending", "with_log", "code", "words"),
+    ("backend", "container", "ending", "with_log", "code", "words"),
     [
-        ("kserve-container", {"reason": "OOMKilled"}, False, "out_of_memory", "memory limit"),
-        ("kserve-container", {"message": "See root cause"}, True, "out_of_memory", "CUDA out of"),
-        ("kserve-container", {"message": "KeyError: 'q'"}, False, "load_failed", "KeyError: 'q'"),
-        ("storage-initializer", {"message": "403"}, False, "download_failed", "403"),
+        ("deployment", None, {"reason": "OOMKilled"}, False, "out_of_memory", "memory limit"),
+        ("kserve", None, {"message": "See root cause"}, True, "out_of_memory", "CUDA out of"),
+        ("deployment", None, {"message": "KeyError: 'q'"}, False, "load_failed", "KeyError: 'q'"),
+        ("kserve", "storage-initializer", {"message": "403"}, False, "download_failed", "403"),
     ],
 )
 async def test_a_pod_that_crashes_twice_fails_with_its_own_words(
@@ -183,7 +188,9 @@ async def test_a_pod_that_crashes_twice_fails_with_its_own_words(
         return any(words in line for line in await starting.yard.log(ID))
 
     await eventually(warned)
-    assert (await starting.yard.state.records.get(ID)).status == "pending"
+    record = await starting.yard.state.records.get(ID)
+    run = record.run_of("deploy")
+    assert (record.status, run.code, words in run.note) == ("pending", code, True)
     starting.standin.set_container(NAME, looping, container, lastState=ended, restartCount=1)
     starting.standin.set_status(NAME, ready=False, transition="BlockedByFailedLoad", failure="x")
     error = await the_failure(starting)
@@ -192,6 +199,7 @@ async def test_a_pod_that_crashes_twice_fails_with_its_own_words(
     assert [words in end for end in ends] == [True] * with_log
 
 
+@BOTH
 async def test_a_pod_that_refuses_the_longer_context_is_given_what_is_needed(starting):
     async def warned():
         return any("KV cache is needed" in line for line in await starting.yard.log(ID))

@@ -157,16 +157,6 @@ async def test_the_charts_pods_take_an_adapter_and_its_base_through_one_service_
         assert record.service.describe() == "vLLM on cuda"
         assert record.adapter.how == "attached"
 
-        (service,) = plane.items("trial", "inferenceservices").values()
-        dry_run = await in_pod(pods, "deployer", "manifest", submission_id)
-        assert dry_run["spec"] == service["spec"]
-        for name in ("deleter", "gateway"):
-            findings = await in_pod(pods, name, "doctor")
-            assert {finding["result"] for finding in findings} == {"ok"}, findings
-        key = {"Authorization": f"Bearer {ADMIN_KEY}"}
-        shown = pods.get("gateway", f"/models/{submission_id}", "http", headers=key)
-        assert shown.json()["status"] == "deployed"
-
         base = await asyncio.wait_for(client.submit(tiny_llama, wait=True), 240)
         assert (base.status, base.service.shared_with) == ("deployed", (submission_id,))
         assert plane.items("trial", "inferenceservices").keys() == {base.service.name}
@@ -181,6 +171,19 @@ async def test_the_charts_pods_take_an_adapter_and_its_base_through_one_service_
 
         texts = await answers()
         assert (len(set(texts)), set(map(type, texts))) == (2, {str})
+
+        (service,) = plane.items("trial", "inferenceservices").values()
+        dry_run, *examined = await asyncio.gather(  # while the service falls asleep
+            in_pod(pods, "deployer", "manifest", submission_id),
+            *(in_pod(pods, name, "doctor") for name in ("deleter", "gateway")),
+        )
+        assert dry_run["spec"] == service["spec"]
+        for findings in examined:
+            assert {finding["result"] for finding in findings} == {"ok"}, findings
+        key = {"Authorization": f"Bearer {ADMIN_KEY}"}
+        shown = pods.get("gateway", f"/models/{submission_id}", "http", headers=key)
+        assert shown.json()["status"] == "deployed"
+
         await eventually(sleeps, 120)
         assert await answers() == texts
 

@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from structlog.testing import capture_logs
 
 from modelyard.doctor.leftovers import find_leftovers
 from modelyard.schemas.events import StageRetry
@@ -11,6 +12,7 @@ from modelyard.serving.kubernetes import api
 from modelyard.serving.kubernetes.template import render
 from modelyard.state.adoptions import Adoptions
 from tests import records
+from tests.cluster.cluster import BOTH
 from tests.cluster.kserve_standin import FINALIZER
 from tests.waiting import eventually
 
@@ -36,19 +38,24 @@ async def the_one_alert(cluster):
 
 @pytest.fixture
 async def live(cluster):
-    await cluster.start("deployer")
+    await cluster.start("deployer", evaluations=("profile",))
     await cluster.deployed(ID)
     return cluster
 
 
-@pytest.mark.parametrize("verb", ["list", "delete"])
-async def test_a_403_alerts_once_keeps_the_status_true_and_ends_once_granted(live, verb):
-    async with live.without_right("deleter", verb, "inferenceservices"):
+@pytest.mark.parametrize(
+    ("backend", "verb", "resource"),
+    [
+        ("kserve", "list", "inferenceservices.serving.kserve.io"),
+        ("kserve", "delete", "inferenceservices.serving.kserve.io"),
+        ("deployment", "delete", "deployments.apps"),
+    ],
+)
+async def test_a_403_alerts_once_keeps_the_status_true_and_ends_once_granted(live, verb, resource):
+    async with live.without_right("deleter", verb, resource.partition(".")[0]):
         await live.start("deleter")
         await live.tear_down(ID)
-        assert (
-            f"{verb} inferenceservices.serving.kserve.io in the namespace {live.namespace}"
-        ) in await the_one_alert(live)
+        assert f"{verb} {resource} in the namespace {live.namespace}" in await the_one_alert(live)
         assert list(live.services()) == [NAME]
     await live.until_torn_down(ID)
     assert len(await live.yard.events("teardown.blocked")) == 1
@@ -83,9 +90,10 @@ async def test_a_stuck_finalizer_is_reported_and_never_stripped(live):
     assert live.services() == {}
 
 
+@BOTH
 async def test_a_pod_that_outlives_its_service_holds_the_teardown_up(live):
     live.standin.collects_pods = False
-    live.plane.call("DELETE", live.namespace, f"inferenceservices/{NAME}")
+    live.plane.call("DELETE", live.namespace, f"{live.standin.plural}/{NAME}")
     await eventually(lambda: not live.services())
     await live.start("deleter", stuck_seconds=0.01)
     await live.tear_down(ID)
@@ -95,7 +103,7 @@ async def test_a_pod_that_outlives_its_service_holds_the_teardown_up(live):
 
 
 async def test_a_bug_in_the_deleter_alerts_and_is_never_taken_for_success(live, monkeypatch):
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, capture_logs():  # a rich traceback takes seconds
         patch.setattr(api.Kubernetes, "delete", lambda self: None)
         await live.start("deleter")
         await live.tear_down(ID)
@@ -104,6 +112,7 @@ async def test_a_bug_in_the_deleter_alerts_and_is_never_taken_for_success(live, 
     await live.until_torn_down(ID)
 
 
+@BOTH
 async def test_a_teardown_during_a_deploy_leaves_nothing(cluster):
     cluster.standin.starts_pods = False
     await cluster.start("deployer", "deleter")
@@ -143,15 +152,17 @@ async def test_a_teardown_waits_for_an_apply_that_is_still_on_its_way(cluster, m
     assert order[:2] == ["patch", "delete"]
 
 
+@BOTH
 async def test_a_hand_deleted_service_is_restored(live):
     await live.start("manager", "deleter")
     uid = live.services()[NAME]["metadata"]["uid"]
-    live.plane.call("DELETE", live.namespace, f"inferenceservices/{NAME}")
+    live.plane.call("DELETE", live.namespace, f"{live.standin.plural}/{NAME}")
     record = await live.yard.until(ID, lambda r: r.run_of("restore") and r.is_settled)
     assert (record.status, record.is_serving) == ("deployed", True)
     assert live.services()[NAME]["metadata"]["uid"] != uid
 
 
+@BOTH
 async def test_a_service_that_died_is_out_of_use_until_its_pod_is_back(live):
     await live.start("manager")
     ending = {"terminated": {"exitCode": 1, "reason": "Error", "message": "RuntimeError: Xid 79"}}
@@ -170,7 +181,7 @@ async def logged(cluster, words):
 async def test_a_stale_profiling_replica_is_cleared_before_the_new_one_counts(live):
     name = f"{NAME}-profiler"
     stale = ServiceSpec.of(await live.yard.state.records.get(ID), profiler=True)
-    await live.start("manager")
+    await live.start("manager", evaluations=("profile",))
     async with live.serving("deployer") as serving:
         await serving.apply(stale)
         await serving.wait_ready(stale)
@@ -186,6 +197,7 @@ async def test_a_stale_profiling_replica_is_cleared_before_the_new_one_counts(li
     await live.until_torn_down(ID)
 
 
+@BOTH
 async def test_the_sweep_removes_our_orphans_after_their_grace_and_nothing_foreign(live):
     settings, ours = live.yard.settings, live.yard.state.installation
     plain, copy = (render(spec_of("orphan_v1"), settings, ours) for _ in range(2))
@@ -224,6 +236,7 @@ async def test_an_orphaned_service_goes_even_while_the_store_refuses(cluster, mo
     await eventually(lambda: not cluster.services())
 
 
+@BOTH
 async def test_a_foreign_service_with_our_name_is_neither_overwritten_nor_deleted(cluster):
     theirs = cluster.plane.apply(render(spec_of(ID), cluster.yard.settings, OTHER_INSTALLATION))
     await cluster.start("deployer", "deleter")

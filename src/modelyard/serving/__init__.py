@@ -134,6 +134,9 @@ class Serving(Protocol):
 
     async def services(self) -> list[ListedService]: ...
 
+    async def tend(self) -> None:
+        """Bring what runs into line with the settings, where that restarts nothing."""
+
     async def delete(self, service: ServiceId) -> None:
         """Remove the service, unless a later one has its name. Returns once it is seen gone."""
 

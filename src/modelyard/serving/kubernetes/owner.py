@@ -1,8 +1,6 @@
 """Ties models' pods to the ConfigMap `models_owner`, so that they are collected when it goes."""
 
-import contextlib
-
-from modelyard.errors import BlockedError, ModelyardError
+from modelyard.errors import BlockedError
 from modelyard.serving.kubernetes.api import CONFIG_MAPS, Kubernetes, Object
 from modelyard.serving.kubernetes.diagnosis import is_terminating
 from modelyard.serving.kubernetes.workload import Workload, reference_to
@@ -15,14 +13,12 @@ async def owned(api: Kubernetes, owner: str | None, manifest: Object) -> Object:
     return manifest | {"metadata": manifest["metadata"] | references}
 
 
-async def adopt(api: Kubernetes, owner: str | None, workloads: list[Workload]) -> None:
-    """Those that were started before there was an owner. What fails is tried at the next look."""
-    strays = [each for each in workloads if not each.thing["metadata"].get("ownerReferences")]
-    if owner is not None and strays:
-        with contextlib.suppress(ModelyardError):
+async def adopt(api: Kubernetes, owner: str, workloads: list[Workload]) -> None:
+    """Those that were started before there was an owner."""
+    for each in workloads:
+        if not each.thing["metadata"].get("ownerReferences"):
             change = {"metadata": {"ownerReferences": [await _reference(api, owner)]}}
-            for each in strays:
-                await api.patch(each.resource, each.thing, change)
+            await api.patch(each.resource, each.thing, change)
 
 
 async def _reference(api: Kubernetes, owner: str) -> Object:

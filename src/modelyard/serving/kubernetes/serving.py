@@ -139,18 +139,19 @@ class PodServing:
         return ""
 
     async def services(self) -> list[ListedService]:
-        seen = await self._find(labelSelector=f"{INSTALLATION}={self._installation}")
-        ours = [(found, each) for each in seen if (found := self._own_id(each.thing))]
-        await adopt(self._api, self._settings.models_owner, [each for _, each in ours])
-        return [self._listed(found, each) for found, each in ours]
+        return [self._listed(found, each) for found, each in await self._ours()]
+
+    async def tend(self) -> None:
+        if owner := self._settings.models_owner:
+            await adopt(self._api, owner, [each for _, each in await self._ours()])
 
     async def delete(self, service: ServiceId) -> None:
         def doomed(found: ServiceId | None) -> bool:
             return found is not None and not found.is_later_than(service)
 
         name = name_of(service, self._api.namespace)
-        await self._named(service)  # which learns whether a kind is absent
-        for kind in (kind for kind in self._kinds if kind not in self._absent):
+        ours = (each for each in await self._named(service) if self._own_id(each.thing))
+        for kind in {self._kinds[0], *map(type, ours)}:
             for resource in (*kind.parts, kind.resource):
                 while True:
                     seen = await self._api.find(resource, fieldSelector=f"metadata.name={name}")
@@ -225,6 +226,10 @@ class PodServing:
             if found and not found.is_later_than(service) and not each.is_terminating:
                 return each
         return None
+
+    async def _ours(self) -> list[tuple[ServiceId, Workload]]:
+        seen = await self._find(labelSelector=f"{INSTALLATION}={self._installation}")
+        return [(found, each) for each in seen if (found := self._own_id(each.thing))]
 
     async def _named(self, service: ServiceId) -> list[Workload]:
         name = name_of(service, self._api.namespace)
