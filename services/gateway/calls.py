@@ -112,5 +112,7 @@ class Call:
             message = f"The gateway cannot use its store ({error.code}). {cure}"
         for submission_id, alias in self._aliases.items():
             message = re.sub(submission_id.replace("_", "[_-]"), alias, message)  # or its service
-        kind = next(it for it in type(error).__mro__ if it.__module__ == ModelyardError.__module__)
+        # A narrower class may take other arguments.
+        kinds = (it for it in type(error).__mro__ if it.__module__ == ModelyardError.__module__)
+        kind: type[ModelyardError] = next(kinds)
         return kind(error.code, message)
