@@ -69,6 +69,8 @@ async def test_every_override_passes_strict_validation_and_gpu_counts_reach_the_
     await cluster.start(
         "deployer",
         vllm_image="mirror.example/vllm:1",
+        slim_image="mirror.example/modelyard:1",
+        node_cache="/var/cache/modelyard",
         vllm_arguments=("--max-num-seqs", "64"),
         node_selector={"nvidia.com/gpu.product": "NVIDIA-RTX-A5000"},
         tolerations=({"key": "nvidia.com/gpu", "operator": "Exists"},),

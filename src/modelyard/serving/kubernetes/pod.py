@@ -96,14 +96,14 @@ def pod_spec(
 
 
 def overridden(pod: Object, spec: ServiceSpec, settings: Settings) -> Object:
-    """With `predictor_overrides`. What they say of a container that the pod lacks is left out."""
+    """With `predictor_overrides`. What they say of the loader is left out of a pod without one."""
     overrides = renamed(settings.predictor_overrides, {v: k for k, v in IN_KSERVE.items()})
-    pod = merged(pod, overrides)
+    both: Object = merged(pod, overrides)
     if spec.adapter_rank:
-        _require_names_checked(pod)
-    elif "containers" in pod:
-        pod["containers"] = [each for each in pod["containers"] if each.get("name") != LOADER]
-    return pod
+        _require_names_checked(both)
+    elif "containers" in both:
+        both["containers"] = [each for each in both["containers"] if each.get("name") != LOADER]
+    return both
 
 
 def renamed(pod: Object, names: dict[str, str]) -> Object:

@@ -134,7 +134,7 @@ class PodServing:
             if crash := next(diagnosis.crashes(pods), None):
                 return await self._log(crash)
             if pod := min(pods, key=diagnosis.has_ended, default=None):
-                engine = pod["spec"]["containers"][0]["name"]
+                engine = template.engine_of(pod["spec"])["name"]
                 return await self._api.log(pod["metadata"]["name"], engine, previous=False)
         return ""
 
@@ -150,8 +150,8 @@ class PodServing:
             return found is not None and not found.is_later_than(service)
 
         name = name_of(service, self._api.namespace)
-        ours = (each for each in await self._named(service) if self._own_id(each.thing))
-        for kind in {self._kinds[0], *map(type, ours)}:
+        seen_as = {type(each) for each in await self._named(service) if self._own_id(each.thing)}
+        for kind in {self._kinds[0], *seen_as}:
             for resource in (*kind.parts, kind.resource):
                 while True:
                     seen = await self._api.find(resource, fieldSelector=f"metadata.name={name}")

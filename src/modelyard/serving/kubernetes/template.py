@@ -78,12 +78,12 @@ def render_inference_service(spec: ServiceSpec, settings: Settings, installation
 
 def context_of(service: Object) -> int | None:
     """As it was applied, whatever the settings are now. None if the operator gave no number."""
-    given = _CONTEXT.findall(" ".join(_engine_of(service).get("args", ())))
+    given = _CONTEXT.findall(" ".join(engine_of(_pod_of(service)).get("args", ())))
     return int(given[-1]) if given and given[-1].isdecimal() else None
 
 
 def engine_name_of(service: Object) -> str:
-    is_predictor = "modelyard.services.predictor" in _engine_of(service).get("command", ())
+    is_predictor = "modelyard.services.predictor" in engine_of(_pod_of(service)).get("command", ())
     return "predictor" if is_predictor else "vllm"
 
 
@@ -99,6 +99,12 @@ def devices_of(service: Object, gpu_resource: str) -> int:
     return gpus_of(service, gpu_resource) or _pod_count(service)
 
 
+def engine_of(pod: Object) -> Object:
+    """The container, in a pod's spec. A mesh may have put its own before it."""
+    containers: list[Object] = pod["containers"]
+    return next((it for it in containers if it["name"] in (ENGINE, KSERVE_ENGINE)), containers[0])
+
+
 def _pod_of(service: Object) -> Object:
     pod: Object = service["spec"].get("predictor") or service["spec"]["template"]["spec"]
     return pod
@@ -106,11 +112,6 @@ def _pod_of(service: Object) -> Object:
 
 def _pod_count(service: Object) -> int:
     return int(service["spec"].get("replicas", _pod_of(service).get("minReplicas", 1)))
-
-
-def _engine_of(service: Object) -> Object:
-    containers = _pod_of(service)["containers"]
-    return next((each for each in containers if each["name"] in (ENGINE, KSERVE_ENGINE)), {})
 
 
 def _has_our_downloader(settings: Settings) -> bool:
