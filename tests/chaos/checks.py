@@ -64,7 +64,8 @@ def misjudged_errors(record, *, is_sound):
             yield f"{about} is tried again after a permanent error"
         elif run.state == "failed" and is_sound and run.attempts < MAX_ATTEMPTS:
             is_gone = run.code in _LOST and record.generation > 1  # it went with the teardown
-            if not is_gone and run.name not in ("check", "profile", "score"):
+            is_foreseen = run.code == "disk_full"  # a model that cannot fit is refused at once
+            if not (is_gone or is_foreseen or run.name in ("check", "profile", "score")):
                 yield f"{about} failed for good on a passing fault: {run.code}: {run.note}"
 
 

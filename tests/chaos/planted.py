@@ -106,8 +106,8 @@ def permanent_is_retried():
         return original(TemporaryError(error.code, error.message) if is_permanent else error, *more)
 
 
-@bug(Rule.ERRORS, "failed for good on a passing fault", "fill_disk")
-def blocked_is_permanent():
+@bug(Rule.ERRORS, "failed for good on a passing fault", "kill_predictor")
+def temporary_is_permanent():
     @_around(stages, "setback")
     def setback(original, error, *more):
         return original(PermanentError(getattr(error, "code", ""), str(error)), *more)

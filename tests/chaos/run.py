@@ -110,11 +110,10 @@ class Run:
             await self._stack.print_tasks()
 
     async def _end_early(self):
-        """At the first broken rule, or once every planted bug has been caught."""
+        """Once every planted bug has been caught."""
         while True:
-            await asyncio.sleep(1)
-            broken = self._verdict.broken
-            if broken and all(BUGS[name].is_among(broken) for name in self.bugs):
+            await asyncio.sleep(0.5)
+            if self.bugs and all(BUGS[name].is_among(self._verdict.broken) for name in self.bugs):
                 raise _OverError
 
     async def _act(self, world):
