@@ -74,13 +74,15 @@ function track({ steady_rating, steady_interval }, least, most) {
   );
 }
 
+const isMuted = (row) => row.provisional || row.status !== "deployed";
+
 function ranking({ ranked, provisional, keep }, needed, me) {
   const ends = (ranked.length > 1 ? ranked : [...ranked, ...provisional]).flatMap(
     (row) => row.steady_interval,
   );
   const shown = (row) =>
     h(
-      `tr.${row.submission_id === keep ? "won" : row.status !== "deployed" || row.provisional ? "muted" : ""}`,
+      `tr.${row.submission_id === keep ? "won" : ""}.${isMuted(row) ? "muted" : ""}`,
       h("td.rank", h("span.badge", row.rank ?? "–")),
       modelCell(row, me),
       h(

@@ -118,7 +118,8 @@ export default async function submissions({ me, signal, id: sweep = "" }) {
 
   function show({ total, submissions }) {
     const deployed = submissions.filter((row) => row.status === "deployed");
-    compare.href = `#/comparisons/new?${new URLSearchParams(deployed.map((row) => ["id", row.submission_id]))}`;
+    const ids = new URLSearchParams(deployed.map((row) => ["id", row.submission_id]));
+    compare.href = `#/comparisons/new?${ids}`;
     compare.hidden = deployed.length < 2 || !(sweep || search.value);
     if (!total) {
       const isFiltered = sweep || filters().size;

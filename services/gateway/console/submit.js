@@ -185,8 +185,9 @@ export default async function submit({ me, id, query, signal }) {
   );
   oninput();
   const whose = record?.developer_uid;
+  const owner = whose && whose !== me.name && ` It will be yours, not ${whose}'s.`;
   const lead = id
-    ? `A new submission, starting from ${id}.${whose && whose !== me.name ? ` It will be yours, not ${whose}'s.` : ""}`
+    ? [`A new submission, starting from ${id}.`, owner]
     : "It is quantized, deployed and checked, and then joins the battles.";
   return h("div.narrow", heading(id ? "Resubmit" : "Submit a model", lead), form);
 }

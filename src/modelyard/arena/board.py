@@ -47,7 +47,8 @@ def board_of(rows: Sequence[Row], *, failed: bool = False) -> Board:
     """Failed submissions are left out unless asked for, as are the torn down that had no vote."""
     rows = [row for row in rows if failed or _is_listed(row)]
     differs = differences(rows)
-    pools, unrated = defaultdict(list), []
+    pools: dict[tuple[str | None, str | None], list[Entry]] = defaultdict(list)
+    unrated: list[Entry] = []
     for row in rows:
         entry = Entry(**dict(row, rank=None), differs=differs[row.submission_id])
         (unrated if row.celo_rating is None else pools[row.ranking_group, row.pool]).append(entry)
