@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 VLLM := .venv/vllm
 
-.PHONY: demo test test-vllm chaos lint format docs install install-vllm
+.PHONY: demo test test-vllm test-cluster chaos lint format docs install install-vllm
 
 demo: $(INSTALLED)  ## Take a real model through every stage
 	$(BIN)/modelyard run $(MODEL)
@@ -14,6 +14,9 @@ test: $(INSTALLED)  ## Run the tests, which fetch and start the servers that the
 
 test-vllm: $(INSTALLED) install-vllm  ## Run the tests that need the real vLLM, on the CPU
 	$(BIN)/pytest -n 2 --dist loadfile tests/real_vllm
+
+test-cluster: $(INSTALLED)  ## Build the images and test the chart on a real node, as root
+	$(BIN)/python -m tests.real_cluster
 
 chaos: $(INSTALLED)  ## Run 200 submissions through faults, which takes a while
 	$(BIN)/python -m tests.chaos
@@ -29,7 +32,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 
 docs: $(INSTALLED)
-	$(BIN)/python docs/generate.py
+	$(BIN)/python -m docs.generate
 
 install: $(INSTALLED)
 
