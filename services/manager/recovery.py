@@ -40,11 +40,12 @@ class Recovery:
         events, reconnects = self._state.events, self._state.link.reconnects
         if reconnects == self._reconnects and self._look_after is None:
             return
-        last, done = await events.last_sequence(), dict[str, int]()
-        after = self._look_after if reconnects == self._reconnects else None
-        after = max(0, last - _LATEST_EVENTS) if after is None else after
+        done: dict[str, int] = {}
         for position in (await positions(events)).values():
             done[position.subject] = max(position.done, done.get(position.subject, 0))
+        last = await events.last_sequence()
+        after = self._look_after if reconnects == self._reconnects else None
+        after = max(0, last - _LATEST_EVENTS) if after is None else after
         async with contextlib.aclosing(events.read(after=after)) as messages:
             async for message in messages:
                 sequence = message.metadata.sequence.stream

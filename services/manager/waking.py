@@ -66,9 +66,13 @@ class Waking:
                 due.still_since = moment  # its event may be waiting for a service or a slot
                 continue
             # An event that is out may be this one's, but would then have come again by now.
-            is_out = due.wakes or any(each.unanswered for each in consumers)
-            if is_out and moment - due.still_since < self._redelivery_seconds * 4**due.wakes:
-                continue
+            if due.wakes or any(each.unanswered for each in consumers):
+                patience = self._redelivery_seconds * 4**due.wakes
+                if not any(each.is_pulled for each in consumers):
+                    # It comes again only once its service is back, which then gets a moment.
+                    due.still_since = max(due.still_since, moment - patience + _LEAST_SECONDS)
+                if moment - due.still_since < patience:
+                    continue
             if not await self._state.leases.is_held(due.lease) and await self._is_current(due):
                 log.warning("Woke work that was due with no event.", work=due.lease)
                 await self._state.records.publish(due.event)

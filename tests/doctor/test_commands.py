@@ -64,7 +64,7 @@ async def test_silent_services_and_blocked_submissions_are_named(yard):
     await yard.start("deleter")
     await yard.drained()
     found = await troubles(yard.settings)
-    assert found.keys() == {"services", "submissions"}
+    assert found.keys() == {"bus: sync", "services", "submissions"}
     assert "No answer from: quantizer." in found["services"][1]
     assert found["submissions"] == ("failed", "Blocked: a (quantize). Fix it.")
 

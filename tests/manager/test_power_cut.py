@@ -1,9 +1,12 @@
 """NATS loses the end of some streams and keeps the others, as one that does not sync can."""
 
 import contextlib
+import time
+from types import SimpleNamespace
 
 import pytest
 
+from modelyard.bus.consumers import Consumer, consumer_name
 from modelyard.bus.link import ping_subject
 from modelyard.bus.streams import RewoundError
 from modelyard.errors import BusyError, ModelyardError
@@ -103,6 +106,20 @@ async def test_a_stage_is_woken_behind_one_that_waits_which_itself_is_left_alone
     await yard.start("manager", Service([], [Chore(manager.wake, 0.1)], [mirror.follow]))
     await yard.until("lost", lambda record: record.status == "deployed")
     assert [event["submission_id"] for event in await yard.events("stage.due")] == ["lost"]
+
+
+async def test_an_event_that_a_dead_service_holds_is_left_to_come_again(yard, monkeypatch):
+    await yard.state.records.create(record := pending("a"))
+    await yard.publish("submission.created", {"model_repo": "org/model", "submission_id": "a"})
+    name = consumer_name("quantizer", "submission.created", "quantize")
+    await (consumer := Consumer(yard.state.events, name, "submission.created", 1)).declare()
+    async with contextlib.aclosing(consumer.deliveries()) as deliveries:
+        await anext(deliveries)
+    manager = waking.Waking(yard.state, yard.settings, RecordMirror(yard.state, lambda *_: None))
+    manager.note("a", record)
+    monkeypatch.setattr(waking, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 3600))
+    await manager.wake()
+    assert await yard.subjects() == ["submission.created"]
 
 
 async def test_a_comparison_whose_event_is_lost_is_woken(yard, losing):

@@ -28,6 +28,7 @@ class Position:
     """The sequence up to which every message has been acknowledged."""
     unanswered: int
     undelivered: int
+    is_pulled: bool
 
 
 async def positions(stream: Stream) -> dict[str, Position]:
@@ -39,6 +40,7 @@ async def positions(stream: Stream) -> dict[str, Position]:
             info.ack_floor.stream_seq if info.ack_floor else 0,
             info.num_ack_pending or 0,
             info.num_pending or 0,
+            bool(info.num_waiting),
         )
         for info in await link.patiently(partial(link.jetstream.consumers_info, stream.name))
         if info.config.durable_name
