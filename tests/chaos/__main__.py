@@ -22,7 +22,7 @@ async def run_all(options, root):
     from modelyard import Settings
     from modelyard.stack.nats_binary import find_nats_server
     from tests.chaos.faults import SHARES
-    from tests.chaos.planted import BUGS
+    from tests.chaos.planted import BUGS, QUICKLY_SEEN
     from tests.chaos.run import Run
     from tests.chaos.weights import Weights
 
@@ -36,7 +36,9 @@ async def run_all(options, root):
     if not disk.can_fill:
         print("No disk fills up: that needs `unshare --map-root-user --mount`.")
     weights = Weights.made_in(root / "weights")
-    if options.plant == ["all"]:
+    if options.short:
+        plans = [(1, []), (1, QUICKLY_SEEN)]
+    elif options.plant == ["all"]:
         names = [name for name, bug in BUGS.items() if disk.can_lose_power or not bug.needs_root]
         plans = [(1, [name]) for name in names]
     else:
@@ -95,6 +97,7 @@ def main():
     add(
         "--plant", nargs="+", default=[], metavar="BUG", help="bugs to be caught; `all`: each alone"
     )
+    add("--short", action="store_true", help="seed 1, and then the bugs that show quickly")
     add("--patience", type=float, default=90, help="seconds of an idle machine, to settle in")
     add("--json", type=Path, metavar="FILE", help="add a line for each seed")
     options = parser.parse_args()

@@ -60,14 +60,12 @@ class Audit:
         """Each is the sequence and the body of the last message that was seen before an outage."""
         wrong, jetstream = [], self._state.link.jetstream
         for stream, seen in ((self._state.events, event), (self._state.records.stream, revision)):
+            lost = [f"{stream.name} has lost its message {seen and seen[0]}"]
             try:
-                is_kept = (
-                    not seen or (await jetstream.get_msg(stream.name, seen[0])).data == seen[1]
-                )
+                if seen and (await jetstream.get_msg(stream.name, seen[0])).data != seen[1]:
+                    self._verdict.judge(Rule.NOTHING_LOST, lost)  # its place has been given away
             except NotFoundError:
-                is_kept = False
-            if not is_kept:
-                wrong.append(f"{stream.name} has lost its message {seen[0]}")
+                wrong += lost  # a new leader may still be catching up
         return {Rule.NOTHING_LOST: wrong}
 
     async def disorder(self):

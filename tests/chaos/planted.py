@@ -26,6 +26,12 @@ from modelyard.worker import stages
 from tests.chaos.verdict import Rule
 
 BUGS = {}
+QUICKLY_SEEN = (
+    *("deleter_spares_services", "sweep_takes_foreign_files", "permanent_is_retried"),
+    *("pickles_are_trusted", "markup_is_obeyed", "token_is_logged", "commit_sleeps"),
+    *("top_k_is_dropped", "base_answers_for_adapters", "unknown_fields_are_erased"),
+)
+"""All in one run, as none of them hides another."""
 
 
 @dataclass(frozen=True)

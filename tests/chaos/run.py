@@ -102,9 +102,9 @@ class Run:
         except* _OverError:
             pass
         except* StuckError as stuck:
-            self._verdict.judge(Rule.NOTHING_LOST, map(str, stuck.exceptions))
+            self._verdict.judge(Rule.NOTHING_LOST, _messages(stuck))
         except* TooSlowError as slow:
-            self._report.too_slow = str(slow.exceptions[0])
+            self._report.too_slow = _messages(slow)[0]
         await self._audit.traces()
         if self._verdict.broken and not self.bugs:
             await self._stack.print_tasks()
@@ -237,6 +237,11 @@ class Run:
                 }
             )
         return report
+
+
+def _messages(error):
+    inner = getattr(error, "exceptions", None)
+    return [text for each in inner for text in _messages(each)] if inner else [str(error)]
 
 
 def _covered(records):
