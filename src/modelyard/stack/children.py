@@ -108,8 +108,8 @@ class Children:
         child, log = self._children[name], self._log(name)
         if log.exists() and log.stat().st_size > _LARGEST_LOG:
             log.replace(log.with_suffix(".log.1"))
+        child.started = time.monotonic()  # first, so that a start that fails has its pause too
         child.process = spawn(child.command, child.environment, log, partial(self._remember, name))
-        child.started = time.monotonic()
 
     def _remember(self, name: str, process: ProcessId | None) -> None:
         processes = {other: p for other, p in self._roster.processes.items() if other != name}

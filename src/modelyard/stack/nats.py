@@ -1,5 +1,6 @@
 """The local stack's own nats-server: its start, and its restart after a full disk."""
 
+import contextlib
 import json
 import os
 import secrets
@@ -7,6 +8,8 @@ import shutil
 import sys
 from functools import partial
 from pathlib import Path
+
+import psutil
 
 from modelyard.settings import Settings
 from modelyard.stack.children import NATS, Children
@@ -61,6 +64,8 @@ class DiskWatch:
             return f"The disk under {self._folder} is full. Work waits until you make room."
         if self._is_full and free > _ROOM_BYTES:
             self._is_full = False
-            await off_loop(partial(ProcessId.of(children.pids[NATS]).end, 5))
+            if NATS not in children.dead():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    await off_loop(partial(ProcessId.of(children.pids[NATS]).end, 5))
             return f"The disk under {self._folder} has room again, so {NATS} is restarted."
         return None

@@ -64,9 +64,10 @@ class LocalStack:
             await asyncio.sleep(0.1)
             if self._disk and (news := await self._disk.look(self._children)):
                 say(news)
-            dead = self._children.dead()
-            obituaries = await off_loop(self._children.restart_dead) if dead else []
+            obituaries = []
             with contextlib.suppress(OSError):  # a full disk is no reason to stop the stack
+                if self._children.dead():
+                    obituaries = await off_loop(self._children.restart_dead)
                 self.endpoints.write(self._settings.home)
             for obituary in obituaries:
                 say(f"{obituary} It has been started again.")

@@ -85,7 +85,7 @@ class Records:
         async def read(submission_id: str) -> None:
             found[submission_id] = await self._table.get_or_pass(submission_id)
 
-        await for_each(found, read, _READS_AT_ONCE)
+        await for_each(list(filter(is_submission_id, found)), read, _READS_AT_ONCE)
         return found
 
     async def checkpoint(self) -> Checkpoint | None:
