@@ -140,9 +140,11 @@ def pickles_are_trusted():
 
     @_around(unpickler, "find_class")
     def find_class(original, self, module, name):
-        if module == os.name:
-            return pickle.Unpickler.find_class(self, module, name)
-        return original(self, module, name)
+        def call_and_then_check(*given):
+            pickle.Unpickler.find_class(self, module, name)(*given)
+            original(self, module, name)
+
+        return call_and_then_check if module == os.name else original(self, module, name)
 
 
 @bug(Rule.TEXT, "became control ids")
