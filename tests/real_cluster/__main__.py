@@ -15,6 +15,8 @@ from tests.real_cluster import images, namespaces, programs
 from tests.real_cluster.node import FOLDER
 from tests.real_cluster.traces import traces
 
+_KEPT = FOLDER / "kept"
+
 
 def main(arguments):
     if os.geteuid() != 0:
@@ -31,7 +33,9 @@ def main(arguments):
         with FileLock(FOLDER.with_suffix(".lock"), blocking=False):
             return _on_a_new_node(arguments)
     except Timeout:
-        print("Using the node that is already up.", flush=True)
+        if not _KEPT.exists():
+            return f"Another run is using the node in {FOLDER}. Wait for it to end."
+        print("Using the node that was kept up.", flush=True)
         return _test(arguments)
 
 
@@ -44,6 +48,7 @@ def _on_a_new_node(arguments):
             return "The node did not start."
         print(f"The node started in {time.monotonic() - start:.0f} s.", flush=True)
         if arguments == ["--keep"]:
+            _KEPT.touch()
             signal.pause()
         status = _test(arguments)
     if changes := sorted(before ^ traces(FOLDER)):

@@ -38,7 +38,7 @@ class SteadyChats:
         """Wait for ten more answers, with none lost so far."""
         enough = len(self.seconds) + 10
         until(lambda: self.lost or len(self.seconds) >= enough)
-        assert self.lost == []
+        assert not self.lost, self.lost
 
     def _chat(self, client):
         headers = {"Authorization": f"Bearer {self._yard.key}"}

@@ -11,6 +11,7 @@ from tests.real_cluster import node, programs
 from tests.real_cluster.installation import NAMESPACE, Installation
 from tests.real_cluster.namespaces import ADDRESS
 
+pytest.register_assert_rewrite("tests.real_cluster.keepsakes")
 _FIGURES = pytest.StashKey[list]()
 _ACCOUNT = f"""
 kubectl -n {NAMESPACE} get pods

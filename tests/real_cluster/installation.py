@@ -23,6 +23,7 @@ NAMESPACE = "modelyard"
 MODELS = "app.kubernetes.io/managed-by=modelyard"
 HELLO = {"chat_history": [{"sender": "user", "message": "Hello!"}]}
 SHORT = {"max_input_tokens": 64, "max_output_tokens": 8, "best_of": 1, "stopping_words": []}
+NO_METADATA = {"name": "AWS_EC2_METADATA_DISABLED", "value": "true"}
 _SMALL = {"resources": {"requests": {"cpu": "50m", "memory": "64Mi"}}}
 
 
@@ -92,10 +93,9 @@ class Installation(contextlib.ExitStack):
         """The manual's Secrets, and its values with what a node of two cores and no GPU needs."""
         self.use_checkout(source)
         self.make_secrets(source)
-        variables = {"HF_ENDPOINT": self._hub.url, "AWS_EC2_METADATA_DISABLED": "true"}
         here = {
             "s3": {"endpoint": node.S3},
-            "defaults": {"env": [{"name": k, "value": v} for k, v in variables.items()]},
+            "defaults": {"env": [{"name": "HF_ENDPOINT", "value": self._hub.url}, NO_METADATA]},
             "services": dict.fromkeys(NAMES, _SMALL),
             "settings": {
                 "gpus_per_replica": 0,
@@ -105,6 +105,11 @@ class Installation(contextlib.ExitStack):
                 "evaluations": [],
             },
         }
+        if source == ROOT:
+            here["settings"]["predictor_overrides"] = {
+                "initContainers": [{"name": "downloader", "env": [NO_METADATA]}],
+                "containers": [{"name": "adapter-loader", "env": [NO_METADATA]}],
+            }
         (text,) = manual.blocks("cluster.md", "Install", "yaml", source)
         self.values = yaml.safe_load(text)
         self.change(merged(here, values or {}))

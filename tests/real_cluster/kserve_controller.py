@@ -11,7 +11,7 @@ from itertools import pairwise
 from tests.cluster.control_plane import kserve_crd
 from tests.real_cluster import node
 from tests.real_cluster.images import NEW, REPOSITORY
-from tests.real_cluster.installation import NAMESPACE, until
+from tests.real_cluster.installation import NAMESPACE, NO_METADATA, until
 
 _OWNER = "serving.kserve.io/inferenceservice"
 _NOT_OF_THE_POD = ("minReplicas", "maxReplicas", "deploymentStrategy")
@@ -92,11 +92,13 @@ def _pod(predictor):
             "name": "storage-initializer",
             "image": f"{REPOSITORY}:{NEW}",
             "command": ["python", "-c", _DOWNLOAD, uri, node.S3],
-            "env": [{"name": "AWS_EC2_METADATA_DISABLED", "value": "true"}],
+            "env": [],
             "envFrom": [{"secretRef": {"name": "modelyard-s3"}}],
             "volumeMounts": [_MODEL],
         }
         engine["volumeMounts"] = [*vllm["volumeMounts"], _MODEL]
         pod["initContainers"] = [downloader]
         pod["volumes"] = [*pod["volumes"], {"name": _MODEL["name"], "emptyDir": {}}]
+    for container in pod["initContainers"]:
+        container["env"].append(NO_METADATA)
     return pod | {"containers": [engine]}

@@ -21,8 +21,6 @@ ADDRESS = "10.244.0.1"
 SERVICES = "10.96.0.0/16"
 CGROUPS = Path("/sys/fs/cgroup")
 _IS_V2 = (CGROUPS / "cgroup.controllers").exists()
-# Else all the node's processes together would weigh as much as any one process beside them.
-_WEIGHT = ("cpu.weight", "2000") if _IS_V2 else ("cpu.shares", "20480")
 
 
 @contextlib.contextmanager
@@ -125,8 +123,6 @@ def _keep(folder):
         for group in _cgroups(folder):
             _make_cgroup(group)
             _make_cgroup(group / "system")
-            if (group / _WEIGHT[0]).exists():
-                (group / _WEIGHT[0]).write_text(_WEIGHT[1])
         private = ("--net", "--mount", "--uts", "--ipc", "--cgroup", "--pid", "--kill-child")
         boot = [Path(__file__).with_name("boot.sh"), programs.node_system(), programs.CACHE.parent]
         subprocess.run(
