@@ -139,11 +139,17 @@ def _settings() -> Schema:
 
 def _setting(field: Schema) -> Schema:
     """A setting arrives as a variable, so text may stand for any value, and a number for text."""
-    if "enum" in field:
-        return {"enum": [*field["enum"], "", None]}
-    types = {kind.get("type", "object") for kind in field.get("anyOf", [field])} - {"null"}
+    kinds = [kind for kind in _alternatives(field) if kind.get("type") != "null"]
+    if all("enum" in kind for kind in kinds):
+        return {"enum": [*(each for kind in kinds for each in kind["enum"]), "", None]}
+    types = {kind.get("type", "object") for kind in kinds}
     also = {"string": {"number", "boolean"}, "boolean": {"integer"}}
     return _of(*sorted(types.union({"string"}, *(also.get(each, ()) for each in types))))
+
+
+def _alternatives(field: Schema) -> list[Schema]:
+    nested = [kind for each in field.get("anyOf", ()) for kind in _alternatives(each)]
+    return nested or [field]
 
 
 if __name__ == "__main__":

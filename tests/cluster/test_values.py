@@ -29,6 +29,13 @@ def test_a_misspelling_of_any_value_is_refused():
     assert [path for path, it in ours.items() if validator.is_valid(nested({f"{path}x": it}))] == []
 
 
+def test_a_setting_that_may_be_unset_takes_its_own_values_and_no_others():
+    validator = jsonschema.Draft7Validator(json.loads(FILE.read_text()))
+    good = {"nats_storage_bytes": 10**10, "image_pull_policy": "Never"}
+    assert validator.is_valid({"settings": good})
+    assert not validator.is_valid({"settings": {"image_pull_policy": "never"}})
+
+
 def test_helm_names_every_mistake():
     mistakes = {
         "serving": "deploymnet",
