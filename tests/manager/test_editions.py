@@ -55,6 +55,15 @@ async def test_votes_stay_with_their_weights_however_late_and_come_back_with_the
     assert (await arena.with_battles("a", 4)).num_wins == 4
 
 
+async def test_a_manager_starts_from_a_summary_that_has_a_later_edition(yard, arena):
+    await arena.add(after(deployed("a"), *redeploy(2, **OTHER_WEIGHTS)), "b")
+    await arena.votes.count(vote("a", "b", generation_a=2))
+    summed = [vote("a", "b", generation_a=2).model_copy(update={"model_a": "a@2"})] * 2
+    await arena.votes.save_summary(1, Tally().with_votes(summed).as_bytes())
+    await yard.start("manager")
+    await arena.with_battles("a", 2)  # which only the summary says
+
+
 async def test_what_release_0_1_0_added_up_over_two_sets_of_weights_is_parted(yard, arena):
     votes = [vote("a", "b"), vote("a", "b"), vote("a", "b", "model_b", generation_a=2)]
     for each in votes:

@@ -9,6 +9,7 @@ from modelyard.bus.streams import Stream
 from modelyard.schemas.arena import Vote
 from modelyard.schemas.editions import edition_name, fingerprint
 from modelyard.schemas.events import ModelQuantized, parse_event
+from modelyard.schemas.ids import is_submission_id
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import EditionsTraced
 from modelyard.state.records import Records
@@ -34,8 +35,9 @@ class Editions:
         ]
 
     async def later_ones(self, sides: Collection[Side]) -> dict[Side, str]:
-        """The edition's name, for each side that is not of its submission's first."""
-        records = await self.traced({name for name, generation in sides if generation > 1})
+        """The edition's name, for each side that has a plain id and is not of the first."""
+        redeployed = {name for name, generation in sides if generation > 1}
+        records = await self.traced(filter(is_submission_id, redeployed))
         names = {
             (name, generation): edition_name(name, records[name].ledger.editions, generation)
             for name, generation in sides
