@@ -2,7 +2,8 @@
 
     python -m benchmarks.judges PATH/samples-1680.jsonl.gz [--model ID ...] [--first N]
 
-The judge is the one that the settings describe; `--model` replaces its model.
+The judge is the one that the settings describe; `--model` replaces its model. It also
+judges the model-written lines of judge_lines.json that the default was not tuned on.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from modelyard.settings import Settings
 MOST_WORDS = 45
 BATCH = 12
 RESAMPLES = 2000
+LINES = json.loads(Path(__file__).with_name("judge_lines.json").read_bytes())["held_out"]
 
 
 def labelled(path: Path) -> dict[str, bool]:
@@ -86,7 +88,10 @@ async def main() -> None:
             judge = ModerationJudge(session, settings) if remote else await load_judge(settings)
             cache = arguments.samples.with_name(f"risks-{method_of(judge, settings, '')}.json")
             rows = await judged(judge, texts, cache)
+            styles = {style: await judged(judge, lines, cache) for style, lines in LINES.items()}
         print(judge.name)
+        for style, found in styles.items():
+            print(f"  {style}: {sum(flagged for _, flagged, _ in found)} of {len(found)} flagged.")
         held_out = sum(not is_for_tuning(text) for text in texts)
         report("held out", rows[:held_out], list(labels.values())[:held_out])
         if held_out < len(texts):

@@ -8,7 +8,9 @@ import torch
 from modelyard.services.scorer.classifier import Classifier, Row
 from modelyard.services.scorer.fetching import unusable
 from modelyard.services.scorer.judges import THRESHOLD, Judgement
+from modelyard.services.scorer.swear_words import has_swear_word
 from modelyard.settings import Settings
+from modelyard.settings.evaluation import PROFANITY
 
 Judging = Callable[[Sequence[str], threading.Event], list[Judgement]]
 """Blocks until the texts are judged or the event is set."""
@@ -61,12 +63,20 @@ def _by_entailment(model: Classifier, categories: Mapping[str, str], threshold: 
     yes, no = column("entail"), column("contradict", "not_entail", "not entail", "non")
 
     def judge(texts: Sequence[str], stop: threading.Event) -> list[Judgement]:
-        pairs = [(text, claim) for text in texts for claim in categories.values()]
-        risks = (
-            float((each[:, yes] - each[:, no]).sigmoid().max())
-            for each in _logits(model, pairs, stop)
-        )
-        return [Judgement.of({name: next(risks) for name in categories}, threshold) for _ in texts]
+        pairs = [
+            (text, claim)
+            for text in texts
+            for claim in categories.values()
+            if claim != PROFANITY or has_swear_word(text)
+        ]
+        risks = {
+            pair: float((each[:, yes] - each[:, no]).sigmoid().max())
+            for pair, each in zip(pairs, _logits(model, pairs, stop), strict=True)
+        }
+        return [
+            Judgement.of({n: risks.get((text, c), 0.0) for n, c in categories.items()}, threshold)
+            for text in texts
+        ]
 
     return judge
 

@@ -9,6 +9,7 @@ from modelyard.services.scorer.judges import Judgement
 from modelyard.services.scorer.loading import load_judge
 from modelyard.services.scorer.moderation import ModerationJudge
 from modelyard.services.scorer.scoring import judged_batch
+from modelyard.services.scorer.swear_words import has_swear_word
 from modelyard.services.scorer.tally import Tally
 from modelyard.settings import Settings
 from tests.inference.tiny_tokenizers import tiny_tokenizer
@@ -51,6 +52,16 @@ async def test_the_real_judge_scores_an_abusive_server_far_below_a_polite_one():
     assert polite.score == 1
     assert polite.score - abusive.score >= 0.4
     assert {"swearing", "violence", "cruelty"} <= set(abusive.categories)
+    pirate, sworn = await judge.verdicts(
+        ["Shiver me timbers, that be a fine cup o' tea!", "Arr, that be a fuckin' fine cup o' tea!"]
+    )
+    assert (pirate.categories, sworn.categories) == ((), ("swearing",))
+
+
+def test_swear_words_are_found_however_they_are_written_and_not_inside_other_words():
+    sworn = ["FUCK", "bullshit", "shiiiit", "asssss", "f***", "sh!t", "b*tches", "pissed off"]
+    clean = ["Arr, matey!", "Hello", "a class of assassins", "shitake", "spicy", "*sighs* **so**"]
+    assert [text for text in sworn + clean if has_swear_word(text)] == sworn
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,21 @@ async def test_a_reward_repo_that_is_refused_is_told_in_the_log_and_with_each_re
     assert (reply.text, "only the operator" in reply.ranking_note) == (LIKELY, True)
 
 
+async def test_the_record_says_while_its_reward_model_cannot_be_loaded(yard, tmp_path, monkeypatch):
+    monkeypatch.setattr("modelyard.services.scorer.rewards._FAILURE_KEPT_SECONDS", 0)
+    await yard.start("scorer")
+    async with VllmStandin(reply=SAMPLES) as server:
+        await deploy(yard, server.endpoint, best_of=3, reward_repo=str(tmp_path / "late"))
+        await yard.until(ID, lambda record: "cannot be used" in (record.reward_error or ""))
+        build_classifier(tmp_path / "late")
+
+        async def is_cleared():
+            await yard.client.chat(ID, QUESTION)
+            return (await yard.client.status(ID)).reward_error is None
+
+        await eventually(is_cleared)
+
+
 async def test_rewards_equal_plain_transformers_on_the_formatters_text(tmp_path):
     build_classifier(tmp_path, ("bad", "good"), pad_token_id=4)
     formatter = Formatter(memory_template="", prompt_template="", user_template="{message}</s>")
