@@ -21,7 +21,7 @@ async def run_all(options, root):
     """Returns what has gone wrong, if anything has."""
     from modelyard import Settings
     from modelyard.stack.nats_binary import find_nats_server
-    from tests.chaos.faults import SHARES
+    from tests.chaos.faults import QUICK, SHARES
     from tests.chaos.planted import BUGS, QUICKLY_SEEN
     from tests.chaos.run import Run
     from tests.chaos.weights import Weights
@@ -46,6 +46,7 @@ async def run_all(options, root):
     trouble, total = [], 0
     for number, (seed, bugs) in enumerate(plans):
         only = options.only or [fault for name in bugs for fault in BUGS[name].faults]
+        only = QUICK if options.short and not bugs else only
         run = Run(
             seed, options.faults, options.patience, tuple(only) if only or bugs else None, bugs
         )

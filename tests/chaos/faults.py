@@ -38,6 +38,13 @@ SHARES = {
 }
 """How often each comes. One with no share comes once."""
 
+QUICK = tuple(
+    name
+    for name in SHARES
+    if not name.startswith(("fill_", "kill_")) or name in ("kill_busy_service", "kill_predictor")
+)
+"""Outages come one at a time, so a short run has only the power cut."""
+
 _STEPS = (5, 5, 60, 600, 3600)
 _FURTHEST_FROM_S3 = 600  # it refuses a request that is a quarter of an hour off
 _BREATH_SECONDS = 3

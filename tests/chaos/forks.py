@@ -194,7 +194,7 @@ def _become(request, line, stdin, output):
     _tell(line, os.getpid())
     line.close()
     if request["words"][0] != sys.executable and not os.read(0, 16):
-        os._exit(1)  # as the shell does, which `spawn` has wait for a line
+        os._exit(0)  # as the shell ends, which `spawn` has wait for a line
     Path(os.environ[FOLDER], "running", str(os.getpid())).write_text(json.dumps(words))
     return words
 
