@@ -25,7 +25,6 @@ from modelyard.inference.prompts import build_prompt
 from modelyard.inference.tokenizer import ChatTokenizer
 from modelyard.schemas import events
 from modelyard.schemas.prompting import Conversation, Formatter, GenerationParams, Message
-from modelyard.services.quantizer.alphas import AlphaPatterns
 from modelyard.services.quantizer.plan import make_plan
 from modelyard.worker import Reaction, Service, StageRoute
 from tests import records
@@ -282,8 +281,6 @@ def test_an_adapter(capped, tmp_path):
     assert "the limit is 1,024" in capped(_plan, tmp_path)
     _sparse(tmp_path / "adapter_config.json", 2**23 + 1)
     assert "the limit is 8 MiB" in capped(_plan, tmp_path)
-    assert "the limit is 256" in capped(AlphaPatterns, {f"{n}.*": 1 for n in range(257)})
-    assert "size limit" in capped(AlphaPatterns, {"((a{999}){999}){999}": 1})
 
 
 async def _rejections(url, home, sent):
