@@ -21,6 +21,7 @@ from modelyard.settings import Settings
 from modelyard.state import State
 from modelyard.state.calibration_data import KeptData
 from modelyard.stores import ArtifactStore
+from modelyard.stores.manifests import OtherBytesError
 from modelyard.system.tasks import guarded
 from modelyard.worker import Job
 
@@ -129,10 +130,12 @@ class Maker:
         for user in (holder, *others.values()):
             try:
                 manifest = await self._from_source_of(user, job, artifact, key)
+            except OtherBytesError:
+                raise  # no other source would help, and it has its own cure
             except ModelyardError as error:
                 errors.append(error)
             else:
-                await job.say(f"Made the artifact {key} again, with the same weights.")
+                await job.say(f"Made the artifact {key} again, from the same source weights.")
                 return manifest
         if not isinstance(errors[0], PermanentError):
             raise errors[0]

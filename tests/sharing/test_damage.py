@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from modelyard.errors import PermanentError
-from modelyard.schemas.artifact import StoredFile
+from modelyard.schemas.artifact import MANIFEST_NAME, StoredFile
 from modelyard.serving.process import end_all
 from modelyard.stores.folder import FolderStore
 from modelyard.stores.manifests import read_manifest, write_manifest
@@ -58,7 +58,7 @@ async def test_a_shared_artifact_that_changes_under_its_service_is_made_from_any
     assert await farm.weights_of(record) == second.artifact.key
     log = "\n".join(await yard.log("first"))
     assert f"is damaged: {file.name}" in log
-    assert "again, with the same weights" in log
+    assert "again, from the same source weights" in log
     assert str(tiny_llama) not in log
 
 
@@ -96,6 +96,24 @@ async def test_a_damaged_adapter_is_made_again_for_its_own_submission(
     [laid] = yard.settings.home.glob(f"services/*/*/adapters/*/{file.name}")
     assert laid.read_bytes() == whole
     assert file_of(yard, record.weights).stat().st_ino == base.st_ino
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+async def test_a_merge_that_cannot_be_made_again_to_the_byte_fails_with_a_cure_that_works(
+    yard, submit, tiny_llama, tmp_path
+):
+    before = await submit("a", build_adapter(tmp_path / "lora", tiny_llama), adapter="merge")
+    file = file_of(yard, before.artifact, MANIFEST_NAME)
+    manifest = json.loads(file.read_text())
+    manifest["files"][file_of(yard, before.artifact).name]["hash"] = "as another device made it"
+    file.write_text(json.dumps(manifest))
+    end_all(yard.settings.home)
+    record = await yard.until("a", lambda r: r.status == "failed" and r.is_settled)
+    assert record.error.message.endswith("that uses it, and then redeploy.")
+    await yard.client.teardown("a", wait=True)
+    await yard.client.redeploy("a")
+    record = await yard.until("a", lambda record: record.endpoint)
+    assert record.artifact.key != before.artifact.key
 
 
 async def test_a_damaged_tokenizer_is_never_used(farm, yard, submit, tiny_llama):

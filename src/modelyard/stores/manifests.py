@@ -10,6 +10,15 @@ from modelyard.schemas.unknown import rewritten
 from modelyard.stores import ArtifactStore
 
 
+class OtherBytesError(PermanentError):
+    def __init__(self, key: str) -> None:
+        super().__init__(
+            "not_the_same",
+            f"The damaged artifact {key} came out with other bytes than it had, as can happen on "
+            "another device. Tear down every submission that uses it, and then redeploy.",
+        )
+
+
 async def read_manifest(store: ArtifactStore, key: str) -> Manifest | None:
     """The artifact's manifest, or None if it is unfinished and has to be built."""
     return _parsed(await store.read(key, MANIFEST_NAME) or b"")
@@ -20,11 +29,7 @@ async def write_manifest(store: ArtifactStore, key: str, manifest: Manifest) -> 
     # Only plain rounding gives the same bytes on every device.
     may_differ = manifest.calibration or "merge" in manifest.devices
     if (earlier := _parsed(stored)) and may_differ and earlier.files != manifest.files:
-        raise PermanentError(
-            "not_the_same",
-            f"The damaged artifact {key} came out with other bytes than it had, as can happen on "
-            "another device. It is made afresh once all that use it are torn down.",
-        )
+        raise OtherBytesError(key)
     body = rewritten(stored, earlier, manifest, edited=("model", "fidelity"))
     await store.write(key, MANIFEST_NAME, json.dumps(json.loads(body), indent=2).encode())
 
