@@ -30,6 +30,7 @@ from modelyard.services.quantizer.fidelity import check_fidelity
 from modelyard.services.quantizer.inheriting import stand_in
 from modelyard.services.quantizer.making import Made, Maker
 from modelyard.services.quantizer.plan import Plan
+from modelyard.services.quantizer.publicity import RETRY_SECONDS, Publicity
 from modelyard.services.quantizer.schemes import default_scheme
 from modelyard.services.quantizer.sources import parse_json
 from modelyard.serving.engines import serving_engine
@@ -39,7 +40,7 @@ from modelyard.state.calibration_data import KeptData
 from modelyard.stores import ArtifactStore
 from modelyard.stores.opening import open_store
 from modelyard.system.threads import off_loop
-from modelyard.worker import Job, Reaction, Service, stage_routes
+from modelyard.worker import Chore, Job, Reaction, Service, stage_routes
 
 
 @asynccontextmanager
@@ -57,7 +58,8 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
                 Reaction(ModelQuantized, quantizer.drop_token),
                 Reaction(StageFailed, quantizer.drop_token),
                 Reaction(SubmissionTorndown, quantizer.drop_token),
-            ]
+            ],
+            chores=[Chore((await Publicity.open(state)).learn, RETRY_SECONDS)],
         )
 
 

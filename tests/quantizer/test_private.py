@@ -6,12 +6,17 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
+from modelyard.bus.layout import open_table
 from modelyard.errors import PermanentError
 from modelyard.schemas.events import SubmissionCreated
+from modelyard.schemas.lifecycle.edits import with_fields
+from modelyard.services.quantizer import publicity
 from modelyard.services.scorer.fetching import fetch
 from tests.quantizer.checkpoints import edit_json, refusal
 from tests.quantizer.test_service import quantized
+from tests.records import deployed
 from tests.tiny_models import build_adapter
+from tests.waiting import eventually
 
 
 @pytest.fixture
@@ -62,6 +67,33 @@ async def test_a_repo_is_public_only_if_the_hub_says_so(yard, hub, tiny_llama):
     private = await submit(yard, "org/private", "hf_sesame")
     folder = await submit(yard, str(tiny_llama), internal=True)
     assert [(bool(it.artifact), it.is_public) for it in (private, folder)] == [(True, False)] * 2
+
+
+async def test_the_hub_is_asked_once_and_with_no_token_about_an_earlier_releases_repos(
+    yard, hub, tiny_llama, monkeypatch
+):
+    monkeypatch.setattr(publicity, "PAUSE_SECONDS", 0)
+    monkeypatch.setenv("HF_TOKEN", "hf_sesame")
+    hub.publish("org/public", tiny_llama)
+    hub.publish("org/private", tiny_llama, token="hf_sesame")
+    hub.publish("org/gated", tiny_llama, token="hf_sesame", gated=True)
+    repos = {"a": "org/private", "b": "org/public", "c": "org/gated", "d": "org/gone"}
+    for name, repo in repos.items():
+        record = with_fields(deployed(name, model_repo=repo), model_revision="c0ffee")
+        await yard.state.records.create(record)
+    await yard.start("quantizer")
+    installation = await open_table(yard.state.link, "installation", publicity._Installation)
+
+    async def has_asked():
+        return (await installation.get("current")).knows_public_repos
+
+    await eventually(has_asked)
+    found = await yard.state.records.each(repos)
+    assert [name for name, record in found.items() if record.is_public] == ["b", "c"]
+    assert (await installation.get("current")).id == yard.state.installation
+    assert hub.logins.pop() is None
+    await (await publicity.Publicity.open(yard.state)).learn()
+    assert not hub.logins
 
 
 async def test_behind_a_proxy_the_operators_netrc_opens_no_repo(
