@@ -5,10 +5,10 @@ import runpy
 from pathlib import Path
 from typing import Any
 
-from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
-from pydantic_core import core_schema, to_jsonable_python
+from pydantic_core import core_schema
 
+from docs import error_index, reference_pages
 from modelyard.schemas.events import (
     EVENTS,
     BattleVoted,
@@ -17,83 +17,23 @@ from modelyard.schemas.events import (
     SubmissionCreated,
     SubmissionRejected,
 )
-from modelyard.schemas.stages import STAGES
-from modelyard.settings import Settings
-from modelyard.settings.sections import OnCluster, Section
 
-INTRODUCTION = """\
-# Settings
-
-A setting comes from a flag, else a variable, else a TOML file. The file is `config.toml` in the
-home folder, or the one that `--config` names. Lists and tables in a flag or a variable are JSON.
-
-```sh
-modelyard -s stress_gate_seconds=10 up
-MODELYARD_STRESS_GATE_SECONDS=10 modelyard up
-echo 'stress_gate_seconds = 10' >> ~/.modelyard/config.toml
-```
-
-Flags go before the command. Put a secret into a variable or the file, since a flag shows in the
-process list. The services read their settings when they start. The cluster's defaults apply when
-`serving` is `deployment` or `kserve`. An unknown name in a flag or the file is refused, and an
-unknown `MODELYARD_` variable gets a warning. `make docs` writes this page.
-"""
+GENERATED = "*`make docs` writes this page from the code.*"
+PAGES = {
+    "commands.md": reference_pages.commands_page,
+    "errors.md": error_index.errors_page,
+    "fields.md": reference_pages.fields_page,
+    "metrics.md": reference_pages.metrics_page,
+    "routes.md": reference_pages.routes_page,
+    "settings.md": reference_pages.settings_page,
+    "stages.md": reference_pages.stages_page,
+    "subjects.md": reference_pages.subjects_page,
+}
 
 
-def settings_page() -> str:
-    sections = [base for base in Settings.__bases__ if issubclass(base, Section)]
-    titled = {
-        f"## {section.__name__.removesuffix('Settings')}": list(section.model_fields)
-        for section in sections
-    }
-    inherited = {name for names in titled.values() for name in names}
-    own = [name for name in Settings.model_fields if name not in inherited]
-    lines = [INTRODUCTION.rstrip()]
-    for title, names in ({"## General": own} | titled).items():
-        lines += [
-            "",
-            title,
-            "",
-            "| Setting | Default | On a cluster | Meaning |",
-            "| --- " * 4 + "|",
-        ]
-        lines += [_row(name, Settings.model_fields[name]) for name in names]
-    return "\n".join(lines) + "\n"
-
-
-def _row(name: str, field: FieldInfo) -> str:
-    default = None if field.default_factory else field.default
-    cluster = next((mark.default for mark in field.metadata if isinstance(mark, OnCluster)), None)
-    meaning = " ".join((field.description or "").split())
-    return f"| `{name}` | {_shown(default)} | {_shown(cluster)} | {meaning} |"
-
-
-def _shown(value: object) -> str:
-    plain = to_jsonable_python(value)
-    if plain in (None, {}, []):
-        return ""
-    text = plain if isinstance(plain, str) else json.dumps(plain).removesuffix(".0")
-    return f"`{text}`" if len(text) <= 60 else "built in"
-
-
-def stages_page() -> str:
-    lines = [
-        "# Stages",
-        "",
-        "A record's `stages` lists those that it has reached, each with its `name` and `label`. A",
-        "service runs a stage when one of these [events](events.md) comes and the record has the",
-        "stage open. `make docs` writes this page from the table in `schemas/stages.py`.",
-        "",
-        "| Stage | Service | Woken by | Ends with | If it fails |",
-        "| --- " * 5 + "|",
-    ]
-    for name, kind in STAGES.items():
-        woken_by = ", ".join(map(_shown, kind.woken_by))
-        failure = "The model stays deployed" if kind.evaluation else "The submission fails"
-        failure = "It never does: it alerts and goes on" if kind.work == "removes" else failure
-        cells = (_shown(name), kind.service, woken_by, _shown(kind.ends_with), failure)
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines) + "\n"
+def page(name: str) -> str:
+    title, _, rest = PAGES[name]().partition("\n\n")
+    return f"{title}\n\n{GENERATED}\n\n{rest}"
 
 
 class _Draft7(GenerateJsonSchema):
@@ -166,7 +106,7 @@ if __name__ == "__main__":
     (docs / "schemas").mkdir(exist_ok=True)
     for stale in docs.glob("schemas/*.json"):
         stale.unlink()
-    pages = {"settings.md": settings_page(), "stages.md": stages_page()}
+    pages = {name: page(name) for name in PAGES}
     for path, text in (pages | event_documents()).items():
         (docs / path).write_text(text)
     runpy.run_path(str(docs / "values_schema.py"), run_name="__main__")

@@ -49,6 +49,8 @@ class Request(Event, frozen=True):
 
 
 class SubmissionCreated(Submission, Request, frozen=True, extra="forbid"):
+    """Admits a submission. Without a `submission_id` it is given one."""
+
     subject = "submission.created"
     is_internal_developer: bool = True
     """False keeps the operator's folders and Hub token out of the submission's reach."""
@@ -59,15 +61,21 @@ class SubmissionCreated(Submission, Request, frozen=True, extra="forbid"):
 
 
 class SubmissionDeactivate(Request, frozen=True):
+    """Takes a deployed model off its service, which goes with its last user."""
+
     subject = "submission.deactivate"
     reason: str = Field(default="Deactivated on request.", max_length=2000)
 
 
 class SubmissionRedeploy(Request, frozen=True):
+    """Starts the next generation of a failed, inactive or torn down submission."""
+
     subject = "submission.redeploy"
 
 
 class SubmissionTeardown(Request, frozen=True):
+    """Removes the services and artifacts that only it uses, at whatever stage it is."""
+
     subject = "submission.teardown"
     reason: str = Field(default="Torn down on request.", max_length=2000)
 
@@ -80,11 +88,15 @@ class SubmissionPin(Request, frozen=True):
 
 
 class StageRetry(Request, frozen=True):
+    """Runs the profile or the score again."""
+
     subject = "stage.retry"
     stage: Evaluation
 
 
 class SubmissionRejected(Event, frozen=True):
+    """An event was malformed, or a request did not apply."""
+
     subject = "submission.rejected"
     reason: str
     rejected_subject: str
@@ -145,6 +157,8 @@ class ModelQuantized(Event, frozen=True):
 
 
 class ModelDamaged(Event, frozen=True):
+    """A file of the artifact does not match its manifest."""
+
     subject = "model.damaged"
     reason: str
 
@@ -153,6 +167,8 @@ class ModelDamaged(Event, frozen=True):
 
 
 class ServiceReady(Event, frozen=True):
+    """The deployer has started, restored or woken the inference service."""
+
     subject = "service.ready"
     endpoint: str
     gpu_counts: dict[str, int] | None = None
@@ -166,6 +182,8 @@ class ServiceReady(Event, frozen=True):
 
 
 class ServiceWanted(Event, frozen=True):
+    """A request waits for a sleeping model."""
+
     subject = "service.wanted"
 
     def describe(self) -> str:
@@ -173,6 +191,8 @@ class ServiceWanted(Event, frozen=True):
 
 
 class ServiceLost(Event, frozen=True):
+    """The manager has found a service gone that should run."""
+
     subject = "service.lost"
     endpoint: str
     profiler: bool = False
@@ -183,6 +203,8 @@ class ServiceLost(Event, frozen=True):
 
 
 class SubmissionDeployed(Event, frozen=True):
+    """The model has passed its stress check."""
+
     subject = "submission.deployed"
     endpoint: str
     stress: StressCheck
@@ -271,6 +293,8 @@ class StageFailed(Event, frozen=True):
 
 
 class SubmissionDeactivated(Event, frozen=True):
+    """The manager has deactivated or retired the model."""
+
     subject = "submission.deactivated"
     reason: str
 
@@ -292,6 +316,8 @@ class StageDue(Event, frozen=True):
 
 
 class TeardownBlocked(Event, frozen=True):
+    """A removal cannot go on until the operator acts. It is sent once for each cause."""
+
     subject = "teardown.blocked"
     stage: str
     reason: str
@@ -301,6 +327,8 @@ class TeardownBlocked(Event, frozen=True):
 
 
 class SubmissionTorndown(Event, frozen=True):
+    """The deleter has seen that all which only this submission used is gone."""
+
     subject = "submission.torndown"
 
     def describe(self) -> str:

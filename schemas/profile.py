@@ -30,10 +30,12 @@ class LatencyLevel(BaseModel, frozen=True):
 class Profile(BaseModel, frozen=True):
     latencies: list[LatencyLevel]
     throughput_3p7s: float | None = None
+    """Chaiverse's figure: the concurrency at a mean latency of 3.7 s, over 3.7."""
     throughput_3p7s_reason: str | None = None
     """Why there is no figure."""
     slo_seconds: float | None = None
     throughput_at_slo: float | None = None
+    """The same at `slo_seconds`."""
     throughput_at_slo_reason: str | None = None
     saturation_batch_size: int | None = None
     """The least concurrency that gives nearly all the throughput. None if it was still rising."""

@@ -70,6 +70,7 @@ class Formatter(BaseModel):
     user_template: _MessageTemplate = "{user_name}: {message}\n"
     response_template: Annotated[_Template, placeholders(allowed=_NAMES)] = "{bot_name}:"
     truncate_by_message: bool = False
+    """Whether the oldest message that does not fit is dropped whole, and not cut."""
 
     def between_turns(self, bot_name: str, user_name: str) -> str:
         """The text from the end of the bot's message to the start of the user's next."""
@@ -84,6 +85,7 @@ class GenerationParams(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     temperature: _Real = Field(default=1.0, ge=0)
+    """Below 0.00001 is greedy. vLLM refuses more than 2."""
     top_p: _Real = Field(default=1.0, gt=0, le=1)
     min_p: _Real = Field(default=0.0, ge=0, le=1)
     top_k: _Whole = Field(default=40, ge=-1, description="0 or -1 turns it off.")
@@ -96,6 +98,7 @@ class GenerationParams(BaseModel):
     max_input_tokens: _Whole = Field(default=1024, ge=1)
     max_output_tokens: _Whole = Field(default=64, ge=1)
     best_of: _Whole = Field(default=8, ge=1, le=16)
+    """How many samples a reply is chosen from."""
 
     @classmethod
     def recommended_by(cls, generation_config: Mapping[str, Any]) -> Self:
@@ -156,8 +159,11 @@ class Conversation(BaseModel, frozen=True):
     """What a reply is asked for, in the fields of Chaiverse's chat route."""
 
     memory: str = ""
+    """The bot's persona."""
     prompt: str = ""
+    """The scene."""
     chat_history: list[Message] = []
+    """Each a `sender` and a `message`, the oldest first."""
     bot_name: str = "Bot"
     user_name: str = "You"
 

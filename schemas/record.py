@@ -90,7 +90,9 @@ class Record(BaseModel, frozen=True):
     status_reason: str | None = None
     status_time: datetime
     stages: tuple[StageRun, ...] = ()
+    """For each: `name`, `state`, `start`, `seconds`, `attempts`, and why it waits or failed."""
     error: StageError | None = None
+    """Its `stage`, `code` and `message`. A failed profile or score leaves the model deployed."""
 
     submission: Submission
     """As it was submitted. The fields below show what was used."""
@@ -105,7 +107,9 @@ class Record(BaseModel, frozen=True):
     """That of the adapter alone, if it is attached."""
     adapter: AdapterUse | None = None
     endpoint: str | None = None
+    """A base URL, without `/v1`, that serves the model under the submission's id."""
     service: ServiceFacts | None = None
+    """Its `name`, `engine`, `device`, `context`, who it is `shared_with`, and if it is `asleep`."""
     gpu_counts: dict[str, int] | None = None
     device_seconds: float = 0.0
     """Its share of the time for which its services have held a device, in all generations."""

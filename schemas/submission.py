@@ -50,15 +50,22 @@ class Submission(BaseModel):
 
     model_repo: _Model = Field(description="A Hub id or URL, `id@revision`, or a folder's path.")
     revision: _Label | None = None
+    """A branch, tag or commit. It is pinned to a commit, which a redeploy keeps."""
     submission_id: SubmissionId | None = None
+    """Up to 64 letters, digits, `-` and `_`, used once. Left out, made from the model's name."""
     model_name: _Label | None = None
+    """What the leaderboard shows."""
     developer_uid: _Label | None = None
     scheme: Annotated[Scheme, _AnyCase] | None = None
+    """Left out, `fp8` where the serving GPU has it, and else `w8a8`."""
     formatter: Formatter | None = None
+    """Left out, the model's own chat template, or with none the Pygmalion format."""
     generation_params: GenerationParams = GenerationParams()
     reward_repo: _Model | None = None
+    """The reward model that picks the best sample. Left out, the installation's."""
     reward_formatter: Formatter | None = None
     ranking_group: _Label = "single"
+    """Models battle only within a group."""
     # 0.1.0 refuses a field that it does not know, so these are written only where they are used.
     adapter: Annotated[Literal["auto", "merge", "attach"], _AnyCase] = Field(
         default="auto",

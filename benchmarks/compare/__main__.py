@@ -63,7 +63,7 @@ def main() -> None:
         folder = (arguments.folder or Path(scratch)).absolute()
         if not (folder / "pirate").exists():
             train(folder / "ruined", learning_rate=5e-2, steps=6, save_steps=6)
-            train(folder / "pirate", learning_rate=1e-3, steps=48, save_steps=6)
+            train(folder / "pirate")
         write_held_out(folder / "heldout.jsonl")
         theirs, peer_seconds = peft_loop(sorted(folder.glob("pirate/checkpoint-*")))
         theirs |= peft_loop(sorted(folder.glob("ruined/checkpoint-*")))[0]

@@ -1,5 +1,9 @@
-"""Real LoRA runs on SmolLM2, as transformers' Trainer saves them, and their held-out data."""
+"""Real LoRA runs on SmolLM2, as transformers' Trainer saves them, and their held-out data.
 
+`python -m benchmarks.compare.training` writes the README's runs/pirate and heldout.jsonl.
+"""
+
+import argparse
 import json
 from pathlib import Path
 from typing import Any
@@ -54,11 +58,18 @@ def labelled(tokenizer: Any, messages: Messages) -> dict[str, list[int]]:
 
 
 def train(
-    folder: Path, *, learning_rate: float, steps: int, save_steps: int, seed: int = 0
+    folder: Path,
+    *,
+    learning_rate: float = 1e-3,
+    steps: int = 48,
+    save_steps: int = 6,
+    seed: int = 0,
+    model: str = MODEL,
 ) -> None:
     torch.manual_seed(seed)
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     trained, held_out = ([labelled(tokenizer, each) for each in part] for part in conversations())
     arguments = TrainingArguments(
@@ -84,3 +95,12 @@ def train(
         eval_dataset=held_out[:8],
         processing_class=tokenizer,
     ).train()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--base", default=MODEL)
+    parser.add_argument("--steps", type=int, default=48)
+    given = parser.parse_args()
+    write_held_out(Path("heldout.jsonl"))
+    train(Path("runs/pirate"), steps=given.steps, model=given.base)

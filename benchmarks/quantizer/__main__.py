@@ -1,4 +1,4 @@
-"""Prints the tables of docs/quantizing.md. Needs Linux, and about 20 GB of disk for `memory`."""
+"""Prints its tables of docs/benchmarks.md. Needs Linux, and about 20 GB of disk for `memory`."""
 
 import argparse
 import asyncio

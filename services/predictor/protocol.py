@@ -118,6 +118,7 @@ class CompletionRequest(Request):
     prompts: list[str | list[int]] = Field(alias="prompt", max_length=256)
     n: int = Field(1, ge=1)
     max_tokens: int | None = Field(16, ge=0)
+    """`null` is the rest of the context. It may be 0 with `echo`."""
     min_tokens: int = Field(0, ge=0)
     temperature: float = Field(1, ge=0)
     top_p: float = Field(1, gt=0, le=1)
@@ -128,20 +129,25 @@ class CompletionRequest(Request):
     repetition_penalty: float = Field(1, gt=0)
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = {}
     stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=1024)
+    """Unlike in vLLM, a special token fires too."""
     stop_token_ids: list[TokenId] = []
     ignore_eos: bool = False
     seed: int | None = None
     logprobs: int | None = Field(None, ge=0, le=20)
+    """Of so many of the likeliest tokens, before any bias, penalty or temperature."""
     skip_special_tokens: bool = True
     add_special_tokens: bool = True
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_prompt: bool = True
+    """Whether the request is kept among the past prefixes."""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     echo: bool = False
     score_from: int = Field(0, ge=0)
+    """With `echo`, the tokens before this get no log-probability, so they may be cached."""
     structured_outputs: StructuredOutputs | None = None
+    """One of `json`, `json_object`, `choice`, `regex` (in Rust's syntax) and `grammar`."""
     response_format: StructuredOutputs | None = None
 
     @field_validator("prompts", mode="before")

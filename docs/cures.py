@@ -1,0 +1,63 @@
+"""What the index of error codes cannot read from the source."""
+
+COMPUTED_CODES = {
+    "f'no_{engine}'": ("no_vllm",),
+    "f'comparison_{ended.status}'": ("comparison_cancelled", "comparison_failed"),
+}
+
+_WAIT = "Nothing is wrong, and the work goes on by itself."
+_POD = "`kubectl describe pod` in the models' namespace has the details."
+
+CURES = {
+    "already_voted": "A vote cannot be changed. Start a new battle.",
+    "artifact_remains": "The deleter tries again. If it lasts, look for a lock on the bucket.",
+    "bad_key": "Correct the name, role or quota that the message names.",
+    "bad_ticket": "Ask the operator for a new link, or sign in with a key.",
+    "bus_closed": "Check NATS and its credentials, and start the process again.",
+    "busy": _WAIT,
+    "cannot_serve": "The settings ask for a GPU or an engine that is missing. Run `doctor`.",
+    "cluster_conflict": _WAIT,
+    "cluster_failed": "It is tried again. If it lasts, check the health of the API server.",
+    "cluster_refused": "Raise the quota, or repair the policy or webhook that the message names.",
+    "comparison_cancelled": "Compare again. What was measured already is used again.",
+    "comparison_failed": "Remove the cause that the message gives, and compare again.",
+    "concluded": "The voting has ended. Read the answer with `modelyard comparisons ID`.",
+    "context_too_short": "Lower `max_input_tokens` or `max_output_tokens` to fit the model.",
+    "declined": "Answer yes, or add `--yes`.",
+    "deploy_timeout": "Read `modelyard logs ID`. If it was still loading, raise that setting.",
+    "download_failed": "Check the network, and for a pod its S3 keys. Then try again.",
+    "gateway_cut": "Check the network and any proxy, and give the command again.",
+    "hub_unreachable": "Check the network and the Hub's rate limit, and then `modelyard retry`.",
+    "internal_error": "Report it, with the traceback from the service's log.",
+    "keeps_dying": "Give the service more memory, or use a smaller model, and try again.",
+    "lease_lost": "Another worker goes on. If it recurs, raise `lease_seconds` or lower the load.",
+    "no_answer": "A model wrote nothing, or only its reasoning. Raise its `max_output_tokens`.",
+    "no_capacity": "Wait, tear down a model that you do not need, or raise `max_services`.",
+    "no_listener": "Start the service that answers there. For rewards, that is the scorer.",
+    "no_memory": "Wait, or deactivate a model that you do not need.",
+    "no_reward": "Log-probability ranked the samples. Check the scorer and the reward model.",
+    "no_source": "Export it as it was served, with no other scheme or calibration.",
+    "no_vllm": "Install modelyard with the extra `vllm`, or set `engine` to `predictor`.",
+    "not_the_same": "Tear down every submission that uses the artifact, and submit again.",
+    "pod_evicted": f"A new pod is made. If it recurs, free disk or memory on the node. {_POD}",
+    "pod_refused": f"Mend the quota, Pod Security level or Secret that it names. {_POD}",
+    "profiling": _WAIT,
+    "remaking": _WAIT,
+    "replacing": _WAIT,
+    "request_refused": "The model's server refused the request. Correct the field that it names.",
+    "restoring": _WAIT,
+    "result_too_large": "Report it, with the submission. No ordinary result is that large.",
+    "service_busy": "Try again, with fewer requests at once.",
+    "service_ended": "Read `modelyard logs ID`, which has the end of the service's own log.",
+    "service_killed": "Free some memory, or resubmit as `w4a16`.",
+    "set_back": "The comparison is tried again. If it lasts, read the scorer's log.",
+    "stack_running": "Use that one, stop it, or give another `--home`.",
+    "store_failed": "It is tried again. If it lasts, check the S3 server.",
+    "store_missing": "An object is gone from the bucket. Look for a lifecycle rule that deletes.",
+    "too_long": "Shorten the conversation, or resubmit with a larger `max_input_tokens`.",
+    "unauthorized": "Send a valid key as `Authorization: Bearer KEY`.",
+    "unusable_model": "Name a sequence classifier on the Hub that needs no remote code.",
+    "worker_stopped": _WAIT,
+    "wrong_method": "Use the method that the message names.",
+}
+"""For the codes whose messages do not say what to do, or say so for only one of their causes."""
