@@ -3,11 +3,15 @@
 import asyncio
 import itertools
 import os
+import signal
+import socket
+import subprocess
 import sys
 
 import pytest
 
 from modelyard import Settings
+from modelyard.errors import PermanentError
 from modelyard.serving.kubernetes import downloader
 from modelyard.serving.kubernetes.diagnosis import Crash
 from modelyard.serving.kubernetes.node_cache import NodeCache
@@ -95,7 +99,7 @@ async def test_a_cache_with_no_room_is_left_out_and_keeps_what_is_in_use(node, s
     ("key", "variables", "code", "words"),
     [
         ("b-0", {}, "damaged_artifact", "model.safetensors cannot be read back"),
-        ("z-0", {}, "download_failed", "There is nothing at s3://"),
+        ("z-0", {}, "damaged_artifact", "There is nothing at s3://"),
         ("a-0", {"AWS_SECRET_ACCESS_KEY": "wrong"}, "download_failed", "refuses the credentials"),
         ("a-0", {"MODELYARD_S3_ENDPOINT": "closed"}, "download_failed", "s3_endpoint"),
     ],
@@ -115,3 +119,18 @@ async def test_a_failed_download_ends_with_words_that_the_deployer_puts_on_the_r
     crash = Crash("pod", "downloader", 1, False, {"exitCode": ended.value.code})
     error = crash.error(capsys.readouterr().err)
     assert (error.code, words in error.message) == (code, True), error.message
+    assert isinstance(error, PermanentError) == ("wrong" in variables.values())
+
+
+def test_the_downloader_itself_handles_being_told_to_stop(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(100)
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        settings = Settings(home=tmp_path, s3_bucket="models", s3_endpoint=url)
+        keys = dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "any")
+        flags = ["--installation", "i1", "--key", "a-0", "--folder", tmp_path]
+        command = [sys.executable, "-m", downloader.__name__, *flags]
+        variables = os.environ | settings.as_environment() | keys
+        with subprocess.Popen(command, env=variables) as process, silent.accept()[0]:
+            process.terminate()
+            assert process.wait() == 128 + signal.SIGTERM

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
-from modelyard.errors import ModelyardError, PermanentError
+from modelyard.errors import ModelyardError, PermanentError, TemporaryError
 from modelyard.schemas.stages import now
 from modelyard.serving import Delay
 from modelyard.serving.engines import load_failure, root_cause
@@ -20,7 +20,7 @@ from modelyard.serving.kubernetes.pod import (
 )
 from modelyard.stores.integrity import DamagedArtifactError
 
-DOWNLOAD_FAILED, DOWNLOAD_DAMAGED = os.EX_UNAVAILABLE, os.EX_DATAERR
+DOWNLOAD_FAILED, DOWNLOAD_DAMAGED, STORE_AWAY = os.EX_UNAVAILABLE, os.EX_DATAERR, os.EX_TEMPFAIL
 """The downloader's exit statuses. With these, its last line has the cause and the cure."""
 
 _SHORTAGE = re.compile(r"\bInsufficient \S")
@@ -56,6 +56,8 @@ class Crash:
             return PermanentError("load_failed", f"{failed} {cure}")
         if status == DOWNLOAD_DAMAGED:
             return DamagedArtifactError(words)
+        if status == STORE_AWAY:  # or a wake during a short outage would fail a live model
+            return TemporaryError("download_failed", failed)
         if status != DOWNLOAD_FAILED:
             failed += " The operator should check its image and the pods' S3 keys."
         return PermanentError("download_failed", failed)

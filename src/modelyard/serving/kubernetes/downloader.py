@@ -2,14 +2,16 @@
 
 import argparse
 import asyncio
+import os
 import shutil
+import signal
 import sys
 from functools import partial
 from pathlib import Path
 
-from modelyard.errors import ModelyardError, PermanentError, TemporaryError
+from modelyard.errors import ModelyardError, TemporaryError
 from modelyard.schemas.artifact import MANIFEST_NAME
-from modelyard.serving.kubernetes.diagnosis import DOWNLOAD_DAMAGED, DOWNLOAD_FAILED
+from modelyard.serving.kubernetes.diagnosis import DOWNLOAD_DAMAGED, DOWNLOAD_FAILED, STORE_AWAY
 from modelyard.serving.kubernetes.node_cache import NodeCache
 from modelyard.settings import Settings
 from modelyard.stores import ArtifactStore
@@ -51,8 +53,7 @@ async def _size_of(store: ArtifactStore, key: str) -> int:
             "should check s3_endpoint, and the network policies of the models' namespace.",
         ) from error
     if not sizes:
-        message = f"There is nothing at {store.uri(key)}. Check s3_bucket and s3_prefix."
-        raise PermanentError("no_artifact", message)
+        raise DamagedArtifactError(f"There is nothing at {store.uri(key)}.")
     return sum(sizes.values())
 
 
@@ -86,11 +87,16 @@ def main() -> None:
         asyncio.run(_run(parser.parse_args()))
     except ModelyardError as error:
         _say(error.message)
-        sys.exit(DOWNLOAD_DAMAGED if isinstance(error, DamagedArtifactError) else DOWNLOAD_FAILED)
+        if isinstance(error, DamagedArtifactError):
+            sys.exit(DOWNLOAD_DAMAGED)
+        sys.exit(STORE_AWAY if isinstance(error, TemporaryError) else DOWNLOAD_FAILED)
     except OSError as error:
         _say(f"The weights cannot be written: {error}. The operator should check the node's disk.")
         sys.exit(DOWNLOAD_FAILED)
 
 
 if __name__ == "__main__":
+    # A container's first process gets only the signals that it handles. Without this, a deleted
+    # pod would hold its GPU until the download or its grace ended.
+    signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     main()
