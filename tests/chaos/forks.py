@@ -169,7 +169,8 @@ def _bury(pid, line, request):
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     folder = Path(request["env"][FOLDER])
     with contextlib.suppress(FileNotFoundError):
-        with (folder / "ended").open("a") as file:
+        with (folder / "ended").open("r+") as file:  # never made anew, in a run that is over
+            file.seek(0, os.SEEK_END)
             file.write(json.dumps([status, _own_words(request)]) + "\n")
         (folder / "running" / str(pid)).unlink()
     _tell(line, status)

@@ -36,10 +36,10 @@ class Processes:
             (process := self.own.pop(name)).kill()
             process.wait()
 
-    def close(self):
+    async def close(self):
         for name in list(self._commands):
             self.drop(name)
-        kill(self.everyone())
+        await kill_all(self.everyone)
 
     async def supervise(self):
         while True:

@@ -68,7 +68,7 @@ class Stack:
                 await within(seconds, starting, lambda: "the stack has not started")
                 yield self
             finally:
-                self.processes.close()
+                await self.processes.close()
                 if self.state:
                     await self.state.link.close()
 

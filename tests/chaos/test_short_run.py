@@ -15,7 +15,7 @@ from tests.releases.history import ROOT
 def reports(tmp_path_factory):
     """From a process of its own, as the harness takes a mount namespace where it can have one."""
     file = tmp_path_factory.mktemp("chaos") / "reports"
-    command = [sys.executable, "-m", "tests.chaos", "--short", "--faults", "15", "--json", file]
+    command = [sys.executable, "-m", "tests.chaos", "--short", "--faults", "16", "--json", file]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return [json.loads(line) for line in file.read_text().splitlines()]
@@ -23,7 +23,7 @@ def reports(tmp_path_factory):
 
 def test_no_fault_breaks_a_rule(reports):
     report = reports[0]
-    assert (report["broken"], sum(report["faults"].values())) == ({}, 15)
+    assert (report["broken"], sum(report["faults"].values())) == ({}, 16)
     assert all(report["looks"][rule.value] for rule in Rule)
     assert report["reached"]["torndown"] >= report["submissions"] > 5
     assert report["covered"]["attached"] > 0 < report["covered"]["uploads"]
