@@ -14,6 +14,7 @@ from modelyard.errors import PermanentError, TemporaryError
 from modelyard.schemas.service import ServiceId
 from modelyard.schemas.sharing import Shape
 from modelyard.serving import ServiceSpec
+from modelyard.stores.integrity import DamagedArtifactError
 from tests.artifacts import finish
 from tests.records import ARTIFACT, FACTS
 from tests.tiny_models import build_adapter
@@ -71,6 +72,8 @@ class SleepAndAdapters:
         assert await answer(endpoint, "nobody-0") == 404
         with pytest.raises(PermanentError, match=r"refused the adapter: .*32.*merge"):
             await deploying.attach(SHARED, endpoint, await adapter("wide-0", 3, rank=32))
+        with pytest.raises(DamagedArtifactError, match="lost-0"):
+            await deploying.attach(SHARED, endpoint, one.model_copy(update={"key": "lost-0"}))
 
         await deploying.sleep(replace(SHARED, generation=1))
         assert await listed() == (SHARED, True, False, 1)

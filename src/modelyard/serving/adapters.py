@@ -58,12 +58,17 @@ async def refusal_of(endpoint: str, key: str) -> str | None:
             if await tries.again(error):
                 continue
             raise unreachable(endpoint, str(error) or "it took too long") from error
-        if answer.status == DAMAGED:
+        if answer.status == DAMAGED or words == not_stored(key):
             raise DamagedArtifactError(words)
         if answer.status in _REFUSALS:
             return words
         if not await tries.again(answer.status):
             raise unreachable(endpoint, words or f"it answered {answer.status}.")
+
+
+def not_stored(key: str) -> str:
+    """What a pod's loader says with a 404. Of a submission's own adapter, it means a loss."""
+    return f"The model `{key}` does not exist in the store."
 
 
 def unreachable(endpoint: str, why: str) -> TemporaryError:

@@ -72,7 +72,7 @@ class Shelf:
         finished = await self.store.read(key, MANIFEST_NAME) is not None
         config = await self.store.read(key, adapters.CONFIG_NAME) if finished else None
         if config is None:
-            raise _NoSuchAdapterError(f"The model `{key}` does not exist.")
+            raise _NoSuchAdapterError(adapters.not_stored(key))
         if json.loads(config).get("base_model_name_or_path") != self.base_digest:
             raise _NoSuchAdapterError(f"The adapter `{key}` was made for another base.")
         files = await fetch_whole(self.store, key, self.folder / _FETCHED / key)
