@@ -12,11 +12,12 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import aiohttp
 from huggingface_hub import constants, get_token, try_to_load_from_cache
 from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
+from yarl import URL
 
 from modelyard.errors import PermanentError, TemporaryError
 from modelyard.schemas.checkpoint_files import TEMPLATE_FOLDER, is_named_template, model_subfolders
@@ -60,6 +61,16 @@ class _BusyError(Exception):
             self.seconds = limit.reset_in_seconds + 1.0  # as the header's are rounded down
 
 
+async def _by_its_proxy(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """Chosen anew after a redirect. `trust_env` would send the operator's .netrc too."""
+    proxy = urllib.request.getproxies().get(request.url.scheme)
+    if proxy and not urllib.request.proxy_bypass(request.url.host_port_subcomponent or ""):
+        request.update_proxy(URL(proxy), None, None)
+    return await send(request)
+
+
 class _Repo:
     def __init__(self, url: str, name: str, revision: str, token: str | None) -> None:
         self.url, self.name, self.revision = url, name, revision
@@ -72,15 +83,13 @@ class _Repo:
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
         if not self._users:
-            hub = urlsplit(self.url)
-            proxies = {} if urllib.request.proxy_bypass(hub.netloc) else urllib.request.getproxies()
             self._session = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=_CONNECTIONS),
                 timeout=aiohttp.ClientTimeout(
                     sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS
                 ),
                 read_bufsize=1 << 20,
-                proxy=proxies.get(hub.scheme),  # `trust_env` would send the operator's .netrc too
+                middlewares=(_by_its_proxy,),
                 requote_redirect_url=False,  # which would break the CDN's signature
             )
         self._users += 1

@@ -14,6 +14,7 @@ from modelyard.schemas.source import parse_model
 from modelyard.services.quantizer import hub as hub_source
 from modelyard.services.quantizer.build import build_artifact
 from modelyard.stores.folder import FolderStore
+from modelyard.system.processes import free_port
 from tests.quantizer.checkpoints import assert_same_tensors, plan_for, quantize, refusal
 from tests.tiny_models import build_model
 
@@ -211,6 +212,22 @@ async def test_a_signed_url_is_followed_as_it_is_and_its_403_is_no_gate(front):
     assert set(front.signed) == {signed}
     await plan_for(REPO)  # one more is refused, and the next signature holds
     assert not front.answers
+
+
+async def test_a_hub_that_needs_no_proxy_may_redirect_to_a_host_that_does(front, monkeypatch):
+    proxied = []
+
+    async def proxy(request):
+        proxied.append((str(request.url), request.headers.get("Proxy-Authorization")))
+        return web.Response(status=404)
+
+    cdn = f"http://localhost:{free_port()}/file"
+    front.answers = [(302, {"Location": cdn})]
+    async with RawTestServer(proxy) as server:
+        monkeypatch.setenv("http_proxy", f"http://me:pw@127.0.0.1:{server.port}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        await refusal(REPO)
+    assert proxied == [(cdn, "Basic bWU6cHc=")]
 
 
 async def test_a_spent_download_allowance_is_no_missing_file(front):
