@@ -18,7 +18,7 @@ test-vllm: $(INSTALLED) install-vllm  ## Run the tests that need the real vLLM, 
 test-cluster: $(INSTALLED)  ## Build the images and test the chart on a real node, as root
 	$(BIN)/python -m tests.real_cluster
 
-chaos: $(INSTALLED)  ## Run 200 submissions through faults, which takes a while
+chaos: $(INSTALLED)  ## Run 2,000 faults, which takes a while
 	$(BIN)/python -m tests.chaos
 
 lint: $(INSTALLED)

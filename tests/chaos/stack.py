@@ -14,8 +14,8 @@ from modelyard.services import NAMES
 from modelyard.state import State, create_layout
 from modelyard.system.tasks import guarded, guarding
 from tests.chaos import clock, forks
-from tests.chaos.patience import insist, within
-from tests.chaos.processes import lasting_port
+from tests.chaos.patience import fair_sleep, insist, within
+from tests.chaos.processes import kill, lasting_port
 
 LEASE_SECONDS = 3
 MAX_ATTEMPTS = 20
@@ -118,11 +118,20 @@ class Stack:
             await asyncio.sleep(0.5)
         raise AssertionError(f"{failed} failed at the start. See {self.processes.logs}.")
 
+    async def _restart_nats_at_times(self):
+        """Three new servers now and then take no replicated stream until they are restarted."""
+        while self.bus.servers > 1:
+            await fair_sleep(10)
+            for pid in self.processes.nats_servers():
+                kill([pid])
+                await asyncio.sleep(1)
+        await asyncio.Event().wait()
+
     async def _start(self):
         await self.bus.start()
         settings = Settings(**self._settings)
         link = await insist(lambda: Link.connect(settings, self.bus.url, name="harness"))
-        await insist(lambda: create_layout(link, settings))
+        await guarded(insist(lambda: create_layout(link, settings)), self._restart_nats_at_times())
         state = await insist(lambda: State.open(link, settings))
         # So that the verdict sees every revision of a record, and not just those that it catches.
         info = await insist(lambda: link.jetstream.stream_info(state.records.stream.name))

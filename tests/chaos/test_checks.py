@@ -24,7 +24,8 @@ from tests.releases.history import ROOT
 def test_the_verdict_has_the_rules_of_the_manual():
     page = (ROOT / "docs/architecture.md").read_text()
     table = page.partition("| Rule |")[2].partition("\n\n")[0]
-    assert re.findall(r"^\| (.*?\.) \|", table, re.MULTILINE) == [rule.value for rule in Rule]
+    rules = re.findall(r"^\| (.*?\.) \|", table, re.MULTILINE)
+    assert rules == [*(rule.value for rule in Rule), "Private names stay private."]  # by route
 
 
 def test_a_seed_fixes_the_plan_and_every_name_comes_before_any_repeats():
