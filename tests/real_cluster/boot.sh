@@ -13,9 +13,12 @@ mkdir "$root" "$folder/upper" "$folder/work"
 mount -t overlay overlay -o "lowerdir=$system,upperdir=$folder/upper,workdir=$folder/work" "$root"
 bind "$cache" "$cache"
 bind "$cache/test-cluster/buildah" /var/lib/containers
-for place in /var/lib/containerd /var/lib/kubelet /var/log /var/tmp; do
+for place in /var/lib/kubelet /var/log /var/tmp; do
     bind "$folder$place" "$place"
 done
+# On a disk, each container's end would sync all of it, and the images take minutes to delete.
+mkdir -p "$root/var/lib/containerd"
+mount -t tmpfs tmpfs "$root/var/lib/containerd"
 mount -t tmpfs tmpfs "$root/run"
 mount -t tmpfs tmpfs "$root/dev"
 mkdir "$root/dev/pts" "$root/dev/shm"

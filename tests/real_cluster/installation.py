@@ -188,8 +188,9 @@ class Installation(contextlib.ExitStack):
         """With no grace for its pods."""
 
         def is_gone():
+            answer = self.plane.send("DELETE", None, f"namespaces/{NAMESPACE}")
             self.plane.send("DELETE", NAMESPACE, "pods", gracePeriodSeconds=1)
-            return self.plane.send("DELETE", None, f"namespaces/{NAMESPACE}").status_code == 404
+            return answer.status_code == 404
 
         until(is_gone)
 

@@ -86,8 +86,8 @@ def _pod(predictor):
         "command": ["python", "-m", "modelyard.services.predictor"],
         "args": [vllm["args"][0], "--host", "0.0.0.0", *flags],
     }
-    variables = {each["name"]: each.get("value") for each in vllm["env"]}
-    if uri := variables.get("STORAGE_URI"):
+    if "initContainers" not in pod:
+        uri = next(each["value"] for each in vllm["env"] if each["name"] == "STORAGE_URI")
         downloader = {
             "name": "storage-initializer",
             "image": f"{REPOSITORY}:{NEW}",
