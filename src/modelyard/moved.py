@@ -73,6 +73,7 @@ NAMES = {
     "bus.leases.stage_lease": "worker.job.stage_lease",
     "cli.inspecting.every_record": "cli.listing.every_record",
     "cli.inspecting.list_": "cli.listing.list_",
+    "client.asynchronous.has_verdict": "client.reading.has_verdict",
     "doctor.Finding": "system.findings.Finding",
     "doctor.examination.open_bus": "state.open_state",
     "doctor.finding": "system.findings.finding",

@@ -107,3 +107,21 @@ def test_a_submission_file_names_its_data_from_where_it_is(file, monkeypatch):
     file.with_name("it.yaml").write_text("model_repo: org/a\nCalibration Data: data.jsonl")
     monkeypatch.chdir("/")
     assert make_submission(file.with_name("it.yaml"), {}).calibration_data == str(file)
+
+
+async def test_the_operators_resubmission_is_not_the_developers_nor_has_her_data(
+    site, client, file, caplog
+):
+    data = await KeptData.open(site.yard.state.link, "alice")
+    digest = await data.keep(read_calibration_data(file)[0])
+    await site.alice.post("/models/submit", {"model_repo": "org/a", "calibration_data": digest})
+    for record in (
+        await client.resubmit("org-a_v1"),
+        *await client.resubmit_sweep("org-a_v1", {"top_k": [3]}),
+        *await submit_candidates(client, ["org-a_v1"], {"generation_params": {"top_k": 4}}),
+    ):
+        assert (record.developer_uid, record.is_internal_developer) == (None, False)
+        assert (record.submission.calibration_data, record.submission.calibrate) == (None, True)
+    assert caplog.text.count("kept for alice alone") == 3
+    hers = await client.resubmit("org-a_v1", developer_uid="alice")
+    assert (hers.developer_uid, hers.submission.calibration_data) == ("alice", digest)

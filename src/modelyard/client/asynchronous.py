@@ -1,11 +1,10 @@
 """The async client, which works the same over NATS and through a gateway."""
 
 import asyncio
-import builtins
 import contextlib
 import logging
 import os
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,6 +13,7 @@ from modelyard.client.candidates import submit_candidates, submit_run, watch_run
 from modelyard.client.comparisons import Comparing
 from modelyard.client.login import find_gateway
 from modelyard.client.questions import USUAL_ROWS, Data, make_question
+from modelyard.client.reading import Reading, is_settled
 from modelyard.client.submissions import (
     Model,
     check_folder,
@@ -21,6 +21,7 @@ from modelyard.client.submissions import (
     make_resubmission,
     make_submission,
     make_sweep,
+    taken_over,
     to_resubmit,
 )
 from modelyard.client.transport import Transport, open_transport
@@ -29,14 +30,13 @@ from modelyard.schemas import events
 from modelyard.schemas.artifact import Scheme
 from modelyard.schemas.comparison import Comparison, JudgeChoice
 from modelyard.schemas.export import Exported
-from modelyard.schemas.mistakes import did_you_mean
 from modelyard.schemas.prompting import Conversation, Message
 from modelyard.schemas.record import Record
 from modelyard.schemas.stages import EVALUATION_OF, Evaluation
+from modelyard.schemas.submission import Submission
 from modelyard.schemas.sweep import Sweep
 from modelyard.settings import Settings
 from modelyard.settings.remote import overruled
-from modelyard.state.journal import LogLine, Progress
 from modelyard.system.threads import off_loop
 
 if TYPE_CHECKING:
@@ -44,19 +44,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_HINTED_FROM = 200
 
-
-def has_verdict(record: Record) -> bool:
-    """Whether it is known if the model can be deployed."""
-    return record.status != "pending"
-
-
-def is_settled(record: Record) -> bool:
-    return record.is_settled
-
-
-class Client(Comparing):
+class Client(Reading, Comparing):
     """Submits models and follows them. It connects on first use; `async with` closes it.
 
     With no arguments it reads the same settings as the command line. A failure raises a
@@ -114,9 +103,9 @@ class Client(Comparing):
         **fields: Any,
     ) -> Record:
         """Submit the same again under a new id, with `fields` changed."""
-        earlier = await self.status(submission_id)
+        earlier, own = await self._to_start_from(submission_id, fields)
         created = events.SubmissionCreated(
-            **dict(make_resubmission(earlier.submission, fields, submission_id)),
+            **dict(make_resubmission(own, fields, submission_id)),
             is_internal_developer=earlier.is_internal_developer,
         )
         local = local_folders(created) & {*fields}
@@ -151,8 +140,8 @@ class Client(Comparing):
         **fields: Any,
     ) -> list[Record]:
         """Submit the same again for each combination of values, with `fields` changed."""
-        earlier = await self.status(submission_id)
-        again = to_resubmit(earlier.submission, fields, submission_id)
+        earlier, own = await self._to_start_from(submission_id, fields)
+        again = to_resubmit(own, fields, submission_id)
         made = make_sweep(again, fields | {"sweep": sweep})
         local = {field for member in made.members() for field in local_folders(member)}
         local &= {*fields, *made.values}
@@ -234,14 +223,6 @@ class Client(Comparing):
             calibration_data=calibration_data,
         )
 
-    async def members(self, sweep_id: str) -> list[Record]:
-        """A sweep's records, in the order of its values."""
-        if found := sweep_id and await (await self._connected()).members(sweep_id):
-            return sorted(found, key=lambda record: record.timestamp)
-        raise PermanentError(
-            "not_found", f"There is no sweep {sweep_id}. A member's `status` shows its sweep's id."
-        )
-
     async def retry(
         self, submission_id: str, stage: Evaluation | None = None, *, wait: bool = False
     ) -> Record:
@@ -281,54 +262,6 @@ class Client(Comparing):
         record = await self._request_for(submission_id, events.SubmissionTeardown())
         return await self.wait(submission_id, is_settled) if wait else record
 
-    async def status(self, submission_id: str) -> Record:
-        if record := await (await self._connected()).get(submission_id):
-            return record
-        recent, _ = await self.newest(_HINTED_FROM)
-        hint = did_you_mean(submission_id, (record.submission_id for record in recent))
-        raise PermanentError("not_found", f"There is no submission {submission_id}.{hint}")
-
-    async def watch(self, submission_id: str) -> AsyncGenerator[Record]:
-        """The record as it is now, and again after each change."""
-        await self.status(submission_id)
-        async with contextlib.aclosing((await self._connected()).watch(submission_id)) as records:
-            async for record in records:
-                yield record
-
-    async def wait(
-        self, submission_id: str, until: Callable[[Record], bool] = has_verdict
-    ) -> Record:
-        """The first state of the record for which `until` holds."""
-        async with contextlib.aclosing(self.watch(submission_id)) as records:
-            while not until(record := await anext(records)):
-                pass
-        return record
-
-    async def progress(self, submission_id: str) -> AsyncGenerator[Progress]:
-        """How far the running stages are, a few times a second."""
-        await self.status(submission_id)
-        transport = await self._connected()
-        async with contextlib.aclosing(transport.progress(submission_id)) as reports:
-            async for report in reports:
-                yield report
-
-    async def logs(self, submission_id: str, *, follow: bool = False) -> AsyncGenerator[LogLine]:
-        await self.status(submission_id)
-        transport = await self._connected()
-        async with contextlib.aclosing(transport.logs(submission_id, follow=follow)) as lines:
-            async for line in lines:
-                yield line
-
-    async def tail(
-        self, submission_id: str | None = None, *, from_start: bool = False
-    ) -> AsyncGenerator[dict[str, Any]]:
-        """Each event's fields and its `subject`, without end."""
-        transport = await self._connected()
-        async with contextlib.aclosing(transport.tail(from_start=from_start)) as shown:
-            async for event in shown:
-                if submission_id in (None, event.get("submission_id")):
-                    yield event
-
     async def ready(self, submission_id: str) -> str:
         """The model's name, once any restore is over. Raises if it cannot be chatted with."""
         name, _ = await self._ready(submission_id)
@@ -345,15 +278,12 @@ class Client(Comparing):
             log.info("%s is asleep and is being woken, so this reply takes longer.", submission_id)
         return await (await self._connected()).chat(submission_id, conversation)
 
-    async def newest(self, limit: int, skip: int = 0) -> tuple[list[Record], int]:
-        """A page of the records, the newest first, and how many there are in all."""
-        return await (await self._connected()).newest(limit, skip)
-
-    async def list(self) -> list[Record]:
-        """Every record, the oldest first. With a developer's key, every one of their own."""
-        transport = await self._connected()
-        latest = {record.submission_id: record async for record in transport.records()}
-        return sorted(latest.values(), key=lambda record: record.timestamp)
+    async def _to_start_from(
+        self, submission_id: str, fields: Mapping[str, Any]
+    ) -> tuple[Record, Submission]:
+        earlier = await self.status(submission_id)
+        caller = (await (await self._connected()).account()).developer
+        return earlier, taken_over(earlier, caller, fields)
 
     async def _submit(
         self,
@@ -377,7 +307,7 @@ class Client(Comparing):
         local: set[str],
         wait: bool,
         earlier: Record | None = None,
-    ) -> builtins.list[Record]:
+    ) -> list[Record]:
         if "model_repo" in local or find_gateway(self._settings) is None:
             for submission in sweep.members() if sweep.common.resubmits else [sweep.common]:
                 check_folder(submission, self._settings, earlier)

@@ -64,8 +64,11 @@ async def submit_candidates(
     wanted: list[_Wanted] = []
     for model in candidates:
         if _may_be_id(model) and (records := await _records_named(client, model)):
+            caller = (await (await client._connected()).account()).developer
             for record in records:
-                wanted += await off_loop(partial(naming.of_record, record, fields, evaluate))
+                wanted += await off_loop(
+                    partial(naming.of_record, record, fields, evaluate, caller)
+                )
         else:
             wanted += await off_loop(partial(naming.of_model, model, fields, evaluate))
     return await _deploy_all(client, wanted, hf_auth_token)

@@ -20,6 +20,7 @@ from modelyard.client.submissions import (
     local_folders,
     make_submission,
     make_sweep,
+    taken_over,
     to_resubmit,
 )
 from modelyard.errors import PermanentError
@@ -122,7 +123,7 @@ def of_model(model: Model, fields: Mapping[str, Any], evaluate: bool) -> list[Su
 
 
 def of_record(
-    record: Record, fields: Mapping[str, Any], evaluate: bool
+    record: Record, fields: Mapping[str, Any], evaluate: bool, caller: str | None
 ) -> list[Record | SubmissionCreated]:
     """The record itself, or the resubmissions that give its weights the settings in `fields`."""
     name, own = record.submission_id, record.submission
@@ -142,7 +143,8 @@ def of_record(
     usual: dict[str, Any] = {} if evaluate else {"evaluations": ()}
     if on_the_hub and record.model_revision:
         usual |= {"model_repo": record.model_repo, "revision": record.model_revision}
-    made = variants(to_resubmit(own, fields, name).model_copy(update=usual), fields)
+    again = to_resubmit(taken_over(record, caller, fields), fields, name)
+    made = variants(again.model_copy(update=usual), fields)
     for each in made:
         if each.resubmits and (why := why_folder_is_needed(each, record)):
             raise _bad(why)

@@ -3,6 +3,7 @@
 # os.path, because pathlib raises for a name that is too long or an unknown ~user.
 # ruff: noqa: PTH100, PTH110, PTH111, PTH112, PTH113
 
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,6 +23,8 @@ from modelyard.schemas.submission import MODEL_FIELDS, Submission
 from modelyard.schemas.sweep import Sweep, name_outside_its_sweep, swept, without
 from modelyard.settings import Settings
 
+log = logging.getLogger(__name__)
+
 Model = str | os.PathLike[str] | Submission | Mapping[str, Any]
 """A Hub id or URL, `id@revision`, a folder, a submission file, or a submission's fields."""
 
@@ -36,6 +39,19 @@ def make_submission(model: Model, overrides: Mapping[str, Any]) -> Submission:
         cure = "Call submit_sweep or resubmit_sweep, which return them all."
         raise PermanentError("bad_submission", f"A sweep makes several submissions. {cure}")
     return _validated(fields)
+
+
+def taken_over(earlier: Record, caller: str | None, overrides: Mapping[str, Any]) -> Submission:
+    """A developer's submission as the caller's own, so that no quota is charged for another."""
+    own, owner = earlier.submission, overrides.get("developer_uid", caller)
+    if earlier.is_internal_developer or own.developer_uid in (None, owner):
+        return own
+    changes = {"developer_uid": owner}
+    if own.calibration_data and _DATA not in overrides:
+        said = "The calibration data of %s is kept for %s alone, and is left out. Give its file."
+        log.warning(said, earlier.submission_id, own.developer_uid)
+        changes |= {_DATA: None, "calibrate": own.calibrates}
+    return own.model_copy(update=changes)
 
 
 def make_resubmission(
