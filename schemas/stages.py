@@ -218,6 +218,10 @@ class ArtifactClaimed(Change, frozen=True):
     digest: str
 
 
+class ArtifactNeeded(Change, frozen=True):
+    """A request cannot be served without a damaged file, which a remake has failed to mend."""
+
+
 class RequestRefused(Change, frozen=True):
     """An outside request is settled as refused, so that no other service can still apply it."""
 

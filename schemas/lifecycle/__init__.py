@@ -33,6 +33,7 @@ _RULES: dict[type[Change], Callable[[Record, Any], Record | Refusal]] = {
     stages.ServiceChanged: serving.changed,
     events.ModelQuantized: pipeline.quantized,
     events.ModelDamaged: pipeline.damaged,
+    stages.ArtifactNeeded: pipeline.needed,
     events.ServiceReady: serving.ready,
     events.ServiceWanted: serving.wanted,
     events.ServiceLost: serving.lost,

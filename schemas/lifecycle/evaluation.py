@@ -1,5 +1,7 @@
 """The rules for the profile and the score, which never change a submission's status."""
 
+from collections.abc import Iterable
+
 from modelyard.schemas import events
 from modelyard.schemas.lifecycle.edits import (
     Refusal,
@@ -13,16 +15,17 @@ from modelyard.schemas.lifecycle.edits import (
     with_ledger,
 )
 from modelyard.schemas.record import Record, StageError
-from modelyard.schemas.stages import EVALUATION_OF
+from modelyard.schemas.stages import EVALUATION_OF, StageRun
+
+
+def first_failure(runs: Iterable[StageRun]) -> StageError | None:
+    run = next((run for run in runs if run.state == "failed"), None)
+    return run and StageError(stage=run.name, code=run.code, message=run.note)
 
 
 def begun(record: Record, name: str) -> Record:
-    other_failures = (
-        StageError(stage=run.name, code=run.code, message=run.note)
-        for run in record.stages
-        if run.state == "failed" and EVALUATION_OF.get(run.name) != name
-    )
-    record = with_fields(record, error=next(other_failures, None))
+    others = (run for run in record.stages if EVALUATION_OF.get(run.name) != name)
+    record = with_fields(record, error=first_failure(others))
     if name == "score":
         return queued(record, "score")
     # The new replica replaces any that is left, and its higher number keeps a late deleter off.

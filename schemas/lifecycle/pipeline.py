@@ -18,7 +18,9 @@ from modelyard.schemas.lifecycle.edits import (
 )
 from modelyard.schemas.record import Record, StageError
 from modelyard.schemas.service import ServiceId
-from modelyard.schemas.stages import STAGES, never_fails
+from modelyard.schemas.stages import STAGES, ArtifactNeeded, never_fails
+
+_RUNS_ON = " It runs on until its files must be loaded. To redeploy it sooner, deactivate it first."
 
 
 def quantized(record: Record, event: events.ModelQuantized) -> Record | Refusal:
@@ -57,7 +59,19 @@ def damaged(record: Record, event: events.ModelDamaged) -> Record | Refusal:
         return Refusal(f"{record.submission_id} has no service to load its artifact.")
     if record.is_due("remake", record.generation):
         return record
-    return announcing(queued(record, "remake"), event)
+    record = queued(record, "remake")
+    if record.error and record.error.stage == "remake":
+        record = with_fields(record, error=evaluation.first_failure(record.stages))
+    return announcing(record, event)
+
+
+def needed(record: Record, change: ArtifactNeeded) -> Record | Refusal:
+    run = record.run_of("remake")
+    if not (record.wants_service and run and run.state == "failed"):
+        return Refusal(f"{record.submission_id} is not served from a damaged artifact.")
+    event = events.StageFailed(stage=run.name, code=run.code, message=run.note, time=change.time)
+    error = StageError(stage=event.stage, code=event.code, message=event.message)
+    return announcing(_given_up(with_fields(record, error=error), event), event)
 
 
 def deployed(record: Record, event: events.SubmissionDeployed) -> Record | Refusal:
@@ -79,18 +93,24 @@ def failed(record: Record, event: events.StageFailed) -> Record | Refusal:
     if refusal := not_due(record, event.stage):
         return refusal
     record = stopped(record, event.stage, "failed", event.time)
+    # A service that has its weights loaded needs no artifact until it next starts.
+    runs_on = event.stage == "remake" and record.is_serving and record.starting_stage is None
+    message = event.message + _RUNS_ON * runs_on
     record = with_fields(
         with_run(record, event.stage, code=event.code, note=event.message),
-        error=StageError(stage=event.stage, code=event.code, message=event.message),
+        error=StageError(stage=event.stage, code=event.code, message=message),
         stress=event.stress or record.stress,
     )
-    if (measured := STAGES[event.stage].evaluation) is None:
-        record = with_status(
-            out_of_service(record, event.time), "failed", event.message, event.time
-        )
-    elif measured == "profile":
+    measured = STAGES[event.stage].evaluation
+    if measured == "profile":
         record = evaluation.profiler_given_up(record)
+    elif not (measured or runs_on):
+        record = _given_up(record, event)
     return announcing(record, event)
+
+
+def _given_up(record: Record, event: events.StageFailed) -> Record:
+    return with_status(out_of_service(record, event.time), "failed", event.message, event.time)
 
 
 def torndown(record: Record, event: events.SubmissionTorndown) -> Record | Refusal:

@@ -14,7 +14,7 @@ from functools import partial
 
 import aiohttp
 
-from modelyard.errors import BusyError, ModelyardError, TemporaryError
+from modelyard.errors import BusyError, ModelyardError, PermanentError, TemporaryError
 from modelyard.inference.chat import ChatModel, Ranker
 from modelyard.inference.completions import Target, open_session
 from modelyard.inference.meter import Meter, unmetered
@@ -25,6 +25,7 @@ from modelyard.inference.tokenizer_cache import TokenizerCache
 from modelyard.schemas.events import ModelDamaged
 from modelyard.schemas.record import Record
 from modelyard.schemas.service import ServiceId
+from modelyard.schemas.stages import ArtifactNeeded
 from modelyard.settings import Settings
 from modelyard.state import State
 from modelyard.state.activity import Activity
@@ -101,6 +102,9 @@ class ChatModels:
         try:
             return await self._tokenizers.of(key)
         except DamagedArtifactError as error:
+            needed = ArtifactNeeded(generation=record.generation)
+            if isinstance(now := await self._records.commit(record.submission_id, needed), Record):
+                raise PermanentError("not_deployed", now.why_not_serving) from error
             damaged = ModelDamaged(generation=record.generation, reason=error.message)
             await self._records.commit(record.submission_id, damaged)
             raise BusyError("remaking", damaged.describe()) from error
