@@ -68,3 +68,5 @@ class Service:
     """Of a service that answers requests: awaited once it is told to stop, while all still runs."""
     needs_bus: bool = True
     """Whether it is unready while NATS is away."""
+    stages_at_once: int | None = None
+    """A bound over all its routes. An event that has been fetched waits its turn."""

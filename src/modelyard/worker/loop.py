@@ -32,8 +32,10 @@ class Worker:
         self._state = state
         self._settings = settings
         self._handing_back = asyncio.Event()
+        most = service.stages_at_once
+        room = asyncio.Semaphore(most) if most else contextlib.nullcontext()
         self._deliveries = Deliveries(
-            state, settings, StageRunner(state, settings, self._handing_back)
+            state, settings, StageRunner(state, settings, self._handing_back, room)
         )
         self._jobs: set[asyncio.Task[None]] = set()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
@@ -38,16 +39,18 @@ class StageRunner:
     settings: Settings
     handing_back: asyncio.Event
     """Set when the service stops, and its jobs must go to another replica."""
+    room: AbstractAsyncContextManager[None]
 
     async def run(self, route: StageRoute, record: Record, deliveries: int) -> float | None:
         """Returns the seconds after which the event must come again, or None if it need not."""
         pause = backoff(deliveries, self.settings.max_backoff_seconds)
         try:
-            finished = await self.state.leases.holding(
-                stage_lease(record.submission_id, route.stage),
-                partial(self._attempt, route, record),
-                busy="Another worker is at this stage.",
-            )
+            async with self.room:
+                finished = await self.state.leases.holding(
+                    stage_lease(record.submission_id, route.stage),
+                    partial(self._attempt, route, record),
+                    busy="Another worker is at this stage.",
+                )
         except BusyError:
             return min(pause, self.settings.lease_seconds / 10)
         except LeaseLostError as error:
