@@ -10,7 +10,7 @@ from modelyard.schemas.service import ServiceId
 from modelyard.schemas.wanted import wanted_services
 from modelyard.services.deleter.removal import Remover, each_for_itself
 from modelyard.state import State
-from modelyard.state.artifacts import current_key, digest_of
+from modelyard.state.artifacts import digest_of, keys_in_use
 from modelyard.state.uploads import KEY_PREFIX
 from modelyard.worker import metrics
 
@@ -79,7 +79,7 @@ class OrphanSweep:
     async def _sweep_artifact(self, key: str) -> None:
         digest = digest_of(key)
         usage = await self._state.artifacts.usage(digest)
-        if usage is not None and usage.users and key == current_key(digest, usage):
+        if usage is not None and key in keys_in_use(digest, usage):
             await self._drop_departed(digest, usage.users)
         elif (usage is not None and usage.is_earlier_copy(key)) or self._grace_is_over(key):
             await self._remover.remove_artifact(key)

@@ -39,12 +39,14 @@ async def build_artifact(
     verify: bool | None = None,
     progress: Progress | None = None,
     on_layer: LayerProgress | None = None,
+    had: str | None = None,
 ) -> Manifest:
     """Build the artifact under `key`, going on from the shards that an earlier job stored.
 
     `verify` measures KL against the original; None means only for w4a16. `progress` gets the
     source bytes done and their total, on the event loop. While a plan is calibrated, `on_layer`
-    gets what is being done there too, with the steps of that done and their total.
+    gets what is being done there too, with the steps of that done and their total. `had` is as for
+    `write_manifest`.
     """
     calibrates = plan.calibration is not None
     # Rounding alone is as fast as the disk on any device.
@@ -80,7 +82,7 @@ async def build_artifact(
         )
         if verifies(plan, verify):
             manifest = await _verified(plan, store, key, manifest, scratch, device)
-    await write_manifest(store, key, manifest)
+    await write_manifest(store, key, manifest, had)
     await store.remove(key, JOURNAL_NAME)
     return manifest
 

@@ -19,13 +19,15 @@ from modelyard.services.quantizer.plan import Plan, make_plan, plan_base
 from modelyard.services.quantizer.uploaded import open_upload
 from modelyard.settings import Settings
 from modelyard.state import State
+from modelyard.state.artifacts import digest_of
 from modelyard.state.calibration_data import KeptData
 from modelyard.stores import ArtifactStore
-from modelyard.stores.manifests import OtherBytesError
+from modelyard.stores.manifests import OtherBytesError, contents_of
 from modelyard.system.tasks import guarded
 from modelyard.worker import Job
 
 _BUSY = "Another submission is quantizing the same weights, and both will use the result."
+_UNKNOWN_CONTENTS = "unknown"  # which no files match
 
 Make = Callable[[], Awaitable[Manifest]]
 
@@ -95,8 +97,24 @@ class Maker:
 
         # Reuse takes no lease, or the variants of a sweep would wait for each other.
         if found := await finished_artifact(self.store, key, quick=quick):
-            return Made(key, found, reused=True)
-        return await self.state.leases.holding(f"artifact.{key}", unless_made_meanwhile, busy=_BUSY)
+            made = Made(key, found, reused=True)
+        else:
+            lease = f"artifact.{key}"
+            made = await self.state.leases.holding(lease, unless_made_meanwhile, busy=_BUSY)
+        if contents := contents_of(made.manifest):
+            await self.state.artifacts.note_contents(key, contents)
+        return made
+
+    async def _had(self, key: str) -> str | None:
+        """The contents of what was once finished under this key, if anything was."""
+        digest = digest_of(key)
+        if (usage := await self.state.artifacts.usage(digest)) is None:
+            return None
+        if key in usage.contents:
+            return usage.contents[key]
+        users = (await self.state.records.each(usage.users)).values()
+        is_held = any(user and user.holds(digest) and user.weights.key == key for user in users)
+        return _UNKNOWN_CONTENTS if is_held else None
 
     async def _build(self, job: Job, plan: Plan, key: str) -> Manifest:
         told = JobProgress(job, key)
@@ -108,8 +126,13 @@ class Maker:
             verify=verifies(plan, self.settings.verify),
             progress=told.on_bytes,
             on_layer=told.on_layer,
+            had=await self._had(key),
         )
-        manifest = await guarded(building, told.keep_saving())
+        try:
+            manifest = await guarded(building, told.keep_saving())
+        except OtherBytesError:
+            await self.state.artifacts.set_aside(key)
+            raise
         for note in manifest.notes:
             if note not in plan.notes:
                 await job.say(note)

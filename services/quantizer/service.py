@@ -38,6 +38,7 @@ from modelyard.settings import Settings
 from modelyard.state import State
 from modelyard.state.calibration_data import KeptData
 from modelyard.stores import ArtifactStore
+from modelyard.stores.manifests import OtherBytesError
 from modelyard.stores.opening import open_store
 from modelyard.system.threads import off_loop
 from modelyard.worker import Chore, Job, Reaction, Service, stage_routes
@@ -60,6 +61,7 @@ async def open_service(settings: Settings, state: State) -> AsyncIterator[Servic
                 Reaction(SubmissionTorndown, quantizer.drop_token),
             ],
             chores=[Chore((await Publicity.open(state)).learn, RETRY_SECONDS)],
+            stages_at_once=slots,
         )
 
 
@@ -75,6 +77,14 @@ class Quantizer:
             await self.state.source_tokens.delete(record.ledger.admission_key)
 
     async def quantize(self, job: Job) -> ModelQuantized:
+        try:
+            return await self._quantize(job)
+        except OtherBytesError:  # that copy is now set aside, so the next claim gets another key
+            said = "The damaged artifact cannot be made again to the byte, so a fresh one is made."
+            await job.say(said, "WARNING")
+            return await self._quantize(job)
+
+    async def _quantize(self, job: Job) -> ModelQuantized:
         record = job.record
         if kept := await self._kept(job, record) or await self._inherited(job):
             return kept

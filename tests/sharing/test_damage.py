@@ -14,7 +14,7 @@ from modelyard.stores.manifests import read_manifest, write_manifest
 from tests.artifacts import finish, flip_a_bit
 from tests.gateway.harness import HELLO
 from tests.tiny_models import build_adapter, build_model
-from tests.waiting import is_gone
+from tests.waiting import eventually, is_gone
 
 
 @pytest.fixture
@@ -99,21 +99,62 @@ async def test_a_damaged_adapter_is_made_again_for_its_own_submission(
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
-async def test_a_merge_that_cannot_be_made_again_to_the_byte_fails_with_a_cure_that_works(
+async def test_a_merge_that_cannot_be_made_again_to_the_byte_gives_way_to_a_fresh_one(
     yard, submit, tiny_llama, tmp_path
 ):
-    before = await submit("a", build_adapter(tmp_path / "lora", tiny_llama), adapter="merge")
+    lora = build_adapter(tmp_path / "lora", tiny_llama)
+    before = await submit("a", lora, adapter="merge")
+    await yard.client.deactivate("a", wait=True)
     file = file_of(yard, before.artifact, MANIFEST_NAME)
     manifest = json.loads(file.read_text())
     manifest["files"][file_of(yard, before.artifact).name]["hash"] = "as another device made it"
     file.write_text(json.dumps(manifest))
+    file_of(yard, before.artifact).unlink()
+    fresh = (await submit("b", lora, adapter="merge")).artifact
+    assert (fresh.key, fresh.reused) == (f"{before.artifact.digest}-1", False)
+    assert file.exists(), "it still has a user"
+    await yard.client.redeploy("a")
+    assert (await yard.until("a", lambda record: record.endpoint)).artifact.key == fresh.key
+    await yard.publish("submission.audit", {})
+    await eventually(lambda: not file.parent.exists())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+async def test_a_merge_whose_manifest_is_lost_is_taken_back_only_with_the_same_bytes(
+    yard, submit, tiny_llama, tmp_path, monkeypatch
+):
+    before = await submit("a", build_adapter(tmp_path / "lora", tiny_llama), adapter="merge")
+    file = file_of(yard, before.artifact, MANIFEST_NAME)
+    file.unlink()
+    end_all(yard.settings.home)
+    record = await remade(yard, "a")
+    assert (record.is_serving, record.artifact.key) == (True, before.artifact.key)
+
+    monkeypatch.setattr("modelyard.stores.manifests.contents_of", lambda _: "another device's")
+    file.unlink()
     end_all(yard.settings.home)
     record = await yard.until("a", lambda r: r.status == "failed" and r.is_settled)
-    assert record.error.message.endswith("that uses it, and then redeploy.")
-    await yard.client.teardown("a", wait=True)
+    assert (record.error.code, file.exists()) == ("not_the_same", False)
     await yard.client.redeploy("a")
     record = await yard.until("a", lambda record: record.endpoint)
     assert record.artifact.key != before.artifact.key
+
+
+async def test_a_model_whose_damage_cannot_be_mended_fails_once_a_chat_needs_its_tokenizer(
+    farm, yard, submit, source
+):
+    record = await submit("a", source)
+    shutil.rmtree(source)
+    flip_a_bit(file_of(yard, record.artifact, "tokenizer.json"), unseen=True)
+    await farm.admin.send("POST", "/models/a/chat", HELLO)
+    record = await remade(yard, "a")
+    assert (record.is_serving, record.error.code) == (True, "cannot_remake")
+
+    async def failed():
+        await farm.admin.send("POST", "/models/a/chat", HELLO)
+        return (await yard.client.status("a")).status == "failed"
+
+    await eventually(failed)
 
 
 async def test_a_damaged_tokenizer_is_never_used(farm, yard, submit, tiny_llama):
@@ -139,6 +180,6 @@ async def test_a_merge_that_comes_out_with_other_bytes_does_not_pass_for_the_fir
     await finish(store := FolderStore(tmp_path), "m", {"weights": b"first"})
     first = await read_manifest(store, "m")
     other = {"files": {"weights": StoredFile(bytes=5, hash="other")}, "devices": {"merge": "cuda"}}
-    with pytest.raises(PermanentError, match="other bytes"):
+    with pytest.raises(PermanentError, match="to the byte"):
         await write_manifest(store, "m", first.model_copy(update=other))
     assert await read_manifest(store, "m") == first

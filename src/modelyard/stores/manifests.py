@@ -1,5 +1,6 @@
 """Reads and writes the manifest that marks an artifact as finished."""
 
+import hashlib
 import json
 
 import pydantic
@@ -14,8 +15,8 @@ class OtherBytesError(PermanentError):
     def __init__(self, key: str) -> None:
         super().__init__(
             "not_the_same",
-            f"The damaged artifact {key} came out with other bytes than it had, as can happen on "
-            "another device. Tear down every submission that uses it, and then redeploy.",
+            f"The damaged artifact {key} cannot be made again to the byte, as can happen on "
+            "another device. Redeploy, which makes a fresh one.",
         )
 
 
@@ -24,11 +25,22 @@ async def read_manifest(store: ArtifactStore, key: str) -> Manifest | None:
     return _parsed(await store.read(key, MANIFEST_NAME) or b"")
 
 
-async def write_manifest(store: ArtifactStore, key: str, manifest: Manifest) -> None:
+def contents_of(manifest: Manifest) -> str | None:
+    """A hash of its files. None for plain rounding, which gives the same bytes on every device."""
+    if not (manifest.calibration or "merge" in manifest.devices):
+        return None
+    hashes = sorted((name, file.hash) for name, file in manifest.files.items())
+    return hashlib.sha256(json.dumps(hashes).encode()).hexdigest()[:32]
+
+
+async def write_manifest(
+    store: ArtifactStore, key: str, manifest: Manifest, had: str | None = None
+) -> None:
+    """`had` is the contents of what was finished under this key, should its manifest be lost."""
     stored = await store.read(key, MANIFEST_NAME) or b""
-    # Only plain rounding gives the same bytes on every device.
-    may_differ = manifest.calibration or "merge" in manifest.devices
-    if (earlier := _parsed(stored)) and may_differ and earlier.files != manifest.files:
+    earlier, contents = _parsed(stored), contents_of(manifest)
+    is_same = earlier.files == manifest.files if earlier else had in (None, contents)
+    if contents and not is_same:
         raise OtherBytesError(key)
     body = rewritten(stored, earlier, manifest, edited=("model", "fidelity"))
     await store.write(key, MANIFEST_NAME, json.dumps(json.loads(body), indent=2).encode())
