@@ -38,7 +38,7 @@ CURES = {
     "no_reward": "Log-probability ranked the samples. Check the scorer and the reward model.",
     "no_source": "Export it as it was served, with no other scheme or calibration.",
     "no_vllm": "Install modelyard with the extra `vllm`, or set `engine` to `predictor`.",
-    "not_the_same": "Tear down every submission that uses the artifact, and submit again.",
+    "not_the_same": "Redeploy the submission, which gives it a fresh artifact.",
     "pod_evicted": f"A new pod is made. If it recurs, free disk or memory on the node. {_POD}",
     "pod_refused": f"Mend the quota, Pod Security level or Secret that it names. {_POD}",
     "profiling": _WAIT,

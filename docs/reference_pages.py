@@ -94,6 +94,7 @@ def stages_page() -> str:
     for name, kind in STAGES.items():
         failure = "The model stays deployed" if kind.evaluation else "The submission fails"
         failure = "It never does: it alerts and goes on" if kind.work == "removes" else failure
+        failure += " once its files must be loaded" * (name == "remake")
         ending = _shown(kind.ends_with)
         rows.append((_shown(name), kind.service, _listed(kind.woken_by), ending, failure))
     return _page(

@@ -20,7 +20,7 @@ from modelyard.schemas.stages import EVALUATION_OF, StageRun
 
 def first_failure(runs: Iterable[StageRun]) -> StageError | None:
     run = next((run for run in runs if run.state == "failed"), None)
-    return run and StageError(stage=run.name, code=run.code, message=run.note)
+    return StageError(stage=run.name, code=run.code, message=run.note) if run else None
 
 
 def begun(record: Record, name: str) -> Record:
