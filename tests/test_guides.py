@@ -6,7 +6,6 @@ They run in a copy of the sources, on the wheel that the README's `pip install` 
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -17,13 +16,13 @@ import pytest
 from modelyard.system.processes import free_port
 from tests import manual
 from tests.manual import GUIDES, README, ROOT
+from tests.sources import copy_sources
 from tests.stack_process import Home
 from tests.tiny_models import build_model
 from tests.waiting import eventually
 
 DOCS = ROOT / "docs"
 FOLLOWED = ("README.md", "compare.md", "sampling.md", "serving.md", "team.md", "upgrading.md")
-SOURCES = ("pyproject.toml", "README.md", "LICENSE", "src", "services", "schemas")
 BIN = Path(sys.executable).parent
 PIP_INSTALL = "pip install ."
 
@@ -46,14 +45,7 @@ class Reader:
     """A shell, and beside it the terminal in which the stack runs."""
 
     def __init__(self, folder):
-        self.folder, self.site = folder / "clone", folder / "site"
-        self.folder.mkdir()
-        for name in SOURCES:
-            if (ROOT / name).is_dir():
-                skipped = shutil.ignore_patterns("__pycache__", "*.egg-info")
-                shutil.copytree(ROOT / name, self.folder / name, symlinks=True, ignore=skipped)
-            else:
-                shutil.copy(ROOT / name, self.folder)
+        self.folder, self.site = copy_sources(folder / "clone"), folder / "site"
         model = build_model(folder / "tiny", max_position_embeddings=256)
         make = f"make -C {ROOT} --assume-old=.venv/installed BIN={BIN}"
         self.stand_ins = {
@@ -132,13 +124,6 @@ async def reader(shell):
     return shell
 
 
-async def test_upgrading_installs_the_package_and_starts_its_stack(reader):
-    await reader.follow(DOCS / "upgrading.md")
-    imported = await reader.type("python -c 'import modelyard; print(modelyard.__file__)'")
-    assert Path(imported.strip()).is_relative_to(reader.site)
-    assert reader.home.processes("service quantizer")
-
-
 async def test_a_run_is_trained_compared_and_exported_and_the_readme_works_on_it(reader):
     printed = await reader.follow(DOCS / "compare.md")
     row = r"^checkpoint-(\d+) +pirate-\1_v1 +\d\.\d{3} \("
@@ -149,6 +134,13 @@ async def test_a_run_is_trained_compared_and_exported_and_the_readme_works_on_it
     printed = await reader.follow(README)
     assert len(re.findall(row, printed, re.MULTILINE)) == 3
     assert "Passed the stress check" in printed
+
+
+async def test_upgrading_installs_the_package_and_starts_its_stack(reader):
+    await reader.follow(DOCS / "upgrading.md")
+    imported = await reader.type("python -c 'import modelyard; print(modelyard.__file__)'")
+    assert Path(imported.strip()).is_relative_to(reader.site)
+    assert reader.home.processes("service quantizer")
 
 
 async def test_the_temperature_that_was_kept_is_exported(reader):
@@ -166,7 +158,7 @@ async def test_an_app_gets_replies_with_a_key_that_is_then_revoked(reader):
 
 async def test_a_developers_two_variants_reach_the_leaderboard(reader):
     printed = await reader.follow(DOCS / "team.md")
-    assert ("temperature 0.6" in printed, "temperature 1.2" in printed) == (True, True)
+    assert ("temperature=0.6" in printed, "temperature=1.2" in printed) == (True, True)
     assert (reader.folder / "votes.csv").read_text().startswith("battle_id,")
 
 

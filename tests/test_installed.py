@@ -3,21 +3,13 @@
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
+from tests.sources import ROOT, copy_sources
 from tests.stack_process import Home
-
-ROOT = Path(__file__).parent.parent
-SOURCES = ("pyproject.toml", "README.md", "LICENSE", "src", "services", "schemas")
 
 
 def install_wheel(folder):
-    copy = folder / "copy"
-    skipped = shutil.ignore_patterns("__pycache__", "*.egg-info")
-    only_sources = lambda place, names: (  # noqa: E731
-        set(names) - set(SOURCES) if Path(place) == ROOT else skipped(place, names)
-    )
-    shutil.copytree(ROOT, copy, symlinks=True, ignore=only_sources)
+    copy = copy_sources(folder / "copy")
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--target", folder / "site", copy], check=True)
     shutil.rmtree(copy)

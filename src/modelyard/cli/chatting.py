@@ -1,13 +1,18 @@
 """`chat`."""
 
+import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from modelyard.cli import options
 from modelyard.cli.output import say, show, show_json
+from modelyard.errors import PermanentError
+
+if TYPE_CHECKING:
+    from modelyard.client import SyncClient
 
 
 def chat(
@@ -28,6 +33,7 @@ def chat(
     history: list[Message] = []
     noted: set[str] = set()
     with SyncClient() as client:
+        _wait_while_pending(client, submission_id)
         model_name = client.ready(submission_id)  # which refuses before anything is typed
         for text in _typed_messages() if message is None else [message]:
             history.append(Message(sender="user", message=text))
@@ -58,6 +64,14 @@ def chat(
                 show_json(answer, one_line=message is None)
             else:
                 show(reply.text)
+
+
+def _wait_while_pending(client: "SyncClient", submission_id: str) -> None:
+    """A comparison names its winner before that has had its stress check."""
+    with contextlib.suppress(PermanentError):  # a voter sees no record, and `ready` tells the rest
+        if client.status(submission_id).status == "pending":
+            say(f"Waiting for {submission_id} to be deployed.")
+            client.wait(submission_id)
 
 
 def _typed_messages() -> Iterator[str]:
