@@ -28,7 +28,7 @@ FAILURES = {
     ),
     "wrong S3 keys": (
         {"pod_s3_secret": "wrong"},
-        *("'reason': 'Error'", "download_failed", "key"),
+        *("'reason': 'Error'", "download_failed", "InvalidAccessKeyId"),
     ),
 }
 
