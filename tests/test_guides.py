@@ -55,7 +55,7 @@ class Reader:
                 f"PYTHONPATH={ROOT} python -m benchmarks.compare.training --base {model} --steps 18"
             ),
             "make demo": f"{make} demo MODEL={model}",
-            "make test": f"PYTEST_ADDOPTS=--version {make} test",  # or it would run this test again
+            "make test": f"PYTEST_ADDOPTS=--help {make} test",  # or it would run this test again
             # The dependencies are those that the tests run on.
             PIP_INSTALL: f"pip install --no-deps --no-build-isolation --target {self.site} .",
         }
@@ -134,6 +134,7 @@ async def test_a_run_is_trained_compared_and_exported_and_the_readme_works_on_it
     printed = await reader.follow(README)
     assert len(re.findall(row, printed, re.MULTILINE)) == 3
     assert "Passed the stress check" in printed
+    assert "usage: pytest" in printed
 
 
 async def test_upgrading_installs_the_package_and_starts_its_stack(reader):
