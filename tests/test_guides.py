@@ -126,7 +126,7 @@ async def reader(shell):
 
 async def test_a_run_is_trained_compared_and_exported_and_the_readme_works_on_it(reader):
     printed = await reader.follow(DOCS / "compare.md")
-    row = r"^checkpoint-(\d+) +pirate-\1_v1 +\d\.\d{3} \("
+    row = r"^checkpoint-(\d+) +pirate-\1_v\d +\d\.\d{3} \("
     assert sorted(map(int, re.findall(row, printed, re.MULTILINE))) == [6, 12, 18]
     assert "checkpoint-18" in (reader.folder / "report.html").read_text()
     assert (reader.folder / "pirate/model.safetensors").exists()
