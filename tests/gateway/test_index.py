@@ -171,7 +171,7 @@ async def test_a_full_disk_stops_only_lists_and_thumbs(site, monkeypatch):
         thumb = await site.vera.send("POST", f"/feedback/{name}", HELLO | {"thumbs_up": True})
         board = await site.vera.send("GET", "/leaderboard")
         assert thumb.refusal == board.refusal == (503, "no_temporary_space")
-    assert (await site.vera.get("/leaderboard"))[name]["thumbs_up"] == 0
+    assert (await site.alice.get("/leaderboard"))[name]["thumbs_up"] == 0
 
 
 async def test_lists_too_long_for_memory_come_whole(site, monkeypatch):

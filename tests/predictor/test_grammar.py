@@ -82,8 +82,15 @@ def test_a_schema_that_would_crash_the_library_is_refused(stepper):
 
 def test_a_schema_that_would_compile_for_minutes_is_refused(stepper, monkeypatch):
     monkeypatch.setattr(trial, "_CPU_SECONDS", 1)
+    monkeypatch.setattr(trial, "_MEMORY_BYTES", 2**36)
     with pytest.raises(RequestError, match="takes too long to compile"):
         stepper.submit("Hi", structured_outputs={"json": {"type": "array", "minItems": 10**9}})
+
+
+def test_a_schema_that_would_fill_the_memory_is_refused(stepper, monkeypatch):
+    monkeypatch.setattr(trial, "_CPU_SECONDS", 60)
+    with pytest.raises(RequestError, match="takes too much memory to compile"):
+        stepper.submit("Hi", structured_outputs={"json": {"type": "array", "minItems": 10**9 + 1}})
 
 
 def test_a_grammar_that_proves_too_complex_fails_only_its_own_request(llama):

@@ -41,7 +41,7 @@ def _tried(grammars: tuple[str, ...]) -> tuple[list[str], str | None]:
 
 def _trial(grammars: tuple[str, ...]) -> tuple[list[str], str | None]:
     """What llguidance says of each, as far as it came, and what then became of it."""
-    command = [sys.executable, "-P", __file__, str(_CPU_SECONDS)]
+    command = [sys.executable, "-P", __file__, str(_CPU_SECONDS), str(_MEMORY_BYTES)]
     given = json.dumps(grammars).encode()
     trial = subprocess.run(command, input=given, capture_output=True, check=False)
     faults = list(map(json.loads, trial.stdout.splitlines()))
@@ -58,13 +58,13 @@ def _trial(grammars: tuple[str, ...]) -> tuple[list[str], str | None]:
 _remembered = functools.lru_cache(maxsize=64)(_trial)
 
 
-def _compile(seconds: int) -> None:
+def _compile(seconds: int, memory: int) -> None:
     from llguidance import LLMatcher  # only this process needs it
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds + 1))
     if sys.platform == "linux":
-        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+        resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
         for grammar in json.load(sys.stdin.buffer):
@@ -74,4 +74,4 @@ def _compile(seconds: int) -> None:
 
 
 if __name__ == "__main__":
-    _compile(int(sys.argv[1]))
+    _compile(*map(int, sys.argv[1:]))
