@@ -4,6 +4,9 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 VLLM := .venv/vllm
 
+# The tests start hundreds of processes, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-vllm test-cluster chaos lint format docs install install-vllm
 
 demo: $(INSTALLED)  ## Take a real model through every stage

@@ -10,11 +10,11 @@ _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _BRACKET = re.compile(r"[\[\]{}]")
 
 
-def check_extent(text: str, most_values: int) -> None:
+def check_extent(text: str, most_values: int, deepest: int = DEEPEST) -> None:
     """Raises ValueError with a clause that begins with "it"."""
     bare, strings = _STRING.subn("", text, count=2 * most_values)
     if strings == 2 * most_values or sum(map(bare.count, ",[{")) > most_values:
         raise ValueError(f"it holds more than {most_values:,} values")
     brackets = islice(_BRACKET.finditer(bare), 2 * most_values)
-    if DEEPEST + 1 in accumulate(1 if bracket[0] in "[{" else -1 for bracket in brackets):
-        raise ValueError(f"it is nested more than {DEEPEST} deep")
+    if deepest + 1 in accumulate(1 if bracket[0] in "[{" else -1 for bracket in brackets):
+        raise ValueError(f"it is nested more than {deepest} deep")

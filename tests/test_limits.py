@@ -353,7 +353,7 @@ def _openai_bodies():
 
     tools = [{"type": "function", "function": {"name": f"f{n}"}} for n in range(129)]
     yield *chat(tools=tools), "400 .*at most 128 items"
-    for arguments, said in ((many("{}", 10**6), "50,000 values"), (nested(500), "32 deep")):
+    for arguments, said in ((many("{}", 10**6), "50,000 values"), (nested(500), "256 deep")):
         calls = [{"function": {"name": "f", "arguments": arguments}}]
         yield *chat({"role": "assistant", "tool_calls": calls}), f"400 .*{said}"
     endless = {"type": "json_object", "schema": {"type": "array", "minItems": 10**9}}

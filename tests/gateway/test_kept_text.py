@@ -119,7 +119,9 @@ async def test_text_whose_gateway_died_after_the_vote_is_kept_by_the_next(site, 
 async def test_text_too_long_to_keep_is_said_to_be_and_its_vote_still_counts(site):
     battle = await prefer(site.vera, "Apples.", said(("user", "x" * 2**20)))
     assert "text_kept" not in battle
-    assert "not kept" in battle["notes"][0]
+    cut, unkept = battle["notes"]
+    assert "was cut" in cut
+    assert "not kept" in unkept
     assert len(await site.yard.events("battle.voted")) == 1
     assert (await exported(site, "dpo"))[0] == []
 

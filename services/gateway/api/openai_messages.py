@@ -20,14 +20,14 @@ from modelyard.schemas.prompting import MOST_MESSAGES, Conversation, Message
 
 MOST_TOOLS = 128
 
-_MOST_ARGUMENT_VALUES = 50_000
+_MOST_ARGUMENT_VALUES, _DEEPEST_ARGUMENTS = 50_000, 256
 _UNSUPPORTED = {"function_call", "audio", "refusal", "prefix", "images"}
 
 
 def _parsed(arguments: object) -> object:
     if not isinstance(arguments, str):
         return arguments or {}
-    check_extent(arguments, _MOST_ARGUMENT_VALUES)
+    check_extent(arguments, _MOST_ARGUMENT_VALUES, _DEEPEST_ARGUMENTS)
     try:
         return json.loads(arguments or "{}")
     except ValueError:
