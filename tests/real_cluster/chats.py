@@ -45,7 +45,7 @@ class SteadyChats:
         for model in itertools.cycle(self._models):
             url, start = f"{self._yard.url}/models/{model}/chat", time.monotonic()
             try:
-                answer = client.post(url, json=HELLO, headers=headers, timeout=90)
+                answer = client.post(url, json=HELLO, headers=headers, timeout=30)
                 assert "model_output" in answer.json(), answer.text
                 self.seconds.append(time.monotonic() - start)
             except (requests.RequestException, AssertionError) as error:

@@ -54,7 +54,8 @@ def _reconcile(plane, service):
     owner |= {"name": name, "uid": service["metadata"]["uid"], "blockOwnerDeletion": True}
     metadata = {"name": f"{name}-predictor", "namespace": NAMESPACE, "ownerReferences": [owner]}
     labels = service["metadata"]["labels"] | {_OWNER: name}
-    template = {"metadata": {"labels": labels}, "spec": _pod(predictor)}
+    marks = {"labels": labels, "annotations": service["metadata"]["annotations"]}
+    template = {"metadata": marks, "spec": _pod(predictor)}
     spec = {"replicas": predictor["minReplicas"], "selector": {"matchLabels": {_OWNER: name}}}
     deployment = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata}
     status = plane.apply(deployment | {"spec": spec | {"template": template}})["status"]

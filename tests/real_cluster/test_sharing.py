@@ -27,8 +27,8 @@ def test_two_variants_and_two_adapters_share_a_pod_that_sleeps_and_is_woken_by_a
     yard.upgrade({"settings": {"sleep_after_seconds": 20}})
     until(lambda: not yard.model_pods())
     assert [each["spec"]["replicas"] for each in yard.things("deployments", MODELS)] == [0]
-    for record in yard.cli("list"):
-        assert (record["status"], record["service"]["asleep"]) == ("deployed", True)
+    until(lambda: all(yard.record(name)["service"]["asleep"] for name in everyone), 60)
+    assert [record["status"] for record in yard.cli("list")] == ["deployed"] * 4
 
     assert yard.cli("chat", "uploaded", "Hello!")
     woken = names(yard.model_pods())

@@ -31,7 +31,7 @@ def test_an_upgrade_from_0_1_0_keeps_its_records_keys_votes_and_pods(yard, repor
         # As that page says, the old gateway may lose chats when NATS restarts, and when it stops.
         yard.sh(upgrade)
         until(lambda: versions() == {images.NEW})
-    report("\n  ".join([f"Through the upgrade from {images.OLD}: {chats}.", *chats.lost[:3]]))
+    report("\n  ".join([f"Through the upgrade from {images.OLD}: {chats}.", *chats.lost[-2:]]))
     keepsakes.assert_whole()
     assert names(yard.model_pods()) == pods
 
