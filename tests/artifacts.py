@@ -3,6 +3,7 @@
 import os
 
 from modelyard.schemas.artifact import Fidelity, Manifest, StoredFile
+from modelyard.stores.folder import FolderStore
 from modelyard.stores.integrity import hash_bytes
 from modelyard.stores.manifests import read_manifest, write_manifest
 from modelyard.stores.opening import open_store
@@ -22,6 +23,15 @@ async def finish(store, key, files):
 async def finish_in(yard, key=ARTIFACT.key, files=None):
     async with open_store(yard.settings, yard.state.installation) as store:
         await finish(store, key, files or {})
+
+
+async def rewrite(file, data):
+    """Change a file of a local artifact and its manifest too, so that it is wrong but whole."""
+    store, key = FolderStore(file.parents[1]), file.parent.name
+    manifest = await read_manifest(store, key)
+    manifest.files[file.name] = StoredFile(bytes=len(data), hash=hash_bytes(data))
+    await store.write(key, file.name, data)
+    await write_manifest(store, key, manifest)
 
 
 def flip_a_bit(file, *, unseen=False):

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from modelyard import ModelyardError, SyncClient
+from tests.artifacts import rewrite
 from tests.tiny_models import build_model
 from tests.waiting import eventually
 
@@ -68,7 +69,8 @@ async def test_the_predictors_own_error_reaches_the_record(yard, tiny_llama):
     name = (await yard.client.submit(tiny_llama)).submission_id
     await yard.until(name, lambda record: record.stage == "deploy")
     config = yard.artifacts()[0] / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 9}))
+    deeper = json.loads(config.read_text()) | {"num_hidden_layers": 9}
+    await rewrite(config, json.dumps(deeper).encode())
     await yard.start("deployer")
     record = await yard.until(name, lambda record: record.is_settled)
     assert (record.status, record.error.stage, record.error.code) == (

@@ -10,6 +10,7 @@ from modelyard.services.deleter.sweep import OrphanSweep
 from modelyard.serving import ServiceSpec
 from modelyard.serving.backends import open_serving
 from modelyard.stores.opening import open_store
+from tests.artifacts import finish
 from tests.records import ARTIFACT, FACTS, after, deployed, pending
 
 
@@ -23,6 +24,13 @@ async def remover(yard):
         yield Remover(serving, store, yard.state.artifacts, yard.state.services)
 
 
+@pytest.fixture
+async def _weights(yard):
+    for installation in (yard.state.installation, "another"):
+        async with open_store(yard.settings, installation) as store:
+            await finish(store, ARTIFACT.key, {})
+
+
 async def start(serving, name, generation=1):
     await serving.apply(ServiceSpec(ServiceId(name, generation), ARTIFACT, FACTS, 64))
 
@@ -31,6 +39,7 @@ async def names(serving):
     return sorted(found.id.submission_id for found in await serving.services())
 
 
+@pytest.mark.usefixtures("_weights")
 async def test_only_this_installations_unwanted_services_are_swept(yard, remover):
     await yard.state.records.create(deployed("wanted"))
     await yard.state.records.create(after(deployed("inactive"), SubmissionDeactivate(sequence=2)))
@@ -45,6 +54,7 @@ async def test_only_this_installations_unwanted_services_are_swept(yard, remover
         assert await names(foreign) == ["foreign"]
 
 
+@pytest.mark.usefixtures("_weights")
 async def test_a_disk_that_cannot_be_written_blocks_a_deploy_until_it_can(yard, remover):
     in_the_way = yard.settings.home / "services"
     in_the_way.parent.mkdir(parents=True, exist_ok=True)
@@ -56,6 +66,7 @@ async def test_a_disk_that_cannot_be_written_blocks_a_deploy_until_it_can(yard, 
     assert await names(remover.serving) == ["a"]
 
 
+@pytest.mark.usefixtures("_weights")
 async def test_a_late_deployer_or_deleter_cannot_touch_a_later_generation(remover):
     await start(remover.serving, "a", generation=2)
     await start(remover.serving, "a", generation=1)

@@ -22,7 +22,7 @@ MEANINGS = {
     "`lease_seconds`": {"max_age": 5},
     "a day": {"max_age": 86_400},
     "90 days": {"max_age": 90 * 86_400},
-    "until used, and a day at most": {"max_age": 86_400, "storage": "memory"},
+    "until used, and a day at most": {"max_age": 86_400},
 }
 
 
