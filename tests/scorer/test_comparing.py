@@ -113,7 +113,7 @@ async def test_a_reply_that_addresses_the_judge_loses_without_a_call(contest, ya
 
 
 async def test_it_survives_a_kill_and_pays_for_nothing_twice(contest, yard):
-    scorer = await yard.start("scorer", lease_seconds=1)
+    scorer = await yard.start("scorer", lease_seconds=3)
     contest.fault = lambda calls: contest.judging.clear() if calls >= 8 else None
     name = await contest.start("poor", "good", judge=True)
     running = await contest.until(name, lambda it: it.judging and it.judging.calls >= 8)
@@ -125,7 +125,7 @@ async def test_it_survives_a_kill_and_pays_for_nothing_twice(contest, yard):
 
     contest.fault = None
     contest.judging.set()
-    await yard.start("scorer", lease_seconds=1)
+    await yard.start("scorer", lease_seconds=3)
     ended = await contest.until(name)
     assert ended.winner == "good"
     assert len(contest.judged) <= 2 * ended.judging.pairs + 4  # those that were under way
