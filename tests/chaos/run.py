@@ -36,6 +36,7 @@ LAYOUTS = (
 
 _FAULT_PACE, _USER_PACE = 0.45, 0.7
 _MOST_AT_ONCE = 12
+_ROUNDS_FOR_BUGS = 15
 
 
 @dataclass
@@ -141,8 +142,10 @@ class Run:
         """Until the faults are over, and everything has been done at least once."""
         for _ in range(2):
             await self._users.do("new", random.Random(self.seed))
+        # One round may not show each of several bugs, and the run ends as soon as all are caught.
+        least = len(users.SHARES) * (_ROUNDS_FOR_BUGS if len(self.bugs) > 1 else 1)
         for number, step in enumerate(steps(self.seed, users.SHARES)):
-            if striking.done() and number >= len(users.SHARES):
+            if striking.done() and number >= least:
                 return
             await asyncio.sleep(step.pause * _USER_PACE)
             if step.name in users.ARRIVALS:
