@@ -13,7 +13,7 @@ demo: $(INSTALLED)  ## Take a real model through every stage
 	$(BIN)/modelyard run $(MODEL)
 
 test: $(INSTALLED)  ## Run the tests, which fetch and start the servers that they need
-	$(BIN)/pytest -n 3 --dist loadfile
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 test-vllm: $(INSTALLED) install-vllm  ## Run the tests that need the real vLLM, on the CPU
 	$(BIN)/pytest -n 2 --dist loadfile tests/real_vllm

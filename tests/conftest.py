@@ -20,6 +20,23 @@ hypothesis_settings.register_profile(
 hypothesis_settings.load_profile("seeded")
 
 _KEPT = ("MODELYARD_NATS_SERVER", "MODELYARD_CACHE", "MODELYARD_TEST_")
+_SLOW_FILES = (
+    "test_guides.py",
+    "test_short_run.py",
+    "test_local_stack.py",
+    "test_remote.py",
+    "test_upgrade.py",
+    "test_real_stack.py",
+    "test_real_size.py",
+    "test_installed.py",
+    "test_openai_behaviour.py",
+    "test_damage.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    """Slow files go first, so that no worker is left with one when the others are done."""
+    items.sort(key=lambda item: item.path.name not in _SLOW_FILES)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -48,9 +48,11 @@ class Reader:
         self.folder, self.site = copy_sources(folder / "clone"), folder / "site"
         model = build_model(folder / "tiny", max_position_embeddings=256)
         make = f"make -C {ROOT} --assume-old=.venv/installed BIN={BIN}"
+        # It is bound minutes later, so it lies below those that the system gives out meanwhile.
+        port = next(port for port in range(20_000, 21_000) if free_port(port) == port)
         self.stand_ins = {
             "HuggingFaceTB/SmolLM2-135M-Instruct": str(model),
-            "8080": str(free_port()),
+            "8080": str(port),
             ".venv/bin/python -m benchmarks.compare.training": (
                 f"PYTHONPATH={ROOT} python -m benchmarks.compare.training --base {model} --steps 18"
             ),
