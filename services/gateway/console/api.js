@@ -70,24 +70,31 @@ export async function follow(path, signal, handlers) {
 
 /**
  * Shows what `path()` gives now, and again whenever that changes. Returns a way to look sooner.
- * After each look, a `looked` event says when it was last seen, and why not now.
+ * After each look and at the end, a `looked` event says when it was last seen, and why not now.
  */
 export async function poll(path, signal, seconds, show) {
   let shown, seen;
-  const tell = (error) =>
-    signal.aborted || dispatchEvent(new CustomEvent("looked", { detail: { path, seen, error } }));
+  function tell(error) {
+    const detail = { path, seen, error: !signal.aborted && error };
+    dispatchEvent(new CustomEvent("looked", { detail }));
+  }
   async function look() {
     const asked = path();
     const patient = seen ? AbortSignal.any([signal, AbortSignal.timeout(PATIENCE_MS)]) : signal;
     const text = await (await request(asked, { signal: patient })).text();
     seen = Date.now();
-    if (asked === path() && text !== shown) show(JSON.parse((shown = text)));
+    if (asked !== path() || asked + text === shown) return;
+    shown = asked + text;
+    show(JSON.parse(text));
   }
   const quietly = () => look().then(tell, tell);
   await look();
   if (signal.aborted) return quietly;
   const timer = setInterval(() => document.hidden || quietly(), seconds * 1000);
-  signal.addEventListener("abort", () => clearInterval(timer));
+  signal.addEventListener("abort", () => {
+    clearInterval(timer);
+    tell();
+  });
   document.addEventListener("visibilitychange", () => document.hidden || quietly(), { signal });
   return quietly;
 }

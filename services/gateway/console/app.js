@@ -34,7 +34,9 @@ const [main, nav, account, outdated] = ["main", "nav", ".account", ".outdated"].
 const failedLooks = new Map();
 let visiting = new AbortController();
 
-function showAge() {
+function showAge({ detail }) {
+  if (detail.error) failedLooks.set(detail.path, detail);
+  else failedLooks.delete(detail.path);
   const [failed] = failedLooks.values();
   fill(
     outdated,
@@ -43,8 +45,7 @@ function showAge() {
 }
 
 function leave() {
-  failedLooks.clear();
-  showAge();
+  main.inert = true; // or, while the next page loads, a second click would send its form again
   visiting.abort();
   visiting = new AbortController();
   return visiting.signal;
@@ -52,7 +53,7 @@ function leave() {
 
 function present(title, content) {
   document.title = `${title} · modelyard`;
-  fill(main, content);
+  fill(main, content).inert = false;
   scrollTo(0, 0);
   const typing = hasKeyboard() && main.querySelector("[autofocus], .composer textarea");
   (typing || main).focus({ preventScroll: true });
@@ -117,9 +118,5 @@ addEventListener("signedout", () => {
 });
 // Another tab has signed in or out.
 addEventListener("storage", (event) => [STORED, null].includes(event.key) && navigate());
-addEventListener("looked", ({ detail }) => {
-  if (detail.error) failedLooks.set(detail.path, detail);
-  else failedLooks.delete(detail.path);
-  showAge();
-});
+addEventListener("looked", showAge);
 navigate();

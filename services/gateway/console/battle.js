@@ -148,6 +148,10 @@ export default async function battle({ me, signal }) {
   const content = h("div");
   const restart = () => fill(content, conversation(answer, WELCOME, who));
   restart();
+  function onkeydown({ key, isComposing }) {
+    if (key === "Escape" && !isComposing) content.querySelector(".ballot")?.focus();
+  }
+  addEventListener("keydown", onkeydown, { signal });
   return h(
     "div.narrow.tall.arena",
     heading("Battle", null, pair, h("button", { onclick: restart }, "New conversation")),

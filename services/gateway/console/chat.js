@@ -75,14 +75,17 @@ export default async function chat({ me, id, signal }) {
   );
 
   async function answer(said, turn) {
-    const model = models[choice.selectedIndex];
+    const at = choice.selectedIndex;
+    const model = models[at];
     const asked = model.id;
     const bubble = h("p.bubble", typing());
     turn.append(bubble);
     const { asleep } = await call(`/v1${modelPath(asked)}`, { signal });
     if (asleep) bubble.append(h("small", " It is asleep and is being woken, which takes longer."));
     const reply = await call(`${modelPath(asked)}/chat`, { body: said, signal });
-    bubble.before(h("small.speaker", labelOf({ ...model, restoring: false })));
+    const label = labelOf({ ...model, restoring: false });
+    fill(choice.options[at], label);
+    bubble.before(h("small.speaker", label));
     fill(bubble, reply.model_output);
     turn.append(h("div", footer(asked, said, reply)));
     return reply.model_output;

@@ -2,7 +2,7 @@
 
 import { call, poll } from "./api.js";
 import comparison from "./comparison.js";
-import { fill, h, icon } from "./dom.js";
+import { h, icon, refill } from "./dom.js";
 import * as format from "./format.js";
 import { attempt, differs, empty, field, heading, submitButton, table } from "./parts.js";
 import { extent, statusPill, subject } from "./report.js";
@@ -34,7 +34,7 @@ const shown = (each) =>
 async function list({ signal }) {
   const content = h("div");
   const show = ({ comparisons }) =>
-    fill(
+    refill(
       content,
       comparisons.length
         ? h("div.card.flush", table(COLUMNS, comparisons.map(shown)))

@@ -31,12 +31,9 @@ export function conversation(answer, welcome, persona) {
   let failed;
 
   function onkeydown(event) {
-    const ballot = turns.querySelector(".ballot");
-    if (event.isComposing) return;
-    if (event.key === "Escape") ballot?.focus();
-    if (event.key !== "Enter" || event.shiftKey) return;
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
-    ballot?.animate({ scale: [1, 1.04, 1] }, 250);
+    turns.querySelector(".ballot")?.animate({ scale: [1, 1.04, 1] }, 250);
     form.requestSubmit();
   }
 

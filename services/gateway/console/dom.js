@@ -29,6 +29,16 @@ export function fill(element, ...children) {
   return element;
 }
 
+/** Like `fill`, but the focus stays on its link or button, if that is drawn again. */
+export function refill(element, ...children) {
+  const focused = document.activeElement;
+  const alike = () =>
+    [...element.querySelectorAll("a, button")].filter((each) => each.isEqualNode(focused));
+  const place = alike().indexOf(focused);
+  fill(element, children);
+  alike()[place]?.focus({ preventScroll: true });
+}
+
 /** Elsewhere, to focus a field would cover half the screen with keys. */
 export const hasKeyboard = () => matchMedia("(pointer: fine)").matches;
 

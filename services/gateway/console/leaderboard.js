@@ -2,7 +2,7 @@
 
 import { remembered } from "./address.js";
 import { poll } from "./api.js";
-import { fill, h } from "./dom.js";
+import { h, refill } from "./dom.js";
 import * as format from "./format.js";
 import { frontier, throughput } from "./frontier.js";
 import {
@@ -147,7 +147,7 @@ export default async function leaderboard({ me, signal }) {
     h("input", { type: "checkbox", name, value, onchange: () => look() });
   const [only, failed] = [box("status", "deployed"), box("failed", "true")];
   const query = remembered(only, failed);
-  const show = (found) => fill(content, board(found, me));
+  const show = (found) => refill(content, board(found, me));
   const look = await poll(() => `/board?${query()}`, signal, 5, show);
   return [
     heading(

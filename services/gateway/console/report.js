@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import * as format from "./format.js";
-import { card, flagTags, heading, pill, problem, table } from "./parts.js";
+import { card, flagTags, heading, pill, problem, table, worded } from "./parts.js";
 import { plots } from "./report-plots.js";
 import { replies } from "./report-replies.js";
 
@@ -50,7 +50,7 @@ function standings({ rows, winner, verdict, loss_unit }, linkTo) {
           row.submission_id === winner && h("span.tag.keep", "keep"),
           flagTags(row.flags),
         ),
-        row.error && h("small.error", row.error),
+        row.error && h("small.error", worded(row.error)),
       ),
       losses && figure(format.loss, row.loss, row.loss_interval),
       evals && h("td.figure", format.loss(row.eval_loss)),

@@ -1,7 +1,7 @@
 // One submission, live, with what can be done to it.
 
 import { call, follow, modelPath, poll } from "./api.js";
-import { fill, h } from "./dom.js";
+import { fill, h, refill } from "./dom.js";
 import * as format from "./format.js";
 import { action, attempt, card, heading, notice, pill, problem, sleep } from "./parts.js";
 import { fields, figures, latencyCurve, sampling, unfitReplies } from "./record.js";
@@ -14,7 +14,7 @@ function part(element, draw) {
   let drawn;
   element.show = (...value) => {
     const text = JSON.stringify(value);
-    if (text !== drawn) fill(element, draw(...value));
+    if (text !== drawn) refill(element, draw(...value));
     drawn = text;
   };
   return element;

@@ -2,7 +2,7 @@
 
 import { remembered } from "./address.js";
 import { poll } from "./api.js";
-import { fill, h } from "./dom.js";
+import { fill, h, refill } from "./dom.js";
 import * as format from "./format.js";
 import { guide } from "./guide.js";
 import {
@@ -130,7 +130,11 @@ export default async function submissions({ me, signal, id: sweep = "" }) {
           : empty("No submissions yet", "Submit a model, or start from one of the ways below."),
       );
     }
-    fill(
+    if (!submissions.length) {
+      const back = h("button", { onclick: turnTo(0) }, "Show the newest");
+      return fill(content, empty("Nothing is this old", "The list has become shorter.", back));
+    }
+    refill(
       content,
       h("div.card.flush", table(COLUMNS, submissions.map(shown))),
       total > PAGE && pager(total, Number(skipped.value)),

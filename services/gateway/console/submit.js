@@ -79,7 +79,12 @@ export default async function submit({ me, id, query, signal }) {
     const template = earlier.formatter?.[name] ?? schemas.Formatter.properties[name].default;
     return field(label, h("textarea.code", { name, rows: 1, ...plain }, escaped(template)));
   });
-  const words = h("textarea.code", { name: "stopping_words", rows: 2, placeholder: "None" });
+  const words = h("textarea.code", {
+    name: "stopping_words",
+    rows: 2,
+    placeholder: "None",
+    ...plain,
+  });
   const button = h("button.primary");
   const outlet = h("div");
 
@@ -163,7 +168,7 @@ export default async function submit({ me, id, query, signal }) {
         "div.fields",
         field(LABELS.scheme, choice("scheme")),
         text("ranking_group", { placeholder: "single" }, "It battles only within its group."),
-        field("LoRA adapter", choice("adapter")),
+        field(LABELS.adapter, choice("adapter")),
         text(
           "base_model",
           { placeholder: "The one that the adapter names" },

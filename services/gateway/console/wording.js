@@ -31,17 +31,20 @@ export const LABELS = {
   stopping_words: "Stop words",
   reward_repo: "Reward model",
   base_model: "Base model",
+  adapter: "LoRA adapter",
+  calibrate: "Calibrate",
   messages: "Earlier messages",
 };
 
-// A name that is also a plain word counts only where the API puts one: at a sentence's start.
 const names = (compound) =>
   Object.keys(LABELS)
     .filter((name) => name.includes("_") === compound)
     .join("|");
 const PARENT = String.raw`(?:generation_params|formatter)\.`;
+// A name that is also a plain word counts only where the API puts one: first, or in a cure.
+const BEFORE = String.raw`^|\. |${PARENT}|[Rr]esubmit with |Leave |turn `;
 const FIELD = new RegExp(
-  String.raw`(?<![\w/.'"=-])(?:${PARENT})?(${names(true)}|(?<=^|\. |${PARENT})(?:${names(false)}))` +
+  String.raw`(?<![\w/.'"=-])(?:${PARENT})?(${names(true)}|(?<=${BEFORE})(?:${names(false)}))` +
     String.raw`(?:\.\d[\w.]*)?(?![\w/=-])`,
   "g",
 );
@@ -50,6 +53,8 @@ const PHRASES = [
   [/ \(--[a-z-]+\)/g, ""],
   [/\bset HF_TOKEN to\b/g, "resubmit with “Hub token” set to"],
   [/\bHF_TOKEN or /g, ""],
+  [/\bwith a formatter\b/g, "with your own templates"],
+  [/\bthe formatter\b(?!\.\w)/g, "the prompt format"],
   [/^This needs .* key, not a (\w+)'s\.$/, "You are signed in as a $1, and this is not for $1s."],
 ];
 

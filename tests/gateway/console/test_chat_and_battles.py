@@ -100,10 +100,12 @@ async def test_while_a_model_is_restored_the_advice_is_to_wait(page, site):
         await say(page, "Hello")
         await expect(page.get_by_role("alert")).to_contain_text(re.compile(r"restored\. Try again"))
         await expect(page.locator("main")).not_to_contain_text(re.compile("Submit|not deployed"))
+    await expect(page.get_by_role("option").first).to_contain_text("being restored")
     await commit("cool", records.ready(endpoint=server.endpoint))
     await site.admin.get("/me")
     await press(page, "Try again")
     await expect(page.locator(".speaker + .bubble")).to_have_text("Good morning.")
+    await expect(page.locator("main")).not_to_contain_text("restored")
 
 
 async def test_a_voter_is_told_names_two_models_and_goes_on_from_messages(page, yard):
@@ -130,7 +132,9 @@ async def test_a_voter_is_told_names_two_models_and_goes_on_from_messages(page, 
         await expect(page.locator(".side .name")).to_have_text(["Anonymous"] * 2)
         await fits(page)
         chosen = await page.locator(".reply").first.inner_text()
-        await press(page, "A is better")
+        await page.locator(".reply").first.click()  # which takes the focus from the message box
+        await page.keyboard.press("Escape")
+        await page.keyboard.press("1")
         await expect(page.get_by_text("Your vote is in")).to_be_visible()
 
         row = await site.admin.get("/votes?format=dpo")

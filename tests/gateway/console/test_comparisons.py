@@ -4,7 +4,7 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import expect
 
-from modelyard.schemas.comparison import ComparisonRequest, Judging, Step, Written
+from modelyard.schemas.comparison import ComparisonRequest, Judging, Row, Step, Written
 from modelyard.schemas.examples import Example
 from modelyard.state.comparisons import Comparisons, OpenBallot, Setups
 from tests.gateway.browser import MARKUP, go, press, shows_markup_as_text, sign_in
@@ -115,6 +115,20 @@ async def test_progress_is_live_the_voter_is_told_and_may_stop_or_cancel_on_a_ph
     await go(page, "Comparisons")
     await shows_markup_as_text(page, "tbody .name")
     assert (await site.bob.send("GET", f"/comparisons/{staged.id}/report.html")).status == 403
+
+
+async def test_an_answer_that_came_while_the_gateway_was_away_is_not_marked_as_old(page, site):
+    staged = await Staged.start(site)
+    await sign_in(page, site.alice, f"comparisons/{staged.id}")
+    await expect(page.get_by_role("progressbar")).to_be_visible()
+    await page.route("**/comparisons/*", lambda route: route.abort())
+    await expect(page.locator(".outdated")).to_contain_text("Not live since")
+    error = "Resubmit with fewer max_input_tokens."
+    row = Row(submission_id="alpha", model_repo="org/model", label="alpha", error=error)
+    await staged.show(status="done", verdict="None could be measured.", rows=(row,))
+    await page.unroute_all()
+    await expect(page.locator(".error")).to_have_text("Resubmit with fewer “Tokens in”.")
+    await expect(page.locator(".outdated")).to_be_empty()
 
 
 async def test_the_owner_checks_a_model_judge_with_the_answer_out_of_sight(page, site):

@@ -4,7 +4,9 @@ from datetime import timedelta
 import pytest
 from playwright.async_api import expect
 
+from modelyard import Settings
 from modelyard.schemas.stages import now
+from modelyard.stack.supervisor import local_stack
 from tests.gateway.browser import (
     at_both_widths,
     is_readable,
@@ -96,3 +98,20 @@ async def test_with_the_gateway_down_no_page_passes_for_live(page, site):
             return not await page.locator(".outdated").inner_text()
 
         await eventually(is_live)
+
+
+@pytest.mark.usefixtures("nats_program")
+async def test_a_bookmark_and_a_sign_in_outlast_a_restart(page, tmp_path):
+    settings = Settings(home=tmp_path / "home")
+    async with local_stack(settings, ["gateway"]) as stack:
+        url, key = stack.endpoints.gateway_url, stack.endpoints.admin_key
+        made = await page.request.post(
+            f"{url}/keys/link",
+            headers={"Authorization": f"Bearer {key}"},
+            data={"gateway_url": url},
+        )
+        await page.goto((await made.json())["sign_in_url"])
+        await expect(page.locator("h1")).to_have_text("Leaderboard")
+    async with local_stack(settings, ["gateway"]):
+        await page.reload()
+        await expect(page.locator(".who")).to_have_text("operator")

@@ -74,6 +74,28 @@ async def test_back_keeps_the_search_and_a_double_click_on_deactivate_only_deact
     assert len(await site.yard.events("submission.redeploy")) == 1
 
 
+async def test_a_list_follows_its_filters_and_keeps_the_focus_as_it_changes(page, site):
+    async def add(name):
+        await site.yard.state.records.create(shared_record(name, developer_uid="alice"))
+
+    for name in ("alpha", "beta"):
+        await add(name)
+    await sign_in(page, site.alice, "submissions?offset=50")
+    await press(page, "Show the newest")
+    await expect(page.locator("tbody .name")).to_have_count(2)
+    await page.get_by_label("Search").fill("org/model")  # which leaves the same rows
+    await expect(page.get_by_role("link", name="Compare these")).to_be_visible()
+
+    link = page.get_by_role("link", name="alpha")
+    for name, newcomer in {"Leaderboard": "gamma", "Submissions": "delta"}.items():
+        await go(page, name)
+        await link.focus()
+        await add(newcomer)
+        await page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+        await expect(page.get_by_role("link", name=newcomer)).to_be_visible()
+        await expect(link).to_be_focused()
+
+
 async def test_a_wait_is_drawn_where_it_was(page, site):
     start = now() - timedelta(seconds=100)
 

@@ -1,3 +1,4 @@
+import asyncio
 import re
 
 import pytest
@@ -5,6 +6,7 @@ from playwright.async_api import expect
 
 from modelyard.schemas.stages import StageStarted
 from modelyard.state.journal import Progress
+from tests import records
 from tests.gateway.browser import (
     at_both_widths,
     fact,
@@ -70,6 +72,35 @@ async def test_a_mistake_is_named_as_the_form_names_it_and_its_field_is_shown(pa
     await press(page, "Sign out")
     await sign_in(page, site.vera, "submissions")
     await expect(alert).to_have_text("You are signed in as a voter, and this is not for voters.")
+
+
+async def test_a_failures_cure_names_what_the_form_has(page, site):
+    cures = {
+        'Resubmit with adapter = "merge".': 'Resubmit with “LoRA adapter” = "merge".',
+        "Leave adapter out, or turn calibrate off.": "“LoRA adapter” out, or turn “Calibrate” off.",
+        "Submit the model with a formatter.": "with your own templates.",
+        "Check that the formatter suits the adapter.": "the prompt format suits the adapter.",
+    }
+    failure = records.failure("quantize").model_copy(update={"message": " ".join(cures)})
+    record = records.after(records.pending("broken", developer_uid="alice"), failure)
+    await site.yard.state.records.create(record)
+    await sign_in(page, site.alice, "submissions/broken")
+    for cure in cures.values():
+        await expect(page.get_by_role("alert")).to_contain_text(cure)
+
+
+async def test_a_second_click_while_the_next_page_loads_submits_nothing(page, site):
+    await opened(page, site)
+    loading, methods = asyncio.Future(), []
+    await page.route("**/me", lambda route: loading.set_result(route), times=1)
+    page.on("request", lambda sent: methods.append(sent.method))
+    await press(page, "Submit")
+    held = await loading
+    await page.mouse.down(click_count=2)
+    await page.mouse.up(click_count=2)
+    await held.continue_()
+    await expect(page.locator("h1")).to_contain_text("pending")
+    assert methods.count("POST") == 1
 
 
 async def test_an_admins_resubmission_is_the_admins_own(page, site):
