@@ -10,6 +10,7 @@ from modelyard import Client, ModelyardError, SyncClient
 from modelyard.client import over_http
 from modelyard.client.transport import open_transport
 from modelyard.errors import PermanentError
+from modelyard.schemas.events import ModelDamaged
 from modelyard.schemas.lifecycle.edits import with_ledger
 from modelyard.state.journal import LogLine, Progress
 from tests import records
@@ -73,6 +74,9 @@ async def test_a_model_is_chatted_with_pinned_deactivated_retried_and_torn_down(
     assert [(await client.pin("m", on)).pinned for on in (True, False)] == [True, False]
     assert await refusal(client.redeploy("m")) == ("rejected", "m is already deployed.")
     assert "No stage of m has failed" in (await refusal(client.retry("m")))[1]
+    for change in (ModelDamaged(generation=1, reason="It rots."), records.failure("remake")):
+        await site.yard.state.records.commit("m", change)
+    assert "The remake stage of m has failed" in (await refusal(client.retry("m")))[1]
     assert (await client.retry("m", "score")).run_of("score").is_open
     assert (await client.deactivate("m")).status == "inactive"
     resting = "m is inactive. Redeploy it first."

@@ -231,8 +231,14 @@ class Client(Reading, Comparing):
         if stage is None and record.status == "failed":
             record = await self.redeploy(submission_id)
         else:
-            failed = [EVALUATION_OF.get(run.name) for run in record.stages if run.state == "failed"]
-            again = [name for name in ([stage] if stage else failed) if name is not None]
+            failed = [run.name for run in record.stages if run.state == "failed"]
+            again = [stage] if stage else [*filter(None, map(EVALUATION_OF.get, failed))]
+            if failed and not again:
+                raise PermanentError(
+                    "rejected",
+                    f"The {failed[0]} stage of {submission_id} has failed, and cannot run again by "
+                    f"itself. `modelyard status {submission_id}` says why, and what to do.",
+                )
             if not again:
                 raise PermanentError(
                     "rejected",
