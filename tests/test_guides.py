@@ -57,7 +57,7 @@ class Reader:
                 f"PYTHONPATH={ROOT} python -m benchmarks.compare.training --base {model} --steps 18"
             ),
             "make demo": f"{make} demo MODEL={model}",
-            "make test": f"PYTEST_ADDOPTS=--help {make} test",  # or it would run this test again
+            "make test": f"{make} test PYTEST_ADDOPTS=--help",  # or it would run this test again
             # The dependencies are those that the tests run on.
             PIP_INSTALL: f"pip install --no-deps --no-build-isolation --target {self.site} .",
         }
