@@ -136,7 +136,8 @@ class Audit:
         counted = {vote.battle_id async for _, vote in (await Votes.open(self._state.link)).read()}
         lost = [f"the vote {battle} is lost" for battle in users.votes_accepted - counted]
         surplus = [f"the vote {battle} was never cast" for battle in counted - users.votes_sent]
-        if (battles := sum(record.num_battles or 0 for record in records)) != 2 * len(counted):
+        battles = sum(record.num_battles or 0 for record in records) + users.battles_outlived
+        if battles != 2 * len(counted):
             wrong = surplus if battles > 2 * len(counted) else lost
             wrong.append(f"{len(counted)} votes have given the models {battles} battles")
         return lost, surplus

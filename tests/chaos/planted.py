@@ -1,5 +1,6 @@
 """Bugs to plant in the product's processes, each of which the verdict must catch."""
 
+import json
 import os
 import pickle
 import re
@@ -7,21 +8,28 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from modelyard.bus import tables
 from modelyard.errors import PermanentError, TemporaryError
 from modelyard.inference.control_tokens import ControlTokens
+from modelyard.schemas import record
 from modelyard.schemas.prompting import GenerationParams
 from modelyard.schemas.record import Record
 from modelyard.services.quantizer import pickles
 from modelyard.serving.process import ProcessServing
 from modelyard.stack.children import Children
+from modelyard.state import editions
+from modelyard.state.comparisons import Comparisons
 from modelyard.state.intake import Envelope
 from modelyard.state.records import Records
 from modelyard.state.requests import Requests
+from modelyard.state.votes import Votes
+from modelyard.stores import integrity
 from modelyard.stores.folder import FolderStore
+from modelyard.stores.pieces import Pieces
+from modelyard.system import processes
 from modelyard.worker import stages
 from tests.chaos.verdict import Rule
 
@@ -72,6 +80,29 @@ def nats_never_syncs():
         return original(self, name, command, *more)
 
 
+@bug(Rule.NOTHING_LOST, "of an upload is lost")
+def pieces_are_not_stored():
+    @_around(Pieces, "write")
+    def write(original, self, *given):
+        return original(replace(self, key=f"{self.key}0"), *given)
+
+
+@bug(Rule.NOTHING_LOST, "the comparison .* is lost")
+def comparisons_are_forgotten():
+    @_around(Comparisons, "_announced")
+    async def announced(original, self, entry):
+        await self._table.delete(entry.comparison.comparison_id)
+        return entry.comparison
+
+
+@bug(Rule.NOTHING_LOST, "the vote .* is lost")
+def votes_are_not_counted():
+    @_around(Votes, "count")
+    async def count(original, self, vote):
+        if vote.winner != "tie":
+            await original(self, vote)
+
+
 @bug(Rule.TWICE_IS_ONCE, "was admitted twice", "repeat_and_reorder")
 def copies_are_news():
     key = Envelope.key.fget
@@ -93,6 +124,11 @@ def deleter_spares_artifacts():
 
     if sys.argv[-1] == "deleter":
         FolderStore.delete = FolderStore.exists = nothing
+
+
+@bug(Rule.TORNDOWN, "its service is still there", "clock_forward", "clock_back")
+def processes_are_known_by_the_clock():
+    processes._birth = processes._writes_to = lambda *_: None
 
 
 @bug(Rule.NO_LEAKS, "the foreign file")
@@ -132,6 +168,12 @@ def chore_has_a_bug():
     async def services(original, self):
         ProcessServing.services = original
         return 1 / 0 if sys.argv[-1] == "deleter" else await original(self)
+
+
+@bug(Rule.ERRORS, "the checker ended by itself")
+def checker_gives_up():
+    if sys.argv[-1] == "checker":
+        Records.commit = lambda *_, **__: os._exit(3)
 
 
 @bug(Rule.DATA, "own code was run")
@@ -191,6 +233,33 @@ def base_answers_for_adapters():
         return f"{service.key}.base" if self.attached and not service.shape else service.key
 
     Record.served_as = served_as
+
+
+@bug(Rule.ONE_NAME, "was answered as", "flip_bytes")
+def only_sizes_are_checked():
+    @_around(integrity, "for_each")
+    def for_each(original, suspects, *more):
+        return original((), *more)
+
+
+@bug(Rule.ONE_NAME, "of the artifact .* is damaged")
+def manifests_have_false_hashes():
+    integrity.Hasher.hash = f"xxh3_128:{0:032}"
+
+
+@bug(Rule.ONE_NAME, "battles of its earlier weights")
+def ratings_outlive_their_weights():
+    editions.edition_name = record.edition_name = lambda submission_id, *_: submission_id
+
+
+@bug(Rule.OLD_AND_NEW, "0.1.0 takes no vote", "old_gateway")
+def records_gain_a_field_too_soon():
+    @_around(tables, "rewritten")
+    def rewritten(original, stored, before, after, *more):
+        fields = json.loads(original(stored, before, after, *more))
+        if isinstance(after, Record):
+            fields["submission"]["calibrate"] = False
+        return json.dumps(fields).encode()
 
 
 @bug(Rule.OLD_AND_NEW, "lost a later release's fields", "later_fields")

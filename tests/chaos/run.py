@@ -22,6 +22,7 @@ from tests.chaos.patience import StuckError, TooSlowError, fair_sleep, insist, w
 from tests.chaos.plan import steps
 from tests.chaos.planted import BUGS
 from tests.chaos.processes import Processes
+from tests.chaos.retraining import retrain
 from tests.chaos.stack import Stack
 from tests.chaos.verdict import Rule, Verdict
 from tests.chaos.versions import Versions
@@ -76,7 +77,7 @@ class Run:
     async def carry_out(self, folder, disk, nats_program, weights):
         layout, make_world, make_bus = LAYOUTS[self.seed % len(LAYOUTS)]
         self._report, self._verdict, began = Report(self.seed, layout), Verdict(), time.monotonic()
-        processes = Processes(folder)
+        self._weights, processes = weights, Processes(folder)
         for name in self.bugs:
             (folder / "planted" / name).touch()
         timeout = aiohttp.ClientTimeout(total=15)  # a request may wait for room and a start
@@ -127,6 +128,9 @@ class Run:
             if record.is_serving:
                 await people.send_markup(record, rng)
         await insist(self._audit.stored_secrets)
+        await self._settle(self._audit.remains)
+        retraining = retrain(self._stack, self._weights, self._history, people, self._verdict, rng)
+        await within(self.patience, retraining, lambda: "a retrained model is never rated")
         await self._settle(self._audit.remains)
 
     async def _keep_reading_traces(self):

@@ -65,6 +65,19 @@ def test_a_later_release_s_stage_that_is_run_or_dropped_is_caught():
     assert findings(with_run(waiting, LATER_STAGE, state="running")) != [] != findings(deployed())
 
 
+def test_a_field_that_is_not_honoured_is_caught():
+    record = queued(deployed(), "profile")
+    asked = {"generation_params": {}, "alone": True, "evaluations": []}
+    assert list(checks.dropped(record, {"generation_params": {}}, is_lora=False)) == []
+    shared = SimpleNamespace(**dict(record), run_of=record.run_of)
+    shared.service = SimpleNamespace(shared_with=["another"])
+    assert list(checks.dropped(shared, asked, is_lora=True)) == [
+        "org-model_v1 asked to be alone, and shares its service",
+        "org-model_v1 does not say what became of its adapter",
+        "org-model_v1 asked for no profile, and got one",
+    ]
+
+
 def test_a_comparison_that_passes_over_a_candidate_is_caught():
     rows = [Row(submission_id=name, model_repo="m", label=name) for name in "ab"]
     rows[0] = rows[0].model_copy(update={"loss": 1.0})

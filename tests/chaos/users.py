@@ -55,7 +55,7 @@ class Asked:
 class Users:
     def __init__(self, stack, weights, history, verdict, session):
         self.asked, self.open, self.comparisons, self.last_sent = {}, [], {}, None
-        self.votes_sent, self.votes_accepted = set(), set()
+        self.votes_sent, self.votes_accepted, self.battles_outlived = set(), set(), 0
         self.is_upgraded = asyncio.Event()
         self._stack, self._state, self._session = stack, stack.state, session
         self._weights, self._records, self._verdict = weights, history.records, verdict
@@ -72,11 +72,17 @@ class Users:
         if what in _SUITS:
             await self._request(what, rng)
         elif what in ("new", "again", "apart", "relieving"):
-            await self._submit(what, rng)
+            await self._arrive(what, rng)
         else:
             await getattr(self, f"_{what}")(rng)
 
-    async def _submit(self, how, rng):
+    async def submit(self, folder, rng, **fields):
+        asked = self._ask_for(folder, rng, **fields)
+        await self.publish("submission.created", **asked.fields)
+        asked.is_accepted = True
+        return asked
+
+    async def _arrive(self, how, rng):
         """All but `new` have weights that were submitted before, with other parameters.
 
         `apart` asks for a service of its own. `relieving` comes as a service's last user leaves.
@@ -88,9 +94,7 @@ class Users:
         elif how == "new":
             everyone = list(self._weights.answers)
             self._last_model = self._unseen.pop() if self._unseen else rng.choice(everyone)
-        asked = self._ask_for(self._last_model, rng, **({"alone": True} if how == "apart" else {}))
-        await self._publish("submission.created", **asked.fields)
-        asked.is_accepted = True
+        await self.submit(self._last_model, rng, **({"alone": True} if how == "apart" else {}))
         if leaving:
             await asyncio.sleep(rng.uniform(0, 0.5))  # about the time that it takes to get there
             await self.tear_down(leaving)
@@ -102,12 +106,10 @@ class Users:
         asked.is_accepted = bool(await self.post(self._gateway(rng), "/models/submit", body))
 
     async def _pickle(self, rng):
-        asked = self._ask_for(self._weights.pickled, rng)
-        await self._publish("submission.created", **asked.fields)
-        asked.is_accepted = True
+        await self.submit(self._weights.pickled, rng)
 
     async def _misspelt(self, rng):
-        await self._publish("submission.created", model_repo=self._last_model, **{checks.TYPO: 1})
+        await self.publish("submission.created", model_repo=self._last_model, **{checks.TYPO: 1})
 
     async def _upload(self, rng):
         """As a developer, a file at a time, to either gateway. No two uploads are the same."""
@@ -160,7 +162,7 @@ class Users:
         suited = [record for record in recent if record.status in _SUITS[verb]]
         if chosen := rng.choice((suited, recent)) or recent:
             about = rng.choice(chosen).submission_id
-            await self._publish(f"submission.{verb}", submission_id=about)
+            await self.publish(f"submission.{verb}", submission_id=about)
 
     async def _lull(self, rng):
         """Nobody votes or asks until a service sleeps, so that the next faults strike its wake."""
@@ -226,7 +228,7 @@ class Users:
         about = {"submission_id": record.submission_id, "generation": record.generation}
         event_id = f"room-{record.submission_id}-{record.generation}"
         if event_id not in self._leaving:
-            await self._publish("submission.teardown", event_id, **about)
+            await self.publish("submission.teardown", event_id, **about)
             self._leaving.add(event_id)
 
     async def post(self, url, path, body):
@@ -239,7 +241,7 @@ class Users:
         fields = {"model_repo": folder, "model_name": name, "generation_params": params} | fields
         # A profile doubles a submission's cost. 0.1.0 cannot read a record that does without.
         if rng.random() < 0.6 and self.is_upgraded.is_set():
-            fields["evaluations"] = rng.choice(([], ["score"]))
+            fields.setdefault("evaluations", rng.choice(([], ["score"])))
         return self.asked.setdefault(name, Asked(folder, fields))
 
     def _gateway(self, rng):
@@ -250,7 +252,7 @@ class Users:
         async with self._quiet:
             pass
 
-    async def _publish(self, subject, event_id=None, **fields):
+    async def publish(self, subject, event_id=None, **fields):
         event_id, events = event_id or uuid.uuid4().hex, self._state.events
         body = json.dumps({"event_id": event_id, **fields}).encode()
         sequence = await insist(lambda: events.append(subject, body, message_id=event_id))
