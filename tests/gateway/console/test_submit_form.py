@@ -91,11 +91,11 @@ async def test_a_failures_cure_names_what_the_form_has(page, site):
 
 async def test_a_second_click_while_the_next_page_loads_submits_nothing(page, site):
     await opened(page, site)
-    loading, methods = asyncio.Future(), []
-    await page.route("**/me", lambda route: loading.set_result(route), times=1)
+    loading, methods = asyncio.Queue(), []
+    await page.route("**/me", loading.put, times=1)
     page.on("request", lambda sent: methods.append(sent.method))
     await press(page, "Submit")
-    held = await loading
+    held = await loading.get()
     await page.mouse.down(click_count=2)
     await page.mouse.up(click_count=2)
     await held.continue_()
