@@ -31,6 +31,7 @@ from modelyard.stores.folder import FolderStore
 from modelyard.stores.pieces import Pieces
 from modelyard.system import processes
 from modelyard.worker import stages
+from tests.chaos.one_machine import FOREIGN
 from tests.chaos.verdict import Rule
 
 BUGS = {}
@@ -135,8 +136,7 @@ def processes_are_known_by_the_clock():
 def sweep_takes_foreign_files():
     @_around(FolderStore, "keys")
     async def keys(original, self):
-        for folder in set(self.root.parent.iterdir()) - {self.root}:
-            shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(self.root.with_name(FOREIGN), ignore_errors=True)
         return await original(self)
 
 
