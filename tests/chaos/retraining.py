@@ -28,8 +28,8 @@ async def retrain(stack, weights, history, users, verdict, rng):
         return await when(asked, lambda r: r.num_battles)
 
     name = (await battle(1)).submission_id
-    await users.publish("submission.deactivate", submission_id=name)
-    await when(asked, lambda r: r.status == "inactive" and r.is_settled)
+    await users.publish("submission.teardown", submission_id=name)  # or its artifact would stay
+    await when(asked, lambda r: r.status == "torndown")
     shutil.copy(Path(after, "model.safetensors"), folder)
     asked.folder, users.battles_outlived = after, 1
     await users.publish("submission.redeploy", submission_id=name)

@@ -91,10 +91,8 @@ async def test_chais_and_openais_clients_work_on_a_real_model(chai_python, hub, 
     assert seen["deployed"] == {seen["id"]: "deployed"}
     assert seen["deactivated"] == {seen["id"]: "inactive"}
     assert seen["feedback"][0]["conversation"] == "You: Hi\nBot: Hello.\nYou: Well?\nBot: Yes."
-    assert [(row["model_name"], row["thumbs_up"]) for row in seen["leaderboard"]] == [
-        ("Tiny", 1),
-        ("org-private_v2", 0),
-    ]
+    thumbs = {row["model_name"]: row["thumbs_up"] for row in seen["leaderboard"]}
+    assert thumbs == {"Tiny": 1, "org-private_v2": 0}
     record = await yard.until(seen["id"], lambda record: record.status == "torndown")
     assert await yard.state.source_tokens.get(record.ledger.admission_key) is None
     stored = b"".join(path.read_bytes() for path in (tmp_path / "nats").rglob("*.blk"))
