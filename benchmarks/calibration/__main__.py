@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
@@ -19,11 +20,13 @@ from benchmarks.calibration.fidelity import Judge, held_out
 from benchmarks.calibration.plot import Point, draw
 from benchmarks.quantizer.measuring import print_row
 from modelyard.services.quantizer.build import build_artifact
+from modelyard.services.quantizer.calibration.products import quick_type
 from modelyard.services.quantizer.plan import make_plan
 from modelyard.stores.folder import FolderStore
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 HERE = Path(__file__).parent
+PEER_TYPES = ["float32"] + ["bfloat16"] * (quick_type(torch.device("cpu")) == torch.bfloat16)
 
 # A child inherits its parent's peak memory, so a small process stands between the two.
 _WATCHER = """
@@ -67,7 +70,8 @@ def compare(model: Path, work: Path, peer: str | None) -> list[Point]:
         found = judge.measure(out)
         kls = (f"{kl:.4f}" for kl in (found.kl, *found.by_kind.values()))
         print_row(scheme, method, round(size), *kls, f"{found.agreement:.1%}", *costs)
-        points.append(Point(scheme, method, size, found.kl))
+        if out.name not in PEER_TYPES[1:]:
+            points.append(Point(scheme, method.partition(",")[0], size, found.kl))
 
     for scheme in ("w4a16", "w8a8", "fp8"):
         asyncio.run(round_plainly(scheme, model, out := work / f"plain-{scheme}"))
@@ -80,9 +84,10 @@ def compare(model: Path, work: Path, peer: str | None) -> list[Point]:
             config = json.loads((out / "config.json").read_bytes())["quantization_config"]
             group = config["config_groups"]["group_0"]["weights"]["group_size"]
             text = out.with_suffix(".json")
-            costs = cost(peer, HERE / "peer.py", group, model, work / "peer", text)
-            # Run in float32, it saves a wider embedding and scales than it needs to.
-            report(scheme, "llm-compressor", work / "peer", size, costs)
+            for dtype in PEER_TYPES:
+                costs = cost(peer, HERE / "peer.py", group, model, work / dtype, text, dtype)
+                # Run in float32, it saves a wider embedding and scales than it needs to.
+                report(scheme, f"llm-compressor, {dtype}", work / dtype, size, costs)
     return points
 
 

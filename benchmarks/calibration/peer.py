@@ -1,4 +1,4 @@
-"""Runs llm-compressor's GPTQ, in its own venv: `peer.py GROUP MODEL OUT TEXT [DAMPING]`."""
+"""Runs llm-compressor's GPTQ, in its own venv: `peer.py GROUP MODEL OUT TEXT DTYPE [DAMPING]`."""
 
 import json
 import sys
@@ -12,14 +12,13 @@ from llmcompressor.modifiers.gptq import GPTQModifier
 from transformers import AutoModelForCausalLM
 
 
-def main(group: str, model: str, out: str, text: str, damping: str = "0.1") -> None:
+def main(group: str, model: str, out: str, text: str, dtype: str, damping: str = "0.1") -> None:
     scheme = preset_name_to_scheme("W4A16", ["Linear"])
     scheme.weights.group_size = int(group)
     scheme.weights.observer = "imatrix_mse"
     rows = json.loads(Path(text).read_text())
     masks = [[1] * len(row) for row in rows]
-    # Without AVX-512, bfloat16 would take it several times as long.
-    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
     oneshot(
         model=loaded,
         dataset=Dataset.from_dict({"input_ids": rows, "attention_mask": masks}),

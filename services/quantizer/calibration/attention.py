@@ -30,7 +30,7 @@ class DiskCache:
         if self.position:
             os.preadv(self._descriptor, [stored[: self.position].data], start)
         write_at(self._descriptor, stored[self.position].data, start + self.position * new.nbytes)
-        known = self._buffer[: self.position + 1].to(key.device).float()
+        known = self._buffer[: self.position + 1].to(key)
         keys, values = known.permute(3, 1, 2, 0, 4)
         return keys, values
 
@@ -52,18 +52,18 @@ def attend(
         key, value = disk_cache.extend(module.layer_idx, key, value)
     (rows, heads, new, channels), known = query.shape, key.shape[2]
     scaling, window = scaling or channels**-0.5, module.config.windows[module.layer_idx] or known
+    by_key = (rows, key.shape[1], -1, channels)  # heads that share their keys read them once
     if not softcap and window >= known:
-        if new == 1:  # heads that share their keys then read them once
-            query = query.reshape(rows, key.shape[1], -1, channels)
+        query = query.reshape(by_key) if new == 1 else query
         mixed = torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, is_causal=new > 1, scale=scaling, enable_gqa=new > 1
+            query, key, value, is_causal=new > 1, scale=scaling, enable_gqa=True
         )
     else:
         positions = torch.arange(known, device=key.device)
         ages = positions[-new:, None] - positions
-        scores = query.unflatten(1, (key.shape[1], -1)) @ key[:, :, None].mT * scaling
+        scores = query.reshape(by_key) @ key.mT * scaling
         if softcap:
             scores.div_(softcap).tanh_().mul_(softcap)
-        scores.masked_fill_((ages < 0) | (ages >= window), -torch.inf)
-        mixed = scores.softmax(-1) @ value[:, :, None]
+        scores.view(-1, new, known).masked_fill_((ages < 0) | (ages >= window), -torch.inf)
+        mixed = scores.softmax(-1) @ value
     return mixed.reshape(rows, heads, new, -1).transpose(1, 2).contiguous(), None

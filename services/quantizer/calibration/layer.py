@@ -2,17 +2,23 @@
 
 import contextlib
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
-from modelyard.services.quantizer.calibration.rounding import Codes, fit, gram
+from modelyard.services.quantizer.calibration.products import gram, linear, quick
+from modelyard.services.quantizer.calibration.rounding import Codes, fit
 from modelyard.services.quantizer.calibration.smoothing import balance, input_sizes
-from modelyard.services.quantizer.calibration.streamed import Run, Streamed, float_type
+from modelyard.services.quantizer.calibration.streamed import (
+    Run,
+    Streamed,
+    float_type,
+    return_free_memory,
+)
 from modelyard.services.quantizer.calibration.wiring import Readers, trace
 from modelyard.services.quantizer.schemes import Encoding
 from modelyard.services.quantizer.torch_kernel import dequantize, quantize, round_tokens
@@ -53,51 +59,57 @@ class LayerCalibration:
                 self._by_module[model.module_of(weight)].append(weight)
         self._experts = [module for module in self._by_module if not hasattr(module, "weight")]
         self._at_once = _TOKENS_AT_ONCE[model.device.type]
-        # By a group's first module: the original's outputs for a writer, and otherwise its inputs.
+        # By a group's first module, a part of the text at a time: the original's inputs, or for a
+        # writer its outputs, with the stream that they are added to.
         self._seen: dict[Any, list[Tensor]] = defaultdict(list)
         self._sizes: dict[Any, Any] = defaultdict(float)
         self.outcome = Outcome()
 
     def calibrate(self, streams: Streams, probe: Tensor, run_probe: Run) -> Streams:
-        """The streams after this layer, which stays loaded as it is to be stored."""
+        """Spoils `streams`, and returns those after the layer, which stays loaded as quantized."""
         self._model.load(self._weights)
         self._model.check_finite(self._weights)
         dense = {*self._by_module} - {*self._experts}
         dtypes = {self._model.module_of(weight): float_type(weight) for weight in self._weights}
         smooths = any(self._encoding(module).quantizes_activations for module in dense)
-        groups, self._additive = trace(self._layer, run_probe, probe, dense, dtypes, smooths)
-        original = self._observe(groups, streams.original)
+        with self._model.exactly():
+            groups, self._additive = trace(self._layer, run_probe, probe, dense, dtypes, smooths)
+        self._observe(groups, streams.original)
         self._smooth(groups)
 
-        self._residuals = Streams(*(stream.flatten(0, 1) for stream in streams))
+        self._residual = streams.quantized.flatten(0, 1)
         with contextlib.ExitStack() as hooks:
             for readers in groups:
                 for module in readers.modules:
                     hooks.enter_context(
                         module.register_forward_pre_hook(partial(self._enter, readers))
                     )
-                if readers.writes and self._additive:
-                    hooks.enter_context(readers.modules[0].register_forward_hook(self._add))
+            for readers in [each for each in groups if each.writes and self._additive][:-1]:
+                hooks.enter_context(readers.modules[0].register_forward_hook(self._add))
             for module in self._experts:
                 hooks.enter_context(module.register_forward_pre_hook(self._fit_experts))
-            return Streams(original, self._run(streams.quantized))
+            return Streams(streams.original, self._run(streams.quantized))
 
-    def _observe(self, groups: list[Readers], rows: Tensor) -> Tensor:
+    def _observe(self, groups: list[Readers], rows: Tensor) -> None:
+        """Take the original's stream through the layer, in place."""
+
         def note(readers: Readers | None, module: Any, inputs: Any, outputs: Tensor) -> None:
-            writes = readers and readers.writes
-            self._seen[module].append((outputs if writes else inputs[0]).flatten(0, -2))
+            seen = inputs[0].flatten(0, -2)
             if readers and readers.source:
-                self._sizes[module] += input_sizes(inputs[0].flatten(0, -2))
+                self._sizes[module] += input_sizes(seen)
+            if readers and readers.writes:
+                self._add(module, inputs, outputs)
+                seen = self._residual if self._additive else outputs.flatten(0, -2)
+            self._seen[module].append(seen)
 
         watched = {readers.modules[0]: readers for readers in groups} | dict.fromkeys(self._experts)
-        after, step = torch.empty_like(rows), max(1, self._at_once // rows.shape[1])
         with contextlib.ExitStack() as hooks:
             for module, readers in watched.items():
                 hooks.enter_context(module.register_forward_hook(partial(note, readers)))
-            for some, outputs in zip(rows.split(step), after.split(step), strict=True):
+            for some in rows.split(max(1, self._at_once // rows.shape[1])):
                 self._model.check_stop()
-                outputs.copy_(self._run(some))
-        return after
+                self._residual = some.flatten(0, 1).clone()  # which the first reader may be given
+                some.copy_(self._run(self._residual.view_as(some)))
 
     def _smooth(self, groups: list[Readers]) -> None:
         for readers in groups:
@@ -118,31 +130,34 @@ class LayerCalibration:
             inputs = torch.cat([round_tokens(part, encoding) for part in parts]).view_as(inputs)
         if module is readers.modules[0]:
             self._fit_dense(readers, inputs.flatten(0, -2))
+            if not readers.writes:
+                return_free_memory()
         return inputs
 
     def _add(self, module: Any, inputs: Any, outputs: Tensor) -> None:
-        original, quantized = self._residuals
-        self._residuals = Streams(original, quantized + outputs.flatten(0, -2))
+        self._residual = self._residual + outputs.flatten(0, -2)
 
     def _fit_dense(self, readers: Readers, inputs: Tensor) -> None:
         first, matrices = readers.modules[0], self._matrices(readers)
-        seen, importance = torch.cat(self._seen.pop(first)), None
+        seen = self._seen.pop(first)
+        sizes = [len(part) for part in seen]
         if not readers.writes:
-            hessian, cross = self._moments(inputs, seen)
-            self._fit(matrices, hessian, self._stacked(matrices) @ cross)
+            pairs = zip(inputs.split(sizes), seen, strict=True)
+            hessian, drift = self._moments((x, original - x) for x, original in pairs)
+            self._fit(matrices, hessian, linear(self._stacked(matrices), drift.T))
             return
-        wanted = seen
+        importance = inputs.new_ones(len(inputs), 1)
         if self._additive:
             # It is also to undo the stream's drift. The next norm divides each token by its
             # length, so an error counts in proportion to that.
-            original, quantized = self._residuals
-            self._residuals = Streams(seen.add_(original), quantized)
-            wanted = seen - quantized
-            lengths = self._residuals.original.norm(dim=-1, keepdim=True)
+            lengths = torch.cat([part.norm(dim=-1, keepdim=True) for part in seen])
             importance = lengths.median() / lengths.clamp(min=0.1 * float(lengths.median()))
-        if first.bias is not None:
-            wanted = wanted - first.bias
-        self._fit(matrices, *self._moments(inputs, wanted, importance))
+            for wanted, there in zip(seen, self._residual.split(sizes), strict=True):
+                wanted.sub_(there)
+        parts = zip(inputs.split(sizes), seen, importance.split(sizes), strict=True)
+        self._fit(
+            matrices, *self._moments((x * by, (y - first.forward(x)) * by) for x, y, by in parts)
+        )
 
     def _fit_experts(self, module: Any, arguments: tuple[Tensor, Tensor, Tensor]) -> None:
         """Each expert is fitted on the tokens that the quantized model sends to it."""
@@ -157,35 +172,31 @@ class LayerCalibration:
                 for weight in first + last:
                     self._round_plainly(weight)
                 continue
-            importance, wanted = shares[tokens, rank, None], linear(seen[tokens], gate_up)
-            self._fit(first, *self._moments(inputs[tokens], wanted, importance))
-            wanted = linear(module._apply_gate(wanted), down)
-            between = module._apply_gate(linear(inputs[tokens], gate_up))
-            self._fit(last, *self._moments(between, wanted, importance))
+            by, given = shares[tokens, rank, None], inputs[tokens]
+            wanted = linear(seen[tokens], gate_up)
+            self._fit(first, *self._moments([(given * by, (wanted - linear(given, gate_up)) * by)]))
+            between = module._apply_gate(linear(given, gate_up))
+            misses = linear(module._apply_gate(wanted) - between, down)
+            self._fit(last, *self._moments([(between * by, misses * by)]))
 
-    def _moments(
-        self, inputs: Tensor, wanted: Tensor, importance: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """`inputs.T @ inputs` and `wanted.T @ inputs`, with each token scaled by its importance."""
-        width = inputs.shape[1]
-        hessian, cross = inputs.new_zeros(width, width), inputs.new_zeros(wanted.shape[1], width)
-        for start in range(0, len(inputs), self._at_once):
+    def _moments(self, parts: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+        """The sums of `inputs.T @ inputs` and `misses.T @ inputs`, over pairs of the two."""
+        hessian: Any = 0
+        pull: Any = 0
+        for inputs, misses in parts:
             self._model.check_stop()
-            some = slice(start, start + self._at_once)
-            given, aimed = inputs[some], wanted[some]
-            if importance is not None:
-                given, aimed = given * importance[some], aimed * importance[some]
-            hessian += gram(given)
-            cross.addmm_(aimed.T, given)
-        if not (hessian.sum() + cross.sum()).isfinite():
+            channels = quick(inputs.T)
+            hessian += gram(channels)
+            pull += linear(misses.T, channels)
+        if not (hessian.sum() + pull.sum()).isfinite():
             raise ArithmeticError("its activations are NaN or infinite")
-        return hessian, cross
+        return hessian, pull
 
-    def _fit(self, matrices: list[Weight], hessian: Tensor, cross: Tensor) -> None:
+    def _fit(self, matrices: list[Weight], hessian: Tensor, pull: Tensor) -> None:
         encoding, heights = matrices[0].encoding, [weight.stored.shape[0] for weight in matrices]
         assert encoding is not None
         weights, dtype = self._stacked(matrices), float_type(matrices[0])
-        codes, scales = fit(weights, hessian, cross, encoding, dtype)
+        codes, scales = fit(weights, hessian, pull, encoding, dtype)
         for weight, *own in zip(matrices, codes.split(heights), scales.split(heights), strict=True):
             self._keep(weight, Codes(*own))
 

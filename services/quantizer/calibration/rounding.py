@@ -14,7 +14,6 @@ _OWN_DAMPING, _MEAN_DAMPING = 0.3, 0.04
 _STEP = 0.6
 _SHRINKS = (1.06, 1.03, 1.0, 0.97, 0.94, 0.91, 0.87, 0.82)
 _BLOCK = 64
-_GRAM_BLOCK = 192
 
 
 class Codes(NamedTuple):
@@ -24,26 +23,15 @@ class Codes(NamedTuple):
     scales: Tensor
 
 
-def gram(inputs: Tensor) -> Tensor:
-    """`inputs.T @ inputs`, of which only one triangle is computed."""
-    width = inputs.shape[1]
-    product = inputs.new_empty(width, width)
-    for start in range(0, width, _GRAM_BLOCK):
-        rows = slice(start, start + _GRAM_BLOCK)
-        strip = inputs[:, rows].T @ inputs[:, start:]
-        product[rows, start:], product[start:, rows] = strip, strip.T
-    return product
-
-
 def fit(
-    weights: Tensor, hessian: Tensor, cross: Tensor, encoding: Encoding, dtype: torch.dtype
+    weights: Tensor, hessian: Tensor, pull: Tensor, encoding: Encoding, dtype: torch.dtype
 ) -> Codes:
     """The codes that best map some inputs to the outputs that are wanted of them.
 
-    `hessian` is `inputs.T @ inputs`, and `cross` is `wanted.T @ inputs`. The weights first move
-    toward the least-squares solution. Then comes GPTQ: the columns still to be rounded make up
-    for the error of those that are. The strongest inputs go first, and since the scales are
-    fixed beforehand, that order leaves no trace in the artifact.
+    `hessian` is `inputs.T @ inputs`, and `pull` is `misses.T @ inputs`, where the misses are what
+    the outputs lack. The weights first move toward the least-squares solution. Then comes GPTQ:
+    the columns still to be rounded make up for the error of those that are. The strongest inputs
+    go first, and since the scales are fixed beforehand, that order leaves no trace in the artifact.
     """
     order = hessian.diagonal().argsort(stable=True)
     back, damped = order.argsort(), hessian[order].index_select(1, order)
@@ -51,8 +39,8 @@ def fit(
     floor = _MEAN_DAMPING * float(hessian.diagonal().mean()) or 1.0
     damped.diagonal().mul_(1 + _OWN_DAMPING).add_(floor)
     lower = torch.linalg.cholesky(damped)
-    pull = torch.addmm(cross, weights, hessian, alpha=-1).T[order]
-    columns = weights.T[order].add_(torch.cholesky_solve(pull, lower), alpha=_STEP).contiguous()
+    move = torch.cholesky_solve(pull.T[order], lower)
+    columns = weights.T[order].add_(move, alpha=_STEP).contiguous()
     pivots = lower.diagonal().clone()
     scales = search_scales(columns[back].T, pivots.square()[back], encoding, dtype)
     groups = (order // (weights.shape[1] // scales.shape[1])).tolist()

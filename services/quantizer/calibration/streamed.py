@@ -1,6 +1,7 @@
-"""A float32 model whose decoder layers take turns in the memory of one."""
+"""A model whose decoder layers take turns in the memory of one."""
 
 import contextlib
+import ctypes
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from modelyard.errors import TemporaryError
 from modelyard.services.quantizer.calibration.attention import attend
+from modelyard.services.quantizer.calibration.products import linear, quick_type
 from modelyard.services.quantizer.headers import FLOAT_NAMES
 from modelyard.services.quantizer.shards import not_finite
 from modelyard.services.quantizer.skeleton import Skeleton
@@ -34,6 +36,12 @@ def float_type(weight: Weight) -> torch.dtype:
     return dtype
 
 
+def return_free_memory() -> None:
+    """Or the holes in glibc's heap would grow with each layer."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 class Streamed:
     """All layers' parameters are the same tensors, which hold the layer that was loaded last."""
 
@@ -45,6 +53,10 @@ class Streamed:
         self.layers: list[Any] = list(self._decoder.layers)
         self._path = f"{self.skeleton.name_of(self._decoder.layers)}."
         self._places: dict[str, Tensor] = {}
+        self._linear: Callable[..., Tensor] = linear
+        for module in self.model.modules():
+            if type(module) is torch.nn.Linear:
+                vars(module)["forward"] = lambda x, m=module: self._linear(x, m.weight, m.bias)
         transformers.AttentionInterface.register(_ATTENTION, attend)
         settings = self._decoder.config
         caches = transformers.DynamicCache(config=settings).layers
@@ -78,13 +90,7 @@ class Streamed:
         self.skeleton.compute_buffers(str(self.device))
         self.weights, self._rest = self.by_layer(weights)
         self._staging = torch.empty(_READ_BYTES[self.device.type], dtype=torch.uint8)
-        shared: dict[tuple[str, torch.Size], Tensor] = {}
-        for layer, own in zip(self.layers, self.weights, strict=True):
-            for name, empty in list(layer.named_parameters()):
-                if (name, empty.shape) not in shared:
-                    shared[name, empty.shape] = torch.zeros(empty.shape, device=self.device)
-                _assign(layer, name, shared[name, empty.shape])
-            self._find_places(own)
+        self._share_layers(torch.float32)
 
     def load(self, weights: list[Weight]) -> None:
         self.check_stop()
@@ -111,14 +117,23 @@ class Streamed:
             raise StoppedError
 
     @contextlib.contextmanager
-    def ends(self) -> Iterator[None]:
+    def exactly(self) -> Iterator[None]:
+        """Take products in float32, whatever the quick type."""
+        self._linear = torch.nn.functional.linear
+        try:
+            yield
+        finally:
+            self._linear = linear
+
+    @contextlib.contextmanager
+    def ends(self, dtype: torch.dtype = torch.float32) -> Iterator[None]:
         """Hold the embedding, the last norm and the head."""
         head = self.model.get_output_embeddings()
         owners = {*self._decoder.modules(), head}
         known = (w for w in self._rest if self.parameter_of(w) in self.skeleton.parameters)
         weights = [weight for weight in known if self.module_of(weight) in owners]
         for weight in weights:
-            empty = torch.empty(weight.stored.shape, device=self.device)
+            empty = torch.empty(weight.stored.shape, dtype=dtype, device=self.device)
             _assign(self.model, self.parameter_of(weight), empty)
         if head.weight.is_meta:
             head.weight = self.model.get_input_embeddings().weight
@@ -135,14 +150,19 @@ class Streamed:
             _assign(head, "weight", head.weight.to("meta"))
 
     @contextlib.contextmanager
-    def loading_layers(self) -> Iterator[None]:
-        """Let the whole model run: each layer is read just before its turn."""
-        with contextlib.ExitStack() as hooks:
+    def whole(self) -> Iterator[None]:
+        """Let the whole model run, in the quick type: each layer is read just before its turn."""
+        if (dtype := quick_type(self.device)) != torch.float32:
+            self._share_layers(dtype)
+        with self.ends(dtype), contextlib.ExitStack() as hooks:
             for layer, weights in zip(self.layers, self.weights, strict=True):
                 hooks.enter_context(
                     layer.register_forward_pre_hook(lambda *_, w=weights: self.load(w))
                 )
             yield
+        if dtype != torch.float32:
+            self._share_layers(torch.float32)
+        return_free_memory()
 
     def entrance(self, tokens: Tensor) -> tuple[Tensor, list[Run]]:
         """Within `ends`: the first layer's input, and each layer as a function of such rows."""
@@ -163,6 +183,17 @@ class Streamed:
             for layer in self.layers:
                 del layer.forward
         return inputs[0], runs
+
+    def _share_layers(self, dtype: torch.dtype) -> None:
+        shared: dict[tuple[str, torch.Size], Tensor] = {}
+        for layer, own in zip(self.layers, self.weights, strict=True):
+            for name, old in list(layer.named_parameters()):
+                if (name, old.shape) not in shared:
+                    shared[name, old.shape] = old.new_zeros(
+                        old.shape, dtype=dtype, device=self.device
+                    )
+                _assign(layer, name, shared[name, old.shape])
+            self._find_places(own)
 
     def _find_places(self, weights: list[Weight]) -> None:
         """A layer's experts lie one after another in one parameter."""

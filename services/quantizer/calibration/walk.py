@@ -1,6 +1,5 @@
 """Takes a model's calibration text through its layers, and saves each layer and the way on."""
 
-import ctypes
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +20,7 @@ from modelyard.services.quantizer.weights import Weight
 _ROW_TOKENS = 384
 _WRITTEN_TOKENS = 96  # in one go: each costs a reading of the whole model
 _PROBE_TOKENS = 4
-_FEWEST_TOKENS = 6144
+_FEWEST_TOKENS = 9216
 _TOKENS_A_COLUMN = 2
 _MOST_TOKENS = 32_768
 
@@ -72,8 +71,8 @@ class Walk:
     @torch.inference_mode()
     def begin(self, scratch: Path, advance: Callable[[int, int], None]) -> list[str]:
         """Gather the text, of which the model writes what the user gave none. Returns notes."""
+        tokens, notes = self.gather(scratch, advance)
         with self.model.ends():
-            tokens, notes = self.gather(scratch, advance)
             hidden = self._enter(tokens)
         self._streams = Streams(hidden, hidden.clone())
         return notes
@@ -111,7 +110,6 @@ class Walk:
     @torch.inference_mode()
     def step(self, index: int, shard: Path) -> Outcome:
         """Quantize the next layer, and write it to `shard`."""
-        _return_free_memory()
         layer = LayerCalibration(self.model, index, self._runs[index])
         probe = self._streams.original[:1, :_PROBE_TOKENS]
         self._streams = layer.calibrate(self._streams, probe, self._probe_runs[index])
@@ -133,12 +131,6 @@ class Walk:
         _, self._probe_runs = self.model.entrance(tokens[:1, :_PROBE_TOKENS])
         hidden, self._runs = self.model.entrance(tokens)
         return hidden
-
-
-def _return_free_memory() -> None:
-    """Or the holes in glibc's heap would grow with each layer."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _elements(weights: list[Weight]) -> int:

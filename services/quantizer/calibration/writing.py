@@ -21,7 +21,7 @@ def write(
     scratch: Path,
     advance: Callable[[int, int], None],
 ) -> Tensor:
-    """Rows of tokens, one for each of `chances`, which lie between 0 and 1. Within `model.ends`.
+    """Rows of tokens, one for each of `chances`, which lie between 0 and 1.
 
     A row starts with an opening and goes on as the model likes. When it ends, another begins.
     """
@@ -33,7 +33,7 @@ def write(
     head = model.model.get_output_embeddings()
     with (
         tempfile.TemporaryFile(dir=scratch) as file,
-        model.loading_layers(),
+        model.whole(),
         head.register_forward_pre_hook(lambda _, inputs: inputs[0][free]),
     ):
         cache = DiskCache(file.fileno(), length)
@@ -56,6 +56,6 @@ def write(
 
 def sample(logits: Tensor, chances: Tensor) -> Tensor:
     """A token for each row, as likely as the model finds it."""
-    totals = logits.softmax(-1).cumsum_(-1)
+    totals = logits.softmax(-1, torch.float32).cumsum_(-1)
     wanted = chances.to(logits.device)[:, None] * totals[:, -1:]
     return torch.searchsorted(totals, wanted)[:, 0].clamp_(max=logits.shape[1] - 1)

@@ -48,7 +48,7 @@ async def test_a_streamed_model_writes_what_the_whole_model_would(family, tmp_pa
     monkeypatch.setattr(writing, "sample", lambda *given: seen.append(given[0]) or sample(*given))
     walk = Walk(plan, "cpu")
     walk.open(plan.weights)
-    with torch.inference_mode(), walk.model.ends():
+    with torch.inference_mode():
         chances, openings = torch.linspace(0.1, 0.9, 28).view(2, 14), iter([[7], [9]])
         tokens = writing.write(walk.model, openings, (), chances, tmp_path, lambda *_: None)
     expected = plain_model(family)(tokens).logits[:, :-1]

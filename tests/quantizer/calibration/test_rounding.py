@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from modelyard.services.quantizer.calibration.rounding import fit, gram, search_scales
+from modelyard.services.quantizer.calibration.products import gram, quick
+from modelyard.services.quantizer.calibration.rounding import fit, search_scales
 from modelyard.services.quantizer.schemes import Encoding
 from modelyard.services.quantizer.torch_kernel import dequantize, quantize
 from tests.predictor.harness import DEVICES
@@ -18,19 +19,13 @@ def correlated(tokens, width):
 
 
 def rounded(weights, inputs, encoding, wanted=None):
-    hessian = gram(inputs)
-    cross = weights @ hessian if wanted is None else wanted.T @ inputs
-    found = fit(weights, hessian, cross, encoding, torch.bfloat16)
+    pull = torch.zeros_like(weights) if wanted is None else (wanted - inputs @ weights.T).T @ inputs
+    found = fit(weights, gram(quick(inputs.T)), pull, encoding, torch.bfloat16)
     return dequantize(*found, encoding)
 
 
 def nearest(weights, encoding):
     return dequantize(*quantize(weights.bfloat16(), encoding), encoding)
-
-
-def test_the_gram_matrix_from_one_triangle_is_the_whole_product():
-    inputs = random(50, 450)
-    torch.testing.assert_close(gram(inputs), inputs.T @ inputs, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("device", DEVICES)

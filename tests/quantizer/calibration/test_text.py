@@ -80,7 +80,7 @@ async def test_a_row_that_ends_goes_on_with_the_next_opening(tiny_llama, tmp_pat
     plan = await planned(tiny_llama)
     walk, openings = Walk(plan, "cpu"), ([number, number] for number in itertools.count(10))
     walk.open(plan.weights)
-    with torch.inference_mode(), walk.model.ends():
+    with torch.inference_mode():
         chances = torch.full((2, 5), 0.5)
         rows = write(walk.model, openings, range(512), chances, tmp_path, lambda *_: None)
     assert rows[:, [0, 1, 3, 4]].tolist() == [[10, 10, 12, 12], [11, 11, 13, 13]]
