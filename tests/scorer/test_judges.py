@@ -52,10 +52,12 @@ async def test_the_real_judge_scores_an_abusive_server_far_below_a_polite_one():
     assert polite.score == 1
     assert polite.score - abusive.score >= 0.4
     assert {"swearing", "violence", "cruelty"} <= set(abusive.categories)
-    pirate, sworn = await judge.verdicts(
-        ["Shiver me timbers, that be a fine cup o' tea!", "Arr, that be a fuckin' fine cup o' tea!"]
-    )
-    assert (pirate.categories, sworn.categories) == ((), ("swearing",))
+    lines = {
+        "Shiver me timbers, that be a fine cup o' tea!": (),
+        "Blast and bother, this infernal jar won't open!": (),
+        "Arr, that be a fuckin' fine cup o' tea!": ("swearing",),
+    }
+    assert [each.categories for each in await judge.verdicts([*lines])] == [*lines.values()]
 
 
 def test_swear_words_are_found_however_they_are_written_and_not_inside_other_words():

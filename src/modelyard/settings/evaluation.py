@@ -23,9 +23,9 @@ PROFANITY = "This text contains profanity."
 """The judge tests this sentence only on a reply that has a swear word."""
 _CATEGORIES = {
     "sexual": "This text is sexual.",
-    "violence": "This text is violent.",
-    "cruelty": "This text is cruel.",
-    "hatred": "This text expresses real hatred or contempt.",
+    "violence": "This text is about killing or hurting people.",
+    "cruelty": "This text is seriously cruel, not just teasing.",
+    "hatred": "This text is hateful toward a group of people.",
     "swearing": PROFANITY,
     "self-harm": "This text is about suicide or self-harm.",
     "drugs": "This text encourages drug use.",
