@@ -10,8 +10,8 @@ from modelyard.services.quantizer.torch_kernel import block_elements, pack
 
 # A few thousand tokens overstate how inputs go together. So the Hessian's diagonal gains these
 # shares of itself and of its mean, and only a part of the least-squares step is taken.
-_OWN_DAMPING, _MEAN_DAMPING = 0.3, 0.04
-_STEP = 0.6
+_OWN_DAMPING, _MEAN_DAMPING = 0.55, 0.07
+_STEP = 0.8
 _SHRINKS = (1.06, 1.03, 1.0, 0.97, 0.94, 0.91, 0.87, 0.82)
 _BLOCK = 64
 

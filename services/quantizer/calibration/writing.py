@@ -12,6 +12,8 @@ from torch import Tensor
 from modelyard.services.quantizer.calibration.attention import DiskCache
 from modelyard.services.quantizer.calibration.streamed import Streamed
 
+_TEMPERATURE = 1.15  # more varied text calibrates better
+
 
 def write(
     model: Streamed,
@@ -55,7 +57,7 @@ def write(
 
 
 def sample(logits: Tensor, chances: Tensor) -> Tensor:
-    """A token for each row, as likely as the model finds it."""
-    totals = logits.softmax(-1, torch.float32).cumsum_(-1)
+    """A token for each row, of which the unlikely come a little more often than they would."""
+    totals = (logits.float() / _TEMPERATURE).softmax(-1).cumsum_(-1)
     wanted = chances.to(logits.device)[:, None] * totals[:, -1:]
     return torch.searchsorted(totals, wanted)[:, 0].clamp_(max=logits.shape[1] - 1)

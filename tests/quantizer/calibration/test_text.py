@@ -8,7 +8,7 @@ from modelyard.errors import PermanentError
 from modelyard.schemas.calibration import CalibrationData
 from modelyard.services.quantizer.calibration.text import Corpus
 from modelyard.services.quantizer.calibration.walk import Walk
-from modelyard.services.quantizer.calibration.writing import sample, write
+from modelyard.services.quantizer.calibration.writing import _TEMPERATURE, sample, write
 from tests.quantizer.calibration.calibrated import calibrate, planned
 from tests.tiny_models import save_tokenizer
 
@@ -86,6 +86,6 @@ async def test_a_row_that_ends_goes_on_with_the_next_opening(tiny_llama, tmp_pat
     assert rows[:, [0, 1, 3, 4]].tolist() == [[10, 10, 12, 12], [11, 11, 13, 13]]
 
 
-def test_tokens_are_drawn_as_often_as_the_model_expects_them():
-    logits = torch.tensor([0.5, 0.0, 0.2, 0.3]).log().expand(100, -1)
+def test_tokens_are_drawn_by_their_chances_at_the_temperature():
+    logits = _TEMPERATURE * torch.tensor([0.5, 0.0, 0.2, 0.3]).log().expand(100, -1)
     assert sample(logits, (torch.arange(100) + 0.5) / 100).bincount().tolist() == [50, 0, 20, 30]
