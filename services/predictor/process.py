@@ -16,6 +16,7 @@ from aiohttp import web
 from modelyard.errors import ModelyardError
 from modelyard.services.predictor.options import Options
 from modelyard.services.predictor.server import Server
+from modelyard.system.imports import importing
 
 
 def serve(listener: socket.socket, name: str, options: Options) -> None:
@@ -37,7 +38,8 @@ def _run_engine(server: Server, options: Options) -> None:
     started = time.monotonic()
     try:
         # Importing torch takes seconds, during which /health must answer.
-        from modelyard.services.predictor.engine import Engine
+        with importing():
+            from modelyard.services.predictor.engine import Engine
 
         engine = Engine.load(options)
         server.engine = engine

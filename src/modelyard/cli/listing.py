@@ -10,6 +10,7 @@ from modelyard.cli import options
 from modelyard.cli.options import asynchronous
 from modelyard.cli.output import say, show_json, show_table, status_in_words
 from modelyard.schemas.flags import flags_in_words
+from modelyard.system.imports import importing
 
 if TYPE_CHECKING:
     from modelyard.schemas.record import Record
@@ -34,11 +35,9 @@ async def list_(
     ] = None,
 ) -> None:
     """List submissions, the newest first. --json alone gives them all, the oldest first."""
-    gc.disable()  # imports are most of the time, and walking what they made is a quarter of that
-    from modelyard.client import Client
+    with importing():
+        from modelyard.client import Client
 
-    gc.freeze()
-    gc.enable()
     if every and (limit or page):
         raise typer.BadParameter("--all has no pages. Leave it out, or --limit and --page.")
     paged = bool(limit or page) or not (every or as_json or sweep)

@@ -12,6 +12,7 @@ from modelyard.cli.options import asynchronous
 from modelyard.cli.output import say, show_json
 from modelyard.cli.stacks import some_stack, until_signalled, without_gateway
 from modelyard.services import NAMES
+from modelyard.system.imports import importing
 
 if TYPE_CHECKING:
     from modelyard.client import Client
@@ -85,10 +86,11 @@ async def service(name: Annotated[str, typer.Argument(help=", ".join(NAMES))]) -
     """Run one service, as a Deployment does."""
     if name not in NAMES:
         raise typer.BadParameter(f"{name} is not a service. Choose from {', '.join(NAMES)}.")
-    from modelyard.worker.process import serve
+    with importing():
+        from modelyard.worker.process import serve
 
-    settings = without_gateway()
-    module = importlib.import_module(f"modelyard.services.{name}.service")
+        settings = without_gateway()
+        module = importlib.import_module(f"modelyard.services.{name}.service")
     await serve(name, module.open_service, settings)
 
 
