@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
+import structlog
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
@@ -18,6 +19,13 @@ hypothesis_settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 hypothesis_settings.load_profile("seeded")
+
+# With more test processes than cores, torch's idle threads must not spin.
+os.environ["GOMP_SPINCOUNT"] = "0"
+# The default traceback, which shows every local variable, takes seconds to draw.
+structlog.get_config()["processors"][-1] = structlog.dev.ConsoleRenderer(
+    exception_formatter=structlog.dev.plain_traceback
+)
 
 _KEPT = ("MODELYARD_NATS_SERVER", "MODELYARD_CACHE", "MODELYARD_TEST_")
 _SLOW_FILES = (

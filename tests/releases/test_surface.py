@@ -31,6 +31,11 @@ EXCEPTIONS = {
                 "Internal. It held all weights in float32, which the class Pretrained avoids."
             ),
         },
+        "settings": {
+            r".* the setting judge_categories (violence|cruelty) was ": (
+                "A wrong result: those sentences flagged harmless rough talk."
+            ),
+        },
         "chart": {
             r"With no values, Deployment/modelyard-quantizer\.spec\."
             r"(strategy|template\.spec\.tolerations|.*\.limits\.nvidia\.com/gpu)": (
@@ -102,6 +107,12 @@ def _command(name):
     return next(each for each in app.registered_commands if each.name == name)
 
 
+def _without_field(model, name):
+    """From a copy of the fields, since one that is deleted and put back would come last."""
+    others = {key: field for key, field in model.model_fields.items() if key != name}
+    return lambda patch: patch.setattr(model, "__pydantic_fields__", others)
+
+
 def _routes(edit):
     return lambda patch: patch.setattr(
         routes, "ROUTES", tuple(filter(None, map(edit, routes.ROUTES)))
@@ -112,11 +123,7 @@ REMOVALS = {
     "a name": ("names", lambda p: p.delattr(ids, "service_name"), "ids:service_name is gone"),
     "an old name": ("names", lambda p: p.delitem(moved.NAMES, "bus.Bus"), "bus:Bus is gone"),
     "a property": ("definitions", lambda p: p.delattr(Record, "is_serving"), ".is_serving is gone"),
-    "a field": (
-        "definitions",
-        lambda p: p.delitem(Record.model_fields, "stress"),
-        "stress is gone",
-    ),
+    "a field": ("definitions", _without_field(Record, "stress"), "stress is gone"),
     "an argument": ("definitions", lambda p: p.setattr(Client, "status", _renamed), ".status"),
     "a default": (
         "definitions",
@@ -130,11 +137,7 @@ REMOVALS = {
         "`modelyard submit 7 --wait` fails",
     ),
     "a command": ("commands", lambda p: p.setattr(_command("pin"), "name", "keep"), "pin` is gone"),
-    "a setting": (
-        "settings",
-        lambda p: p.delitem(Settings.model_fields, "verify"),
-        "verify is gone",
-    ),
+    "a setting": ("settings", _without_field(Settings, "verify"), "verify is gone"),
     "a route": ("routes", _routes(lambda r: r.path != "/me" and r), "GET /me is gone"),
     "an access": (
         "routes",
