@@ -4,7 +4,7 @@ import torch
 from modelyard.errors import PermanentError
 from modelyard.services.predictor.models import hooked
 from modelyard.services.quantizer.attaching import _adapter_obstacle
-from modelyard.services.quantizer.calibration import families, writing
+from modelyard.services.quantizer.calibration import attention, families, products, writing
 from modelyard.services.quantizer.calibration.walk import Walk
 from tests.predictor.harness import Stepper, plain_greedy, plain_model, some_tokens
 from tests.quantizer.calibration.calibrated import build, calibrate, kl, planned
@@ -43,6 +43,9 @@ def test_every_family_with_a_shared_cache_and_weights_to_quantize_is_calibrated(
 
 
 async def test_a_streamed_model_writes_what_the_whole_model_would(family, tmp_path, monkeypatch):
+    # In bfloat16, a router's near tie may go to another expert.
+    monkeypatch.setattr(products, "_HAS_BFLOAT16", False)
+    monkeypatch.setattr(attention, "_CACHED", torch.float32)
     plan, seen = await planned(family), []
     sample = writing.sample
     monkeypatch.setattr(writing, "sample", lambda *given: seen.append(given[0]) or sample(*given))
@@ -52,7 +55,7 @@ async def test_a_streamed_model_writes_what_the_whole_model_would(family, tmp_pa
         chances, openings = torch.linspace(0.1, 0.9, 28).view(2, 14), iter([[7], [9]])
         tokens = writing.write(walk.model, openings, (), chances, tmp_path, lambda *_: None)
     expected = plain_model(family)(tokens).logits[:, :-1]
-    assert (torch.stack(seen, dim=1) - expected).norm() < 0.02 * expected.norm()
+    assert (torch.stack(seen, dim=1) - expected).norm() < 1e-4 * expected.norm()
 
 
 async def test_calibration_beats_plain_rounding_and_loads_in_transformers(family, tmp_path):
