@@ -36,11 +36,11 @@ from tests.chaos.verdict import Rule
 
 BUGS = {}
 QUICKLY_SEEN = (
-    *("deleter_spares_services", "sweep_takes_foreign_files", "permanent_is_retried"),
+    *("sweep_takes_foreign_files", "permanent_is_retried"),
     *("pickles_are_trusted", "markup_is_obeyed", "token_is_logged", "commit_sleeps"),
     *("top_k_is_dropped", "base_answers_for_adapters", "unknown_fields_are_erased"),
 )
-"""All in one run, as none of them hides another."""
+"""All in one run, so none may hide another. A leaked service would, by keeping its slot."""
 
 
 @dataclass(frozen=True)
