@@ -1,11 +1,9 @@
 """How much memory is free, and how to hand back what this process no longer uses."""
 
-import ctypes
-
 import psutil
 import torch
 
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc only
+from modelyard.system.heap import trim_heap
 
 
 def free_memory(device: torch.device) -> int:
@@ -17,5 +15,4 @@ def free_memory(device: torch.device) -> int:
 def return_free_memory() -> None:
     """Both allocators keep what has been freed, though other predictors may need it."""
     torch.cuda.empty_cache()
-    if _malloc_trim:
-        _malloc_trim(0)
+    trim_heap()

@@ -13,16 +13,12 @@ from torch import Tensor
 from modelyard.services.quantizer.calibration.products import gram, linear, quick
 from modelyard.services.quantizer.calibration.rounding import Codes, fit
 from modelyard.services.quantizer.calibration.smoothing import balance, input_sizes
-from modelyard.services.quantizer.calibration.streamed import (
-    Run,
-    Streamed,
-    float_type,
-    return_free_memory,
-)
+from modelyard.services.quantizer.calibration.streamed import Run, Streamed, float_type
 from modelyard.services.quantizer.calibration.wiring import Readers, trace
 from modelyard.services.quantizer.schemes import Encoding
 from modelyard.services.quantizer.torch_kernel import dequantize, quantize, round_tokens
 from modelyard.services.quantizer.weights import Weight
+from modelyard.system.heap import trim_heap
 
 FEWEST_EXPERT_TOKENS = 64
 _TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 8192}
@@ -131,7 +127,7 @@ class LayerCalibration:
         if module is readers.modules[0]:
             self._fit_dense(readers, inputs.flatten(0, -2))
             if not readers.writes:
-                return_free_memory()
+                trim_heap()  # or its holes would grow with each layer
         return inputs
 
     def _add(self, module: Any, inputs: Any, outputs: Tensor) -> None:

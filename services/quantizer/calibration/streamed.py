@@ -1,7 +1,6 @@
 """A model whose decoder layers take turns in the memory of one."""
 
 import contextlib
-import ctypes
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ from modelyard.services.quantizer.shards import not_finite
 from modelyard.services.quantizer.skeleton import Skeleton
 from modelyard.services.quantizer.sources import reading
 from modelyard.services.quantizer.weights import Weight
+from modelyard.system.heap import trim_heap
 
 _ATTENTION = "modelyard-calibration"
 _READ_BYTES = {"cpu": 1 << 19, "cuda": 1 << 26}  # what stays in a CPU's cache, or fills a bus
@@ -34,12 +34,6 @@ class StoppedError(Exception):
 def float_type(weight: Weight) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, FLOAT_NAMES.get(weight.stored.dtype, "float64"))
     return dtype
-
-
-def return_free_memory() -> None:
-    """Or the holes in glibc's heap would grow with each layer."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 class Streamed:
@@ -162,7 +156,7 @@ class Streamed:
             yield
         if dtype != torch.float32:
             self._share_layers(torch.float32)
-        return_free_memory()
+        trim_heap()
 
     def entrance(self, tokens: Tensor) -> tuple[Tensor, list[Run]]:
         """Within `ends`: the first layer's input, and each layer as a function of such rows."""
