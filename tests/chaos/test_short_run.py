@@ -16,8 +16,11 @@ def reports(tmp_path_factory):
     """From a process of its own, as the harness takes a mount namespace where it can have one."""
     file = tmp_path_factory.mktemp("chaos") / "reports"
     command = [sys.executable, "-m", "tests.chaos", "--short", "--faults", "16", "--json", file]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
+    with subprocess.Popen(command, cwd=ROOT) as harness:
+        try:
+            assert harness.wait() == 0
+        finally:
+            harness.terminate()  # after a time-out, since a kill would leave its servers behind
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
