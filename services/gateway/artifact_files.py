@@ -10,7 +10,7 @@ from modelyard.schemas.events import Artifact, ModelDamaged
 from modelyard.schemas.record import Record
 from modelyard.state.records import Records
 from modelyard.stores import ArtifactStore
-from modelyard.stores.integrity import Hasher, describe_damage
+from modelyard.stores.integrity import Hasher, check_store, describe_damage
 from modelyard.stores.manifests import read_manifest
 
 
@@ -26,12 +26,7 @@ class StoredArtifacts:
         sizes = await self._store.files(artifact.key)
         if manifest and all(sizes.get(n) == file.bytes for n, file in manifest.files.items()):
             return manifest
-        if not sizes and self._store.uri(artifact.key) != artifact.uri:
-            raise PermanentError(
-                "other_store",
-                f"The artifact of {record.submission_id} is in another store than the settings "
-                "name. Give the installation's home or s3_bucket, or log in to its gateway.",
-            )
+        await check_store(self._store, artifact, record.submission_id)
         await self._report(record, f"The artifact {artifact.key} has missing or short files.")
         raise PermanentError(
             "artifact_gone",

@@ -12,6 +12,7 @@ from modelyard.inference.tokenizer import ChatTokenizer
 from modelyard.inference.tokenizer_cache import TokenizerCache
 from modelyard.schemas.prompting import Conversation, GenerationParams, Message
 from modelyard.stores.folder import FolderStore
+from modelyard.stores.integrity import DamagedArtifactError
 from tests.inference.tiny_tokenizers import BOS, CHATML, tokenizer_files, tokenizer_json
 
 
@@ -47,7 +48,7 @@ async def test_artifacts_with_the_same_tokenizer_share_it_and_the_least_used_is_
         await cache.of(key)
         await store.delete(key)
     assert await cache.of("b") is other
-    with pytest.raises(PermanentError, match="missing"):
+    with pytest.raises(DamagedArtifactError):
         await cache.of("a")
 
 

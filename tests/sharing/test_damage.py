@@ -6,7 +6,8 @@ import shutil
 
 import pytest
 
-from modelyard.errors import PermanentError
+from modelyard.errors import ModelyardError, PermanentError
+from modelyard.inference.models import open_chat_models
 from modelyard.schemas.artifact import MANIFEST_NAME, StoredFile
 from modelyard.serving.process import end_all
 from modelyard.stores.folder import FolderStore
@@ -163,6 +164,29 @@ async def test_a_damaged_tokenizer_is_never_used(farm, yard, submit, tiny_llama)
     assert "is damaged" in (await farm.admin.send("POST", "/models/a/chat", HELLO)).text
     assert (await remade(yard, "a")).is_serving
     assert (await farm.admin.post("/models/a/chat", HELLO))["model_output"] == record.artifact.key
+
+
+async def test_a_chat_that_finds_no_artifact_never_blames_the_model(
+    yard, submit, tiny_llama, tmp_path
+):
+    async def refusal(settings):
+        async with open_chat_models(settings, yard.state) as models:
+            with pytest.raises(ModelyardError) as raised:
+                await models.acquire(record)
+        return raised.value.code
+
+    record = await submit("a", tiny_llama)
+    elsewhere = yard.settings.model_copy(update={"home": tmp_path / "elsewhere"})
+    assert await refusal(elsewhere) == "other_store"
+    assert not (await yard.client.status("a")).run_of("remake")
+
+    shutil.rmtree(file_of(yard, record.artifact, MANIFEST_NAME).parent)
+    assert await refusal(yard.settings) == "remaking"
+    assert (await remade(yard, "a")).is_serving
+
+    await yard.client.teardown("a")
+    await yard.until("a", lambda record: record.status == "torndown")
+    assert await refusal(yard.settings) == "not_deployed"
 
 
 async def test_a_service_whose_state_is_cut_short_is_replaced_and_not_leaked(farm, yard):

@@ -22,7 +22,7 @@ from modelyard.inference.rewards import RewardLine
 from modelyard.inference.routing import Routing
 from modelyard.inference.tokenizer import ChatTokenizer
 from modelyard.inference.tokenizer_cache import TokenizerCache
-from modelyard.schemas.events import ModelDamaged
+from modelyard.schemas.events import Artifact, ModelDamaged
 from modelyard.schemas.record import Record
 from modelyard.schemas.service import ServiceId
 from modelyard.schemas.stages import ArtifactNeeded
@@ -30,7 +30,8 @@ from modelyard.settings import Settings
 from modelyard.state import State
 from modelyard.state.activity import Activity
 from modelyard.state.records import Records
-from modelyard.stores.integrity import DamagedArtifactError
+from modelyard.stores import ArtifactStore
+from modelyard.stores.integrity import DamagedArtifactError, check_store
 from modelyard.stores.opening import open_store
 from modelyard.system.tasks import stop
 
@@ -40,7 +41,7 @@ class ChatModels:
     """Shares one connection pool, and the tokenizers of the artifacts used last."""
 
     _session: aiohttp.ClientSession
-    _tokenizers: TokenizerCache
+    _store: ArtifactStore
     _rewards: RewardLine
     _routing: Routing
     _activity: Activity
@@ -49,6 +50,9 @@ class ChatModels:
     meters: Callable[[str], Meter]
     """By submission."""
     _counting: set[asyncio.Task[None]] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self._tokenizers = TokenizerCache(self._store)
 
     async def acquire(
         self,
@@ -74,7 +78,7 @@ class ChatModels:
             self._session,
             endpoint,
             record.submission_id,
-            await self._tokenizer(record, record.artifact.key),
+            await self._tokenizer(record, record.artifact),
             record.formatter,
             record.generation_params,
             timeout=self._settings.request_timeout_seconds,
@@ -98,15 +102,18 @@ class ChatModels:
         if self._counting:
             await stop((await asyncio.wait(self._counting, timeout=1))[1])
 
-    async def _tokenizer(self, record: Record, key: str) -> ChatTokenizer:
+    async def _tokenizer(self, record: Record, artifact: Artifact) -> ChatTokenizer:
         try:
-            return await self._tokenizers.of(key)
+            return await self._tokenizers.of(artifact.key)
         except DamagedArtifactError as error:
+            await check_store(self._store, artifact, record.submission_id)
             needed = ArtifactNeeded(generation=record.generation)
             if isinstance(now := await self._records.commit(record.submission_id, needed), Record):
                 raise PermanentError("not_deployed", now.why_not_serving) from error
             damaged = ModelDamaged(generation=record.generation, reason=error.message)
-            await self._records.commit(record.submission_id, damaged)
+            if not isinstance(await self._records.commit(record.submission_id, damaged), Record):
+                message = f"{record.submission_id} has just been taken down."
+                raise PermanentError("not_deployed", message) from error
             raise BusyError("remaking", damaged.describe()) from error
 
     async def _count(self, submission_id: str) -> None:
@@ -130,9 +137,9 @@ async def open_chat_models(
         open_store(settings, state.installation) as store,
     ):
         rewards = await RewardLine.open(state.link)
-        routing, tokenizers = Routing(state, settings.wake_timeout_seconds), TokenizerCache(store)
+        routing = Routing(state, settings.wake_timeout_seconds)
         models = ChatModels(
-            session, tokenizers, rewards, routing, state.activity, settings, state.records, meters
+            session, store, rewards, routing, state.activity, settings, state.records, meters
         )
         async with aclosing(models):
             yield models

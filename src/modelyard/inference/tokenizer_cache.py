@@ -39,6 +39,8 @@ class TokenizerCache:
             listed = manifest.files.keys() & read.keys()
             if damaged := [it for it in listed if hashes.get(it) != manifest.files[it].hash]:
                 raise DamagedArtifactError(describe_damage(key, damaged))
+        elif "tokenizer.json" not in files:
+            raise DamagedArtifactError(describe_damage(key, ["tokenizer.json"]))
         digest = await off_loop(lambda: _digest(files))
         tokenizer = self._by_content.get(digest) or await off_loop(lambda: ChatTokenizer(files))
         return self._by_content.setdefault(digest, tokenizer)

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import xxhash
 
-from modelyard.errors import TemporaryError
+from modelyard.errors import PermanentError, TemporaryError
 from modelyard.schemas.artifact import MANIFEST_NAME, StoredFile
+from modelyard.schemas.events import Artifact
 from modelyard.stores import ArtifactStore
 from modelyard.stores.folder import FolderStore
 from modelyard.stores.manifests import read_manifest
@@ -43,6 +44,16 @@ def describe_damage(key: str, names: Collection[str]) -> str:
     more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
     listed = ", ".join(sorted(names)[:_MOST_NAMED])
     return f"The artifact {key} is damaged: {listed}{more} cannot be read back as stored."
+
+
+async def check_store(store: ArtifactStore, artifact: Artifact, submission_id: str) -> None:
+    """Before missing files are called damage: they may be in a store that this process lacks."""
+    if store.uri(artifact.key) != artifact.uri and not await store.files(artifact.key):
+        raise PermanentError(
+            "other_store",
+            f"The artifact of {submission_id} is in another store than the settings "
+            "name. Give the installation's home or s3_bucket, or log in to its gateway.",
+        )
 
 
 async def fetch_whole(store: ArtifactStore, key: str, into: Path) -> Path:
