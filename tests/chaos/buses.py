@@ -51,9 +51,9 @@ class LocalStack(contextlib.AsyncExitStack):
                 self._stack.secrets.add(url.partition("//")[2].partition("@")[0])
                 self._stack.start_replicas(url, [1])
 
-    async def is_whole(self):
+    async def troubles(self):
         await self._stack.state.events.last_sequence()
-        return self._up is not None and self._up.poll() is None
+        return ["`up` has ended"] * (self._up is None or self._up.poll() is not None)
 
     async def after_full_disk(self, disk):
         """`up` must heal by itself."""
@@ -106,13 +106,15 @@ class ThreeServers(contextlib.AsyncExitStack):
         self._stack.start_replicas(self.url, [0, 1])
         await asyncio.Event().wait()
 
-    async def is_whole(self):
-        """Whether every stream has a leader, and two copies that have caught up."""
+    async def troubles(self):
+        """Every stream must have a leader, and two copies that have caught up."""
         streams = await self._stack.state.link.jetstream.streams_info()
-        copies = [s.cluster.replicas or [] for s in streams if s.cluster and s.cluster.leader]
-        named = {stream.config.name for stream in streams}
-        current = [each for each in copies if sum(bool(peer.current) for peer in each) == 2]
-        return named.issuperset(_LED) and len(current) == len(streams)
+        copies = dict.fromkeys(_LED) | {stream.config.name: stream.cluster for stream in streams}
+        return [
+            f"{name}: {of}"
+            for name, of in copies.items()
+            if not (of and of.leader and sum(bool(peer.current) for peer in of.replicas or ()) == 2)
+        ]
 
     async def after_full_disk(self, disk):
         """A server with a full disk turns JetStream off for good, so an operator restarts it."""

@@ -200,13 +200,15 @@ class Run:
     async def _after_outage(self):
         """NATS must come back by itself, and with all that it had acknowledged."""
         seen, bus = (self._users.last_sent, self._history.last), self._stack.bus
+        troubles = ["it does not answer"]
 
         async def heal():
+            nonlocal troubles
             await asyncio.sleep(0.5)
-            while not await insist(bus.is_whole):
+            while troubles := await insist(bus.troubles):
                 await asyncio.sleep(0.3)
 
-        await within(self.patience, heal(), lambda: "NATS does not come back whole")
+        await within(self.patience, heal(), lambda: f"NATS does not come back whole: {troubles}")
         await self._settle(lambda: self._audit.lost_tails(*seen))
 
     async def _settle(self, look):
