@@ -5,6 +5,7 @@ import contextlib
 import json
 import socket
 import sys
+import time
 from itertools import permutations
 
 from modelyard.bus.layout import EVENT_STREAM
@@ -15,6 +16,7 @@ from tests.chaos.patience import insist
 from tests.chaos.processes import kill, kill_all, lasting_port
 
 _LED = (EVENT_STREAM, "KV_modelyard_records", "KV_modelyard_leases")
+_LONGEST_BEHIND = 20
 
 
 class LocalStack(contextlib.AsyncExitStack):
@@ -82,6 +84,7 @@ class ThreeServers(contextlib.AsyncExitStack):
         self._names = [f"nats-{number}" for number in range(3)]
         self.disks = [self.enter_context(disk(stack.folder / n, stack.folder)) for n in self._names]
         self._ports = {name: (lasting_port(), lasting_port()) for name in self._names}
+        self._behind_since = {}
         self.url = ",".join(f"nats://127.0.0.1:{port}" for port, _ in self._ports.values())
         self.faults = {"kill_nats": self._kill_leader, "partition": self._partition}
         if disk.can_lose_power:
@@ -110,6 +113,7 @@ class ThreeServers(contextlib.AsyncExitStack):
         """Every stream must have a leader, and two copies that have caught up."""
         streams = await self._stack.state.link.jetstream.streams_info()
         copies = dict.fromkeys(_LED) | {stream.config.name: stream.cluster for stream in streams}
+        self._restart_outsider(copies)
         return [
             f"{name}: {of}"
             for name, of in copies.items()
@@ -119,6 +123,24 @@ class ThreeServers(contextlib.AsyncExitStack):
     async def after_full_disk(self, disk):
         """A server with a full disk turns JetStream off for good, so an operator restarts it."""
         kill([self._processes.own[disk.path.name].pid])
+
+    def _restart_outsider(self, copies):
+        """Version 2.10 can stay out of a stream after a restart, until its operator's next."""
+        behind = {
+            (self._processes.own[peer.name].pid, stream)
+            for stream, of in copies.items()
+            if of and of.leader
+            for peer in of.replicas or ()
+            if not peer.current
+        }
+        now = time.monotonic()
+        self._behind_since = {each: self._behind_since.get(each, now) for each in behind}
+        for (pid, stream), since in self._behind_since.items():
+            if now - since > _LONGEST_BEHIND:
+                print(f"  Restarting a NATS server that stays behind on {stream}: {copies[stream]}")
+                self._stack.covered["NATS servers that stayed behind"] += len(kill([pid]))
+                self._behind_since = {}
+                return
 
     async def _leader(self, rng):
         stream, jetstream = rng.choice(_LED), self._stack.state.link.jetstream
