@@ -192,7 +192,26 @@ async def test_a_cluster_of_three_with_bounds_and_no_memory_storage(serve):
         assert (await bus.source_tokens.get("a")).token == "hf_hush"
         await bus.source_tokens.delete("a")
         assert await bus.source_tokens.get("a") is None
+        await a_repeated_write_is_not_done_until_a_majority_has_it(bus, servers)
         await reads_miss_nothing_while_a_replica_lags(bus.link, servers)
+
+
+async def a_repeated_write_is_not_done_until_a_majority_has_it(bus, servers):
+    leader = (await bus.link.jetstream.stream_info(bus.events.name)).cluster.leader
+    others = [server.process for name, server in servers.items() if name != leader]
+    async with connected(servers[leader].url) as near:
+        try:
+            for process in others:
+                process.send_signal(signal.SIGSTOP)
+            await near.link.nats.publish("submission.audit", b"{}", headers={"Nats-Msg-Id": "a"})
+            again = asyncio.create_task(
+                near.events.append("submission.audit", b"{}", message_id="a")
+            )
+            early, _ = await asyncio.wait([again], timeout=1)
+        finally:
+            for process in others:
+                process.send_signal(signal.SIGCONT)
+        assert (early, await again > 0) == (set(), True)
 
 
 async def reads_miss_nothing_while_a_replica_lags(link, servers):

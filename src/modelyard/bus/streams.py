@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _BATCH = 256
 _HEADER_BYTES = 512
-_NO_SUCH_STREAM = 10059
+_NO_SUCH_STREAM, _COPY_UNDER_WAY = 10059, 10158
 _COPY_SECONDS = 600  # the server answers the last chunk only once it has unpacked them all
 
 
@@ -67,12 +67,22 @@ class Stream:
     name: str
 
     async def append(self, subject: str, body: bytes, *, message_id: str) -> int:
-        """Store a message, unless one with this id just was. Returns its sequence."""
+        """Store a message, unless one with this id just was. Returns its sequence.
+
+        A cluster takes it for a duplicate of a copy that it has yet to store, and may lose. It is
+        then sent under another id, since twice is harmless.
+        """
         check_size(self.link, f"A message on {subject}", body)
-        publish = partial(
-            self.link.jetstream.publish, subject, body, headers={"Nats-Msg-Id": message_id}
-        )
-        return (await self.writing(publish)).seq
+        headers = {"Nats-Msg-Id": message_id}
+        publish = partial(self.link.jetstream.publish, subject, body, headers=headers)
+        while True:
+            try:
+                if sequence := (await self.writing(publish)).seq:  # 2.10 says it with a 0
+                    return sequence
+            except APIError as error:
+                if error.err_code != _COPY_UNDER_WAY:
+                    raise
+            headers["Nats-Msg-Id"] += "+"
 
     async def writing(self, write: Callable[[], Awaitable[T]]) -> T:
         """As `Link.patiently`, but a server that is out of room is told from one that is away."""
