@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from datetime import datetime
 from urllib.parse import urlsplit
 
@@ -13,17 +13,20 @@ from tests.chaos.gate import Gate
 from tests.chaos.one_machine import FOREIGN
 from tests.cluster.control_plane import running_control_plane
 from tests.cluster.kserve_standin import KServeStandin
-from tests.cluster.model_pod import LOADER
 from tests.stores.s3_server import ROOT_KEYS, running_s3
 
 _NAMESPACE = "chaos"
 _ACCOUNT = "models"
+_IMAGE = "modelyard:chaos"
 _FOREIGN_KEYS = (f"modelyard/{FOREIGN}/{'0' * 32}-0/model.safetensors", "notes.txt")
-_KEYS = [{"name": name, "value": value} for name, value in ROOT_KEYS.items()]
 
 
 class _Restarting(KServeStandin):
-    """Starts a dead predictor again at its old address, as a kubelet would."""
+    """Starts a dead container again at its old address, as a kubelet would."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._restarts = Counter()
 
     def run_until(self, stopping):
         while not stopping.wait(0.3):
@@ -35,10 +38,23 @@ class _Restarting(KServeStandin):
             pod.close()
 
     def _restart_the_dead(self):
-        for pod in self.running.values():
+        for pod_name, pod in self.running.items():
             for name, process in list(pod.processes.items()):
-                if process.poll() is not None:
+                if (status := process.poll()) is None:
+                    continue
+                if name == self.downloader:
+                    self._tell_of_download(pod_name, status, pod.log(name))
+                if status or name != self.downloader:
                     pod.restart(name)
+
+    def _tell_of_download(self, pod, status, log):
+        if pod not in self._ready:
+            self._restarts[pod] += bool(status)
+            ended = {"terminated": {"exitCode": status, "message": log.read_text()[-500:]}}
+            told = {"name": self.downloader, "image": _IMAGE, "imageID": "", "ready": not status}
+            told |= {"state": ended, "restartCount": self._restarts[pod]}
+            patch = {"status": {"initContainerStatuses": [told]}}
+            self._plane.merge(self._namespace, f"pods/{pod}/status", patch)
 
 
 class Cluster(contextlib.AsyncExitStack):
@@ -69,7 +85,8 @@ class Cluster(contextlib.AsyncExitStack):
             "kubeconfig": self._kubeconfig(api.port),
             "service_account": _ACCOUNT,
             "s3_endpoint": f"http://127.0.0.1:{s3.port}",
-            "predictor_overrides": {"containers": [{"name": LOADER, "env": _KEYS}]},
+            "slim_image": _IMAGE,
+            "pod_s3_secret": "keys",
             "metrics_port": 0,
             "log_format": "text",
         }

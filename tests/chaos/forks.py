@@ -21,7 +21,12 @@ import threading
 from pathlib import Path
 
 SOCKET, FOLDER = "CHAOS_FORKS", "CHAOS_FOLDER"
-_MODULES = ("modelyard", "modelyard.services.predictor", "tests.chaos.weights")
+_MODULES = (
+    "modelyard",
+    "modelyard.services.predictor",
+    "modelyard.serving.kubernetes.downloader",
+    "tests.chaos.weights",
+)
 _LAZY = (
     "peft",
     "transformers.models.llama.modeling_llama",
