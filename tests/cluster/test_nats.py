@@ -203,6 +203,7 @@ async def a_repeated_write_is_not_done_until_a_majority_has_it(bus, servers):
         try:
             for process in others:
                 process.send_signal(signal.SIGSTOP)
+                os.waitpid(process.pid, os.WUNTRACED)
             await near.link.nats.publish("submission.audit", b"{}", headers={"Nats-Msg-Id": "a"})
             again = asyncio.create_task(
                 near.events.append("submission.audit", b"{}", message_id="a")
