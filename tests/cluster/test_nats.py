@@ -182,7 +182,13 @@ async def test_a_cluster_of_three_with_bounds_and_no_memory_storage(serve):
             async with connected(url, nats_replicas=3):
                 return True
 
-    await eventually(raised)
+    try:
+        await eventually(raised, seconds=20)
+    except AssertionError:  # version 2.10 now and then leaves a server out until it is restarted
+        for server in servers.values():
+            server.kill()
+            server.start()
+        await eventually(raised)
     async with connected(url) as bus:  # a client, which knows nothing of replicas
         await Slots.open(bus.link, Settings())
         streams = await our_streams(bus.link)
@@ -192,12 +198,16 @@ async def test_a_cluster_of_three_with_bounds_and_no_memory_storage(serve):
         assert (await bus.source_tokens.get("a")).token == "hf_hush"
         await bus.source_tokens.delete("a")
         assert await bus.source_tokens.get("a") is None
-        await a_repeated_write_is_not_done_until_a_majority_has_it(bus, servers)
         await reads_miss_nothing_while_a_replica_lags(bus.link, servers)
+        await a_repeated_write_is_not_done_until_a_majority_has_it(bus, servers)
 
 
 async def a_repeated_write_is_not_done_until_a_majority_has_it(bus, servers):
-    leader = (await bus.link.jetstream.stream_info(bus.events.name)).cluster.leader
+    async def leader_of_three():
+        cluster = (await bus.link.jetstream.stream_info(bus.events.name)).cluster
+        return sum(bool(peer.current) for peer in cluster.replicas or ()) == 2 and cluster.leader
+
+    leader = await eventually(leader_of_three)
     others = [server.process for name, server in servers.items() if name != leader]
     async with connected(servers[leader].url) as near:
         try:
