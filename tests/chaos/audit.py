@@ -124,8 +124,11 @@ class Audit:
             self._verdict.judge(Rule.NOTHING_DROPPED, checks.rows_left_out(comparison, ids))
             for row in comparison.rows:
                 if row.loss is not None and comparison.status == "done":
-                    model_name = self._history.revisions[row.submission_id][0].record.model_name
-                    given = losses[self._users.asked[model_name].folder, topic]
+                    records = [each.record for each in self._history.revisions[row.submission_id]]
+                    weights = self._users.asked[records[0].model_name].folder
+                    # A merged LoRA is rounded with its base, and an attached one is not.
+                    weights += ", attached," * any(record.attached for record in records)
+                    given = losses[weights, topic]
                     given[f"{row.submission_id} in {name}"] = row.loss
         self._verdict.judge(Rule.ONE_NAME, checks.unequal_losses(losses))
         self._stack.covered["losses compared"] = sum(map(len, losses.values()))
