@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import shutil
 import socket
 import sys
 import time
@@ -121,8 +122,11 @@ class ThreeServers(contextlib.AsyncExitStack):
         ]
 
     async def after_full_disk(self, disk):
-        """A server with a full disk turns JetStream off for good, so an operator restarts it."""
-        kill([self._processes.own[disk.path.name].pid])
+        """As the manual tells an operator: the server starts again, and copies all anew."""
+        with self._processes.held():
+            await kill_all(lambda: [self._processes.own[disk.path.name].pid])
+            shutil.rmtree(disk.path / "jetstream")
+            disk.sync()
 
     def _restart_outsider(self, copies):
         """Version 2.10 can stay out of a stream after a restart, until its operator's next."""
