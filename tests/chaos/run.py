@@ -198,7 +198,7 @@ class Run:
                 begin(step.name, step.seed)
 
     async def _after_outage(self):
-        """NATS must come back by itself, and with all that it had acknowledged."""
+        """NATS must come back whole, and with all that it had acknowledged."""
         seen, bus = (self._users.last_sent, self._history.last), self._stack.bus
         troubles = ["it does not answer"]
 
