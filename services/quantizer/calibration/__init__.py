@@ -1,6 +1,6 @@
 """Quantizes a model one decoder layer at a time, so that it answers some text as it did before."""
 
-METHOD = "layerwise-1"
+METHOD = "layerwise-2"
 """In every calibrated artifact's digest. A change that alters the bytes needs a new name."""
 
 FETCHING, WRITING, CALIBRATING = "fetching weights", "writing text", "calibrating"

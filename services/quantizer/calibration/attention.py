@@ -52,18 +52,19 @@ def attend(
         key, value = disk_cache.extend(module.layer_idx, key, value)
     (rows, heads, new, channels), known = query.shape, key.shape[2]
     scaling, window = scaling or channels**-0.5, module.config.windows[module.layer_idx] or known
-    by_key = (rows, key.shape[1], -1, channels)  # heads that share their keys read them once
-    if not softcap and window >= known:
-        query = query.reshape(by_key) if new == 1 else query
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    query = query.reshape(rows, key.shape[1], -1, channels)  # heads that share keys read them once
+    if new == 1 and not softcap:
         mixed = torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, is_causal=new > 1, scale=scaling, enable_gqa=True
+            query, key[:, :, -window:], value[:, :, -window:], scale=scaling
         )
-    else:
-        positions = torch.arange(known, device=key.device)
-        ages = positions[-new:, None] - positions
-        scores = query.reshape(by_key) @ key.mT * scaling
+    else:  # for whole rows in bfloat16, this is twice as fast as torch's fused attention
+        scores = query * scaling @ key.contiguous().mT
         if softcap:
             scores.div_(softcap).tanh_().mul_(softcap)
-        scores.view(-1, new, known).masked_fill_((ages < 0) | (ages >= window), -torch.inf)
-        mixed = scores.softmax(-1) @ value
+        positions = torch.arange(known, device=key.device)
+        ages = positions[-new:, None] - positions
+        mask = torch.where((ages < 0) | (ages >= window), -torch.inf, 0)
+        scores.view(-1, new, known).add_(mask.to(scores.dtype))
+        mixed = scores.softmax(-1) @ value.contiguous()
     return mixed.reshape(rows, heads, new, -1).transpose(1, 2).contiguous(), None

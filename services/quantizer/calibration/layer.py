@@ -2,16 +2,17 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from greenlet import getcurrent, greenlet
 from torch import Tensor
 
-from modelyard.services.quantizer.calibration.products import gram, linear, quick
-from modelyard.services.quantizer.calibration.rounding import Codes, fit
+from modelyard.services.quantizer.calibration.products import linear, moments, quick
+from modelyard.services.quantizer.calibration.rounding import Codes, Missed, fit
 from modelyard.services.quantizer.calibration.smoothing import balance, input_sizes
 from modelyard.services.quantizer.calibration.streamed import Run, Streamed, float_type
 from modelyard.services.quantizer.calibration.wiring import Readers, trace
@@ -20,8 +21,10 @@ from modelyard.services.quantizer.torch_kernel import dequantize, quantize, roun
 from modelyard.services.quantizer.weights import Weight
 from modelyard.system.heap import trim_heap
 
+T = TypeVar("T")
+
 FEWEST_EXPERT_TOKENS = 64
-_TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 8192}
+_TOKENS_AT_ONCE = {"cpu": 1536, "cuda": 8192}
 
 
 class Streams(NamedTuple):
@@ -29,6 +32,14 @@ class Streams(NamedTuple):
 
     original: Tensor
     quantized: Tensor
+
+
+class _Arrival(NamedTuple):
+    """A part of the text, on reaching a group of readers or a module of experts."""
+
+    place: Any
+    inputs: tuple[Tensor, ...]
+    residual: Tensor
 
 
 @dataclass
@@ -54,15 +65,14 @@ class LayerCalibration:
             if weight.encoding:
                 self._by_module[model.module_of(weight)].append(weight)
         self._experts = [module for module in self._by_module if not hasattr(module, "weight")]
-        self._at_once = _TOKENS_AT_ONCE[model.device.type]
         # By a group's first module, a part of the text at a time: the original's inputs, or for a
         # writer its outputs, with the stream that they are added to.
         self._seen: dict[Any, list[Tensor]] = defaultdict(list)
         self._sizes: dict[Any, Any] = defaultdict(float)
         self.outcome = Outcome()
 
-    def calibrate(self, streams: Streams, probe: Tensor, run_probe: Run) -> Streams:
-        """Spoils `streams`, and returns those after the layer, which stays loaded as quantized."""
+    def calibrate(self, streams: Streams, probe: Tensor, run_probe: Run) -> None:
+        """Take both streams through the layer, which stays loaded as quantized."""
         self._model.load(self._weights)
         self._model.check_finite(self._weights)
         dense = {*self._by_module} - {*self._experts}
@@ -72,19 +82,8 @@ class LayerCalibration:
             groups, self._additive = trace(self._layer, run_probe, probe, dense, dtypes, smooths)
         self._observe(groups, streams.original)
         self._smooth(groups)
-
-        self._residual = streams.quantized.flatten(0, 1)
-        with contextlib.ExitStack() as hooks:
-            for readers in groups:
-                for module in readers.modules:
-                    hooks.enter_context(
-                        module.register_forward_pre_hook(partial(self._enter, readers))
-                    )
-            for readers in [each for each in groups if each.writes and self._additive][:-1]:
-                hooks.enter_context(readers.modules[0].register_forward_hook(self._add))
-            for module in self._experts:
-                hooks.enter_context(module.register_forward_pre_hook(self._fit_experts))
-            return Streams(streams.original, self._run(streams.quantized))
+        self._follow(groups, streams.quantized)
+        trim_heap()  # or its holes would grow with each layer
 
     def _observe(self, groups: list[Readers], rows: Tensor) -> None:
         """Take the original's stream through the layer, in place."""
@@ -92,20 +91,18 @@ class LayerCalibration:
         def note(readers: Readers | None, module: Any, inputs: Any, outputs: Tensor) -> None:
             seen = inputs[0].flatten(0, -2)
             if readers and readers.source:
-                self._sizes[module] += input_sizes(seen)
+                self._sizes[module] += input_sizes(seen.float())
             if readers and readers.writes:
                 self._add(module, inputs, outputs)
                 seen = self._residual if self._additive else outputs.flatten(0, -2)
-            self._seen[module].append(seen)
+            self._seen[module].append(seen if readers and readers.writes else quick(seen))
 
         watched = {readers.modules[0]: readers for readers in groups} | dict.fromkeys(self._experts)
         with contextlib.ExitStack() as hooks:
             for module, readers in watched.items():
                 hooks.enter_context(module.register_forward_hook(partial(note, readers)))
-            for some in rows.split(max(1, self._at_once // rows.shape[1])):
-                self._model.check_stop()
-                self._residual = some.flatten(0, 1).clone()  # which the first reader may be given
-                some.copy_(self._run(self._residual.view_as(some)))
+            for some in self._split(rows):
+                self._pass(some)
 
     def _smooth(self, groups: list[Readers]) -> None:
         for readers in groups:
@@ -119,45 +116,85 @@ class LayerCalibration:
             elif self._encoding(first).quantizes_activations:
                 self.outcome.unsmoothed += [weight.name for weight in self._matrices(readers)]
 
+    def _follow(self, groups: list[Readers], rows: Tensor) -> None:
+        """Take the quantized stream through the layer, in place.
+
+        Each part of the text runs in a greenlet, which waits before a matrix until all parts have
+        come and it is fitted. So only the inputs of that matrix are ever held for the whole text.
+        """
+        with contextlib.ExitStack() as hooks:
+            for readers in groups:
+                for module in readers.modules:
+                    hooks.enter_context(
+                        module.register_forward_pre_hook(partial(self._enter, readers))
+                    )
+            for readers in [each for each in groups if each.writes and self._additive][:-1]:
+                hooks.enter_context(readers.modules[0].register_forward_hook(self._add))
+            for module in self._experts:
+                hooks.enter_context(module.register_forward_pre_hook(self._wait))
+            self._fitter = getcurrent()
+            parts = [greenlet(partial(self._pass, some)) for some in self._split(rows)]
+            try:
+                while arrivals := [arrival for part in parts if (arrival := part.switch())]:
+                    if isinstance(place := arrivals[0].place, Readers):
+                        self._fit_dense(place, arrivals)
+                    else:
+                        self._fit_experts(place, arrivals)
+                    del arrivals
+            finally:
+                for part in parts:
+                    part.throw()  # or one that waits would keep its tensors for ever
+
+    def _split(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return torch.split(rows, max(1, _TOKENS_AT_ONCE[rows.device.type] // rows.shape[1]))
+
+    def _pass(self, rows: Tensor) -> None:
+        self._model.check_stop()
+        self._residual = rows.flatten(0, 1).clone()  # which the first reader may be given
+        rows.copy_(self._run(self._residual.view_as(rows)))
+
+    def _wait(self, place: Any, inputs: tuple[Tensor, ...]) -> None:
+        arrival = _Arrival(place, inputs, self._residual)
+        self._fitter.switch(arrival)
+        self._model.check_stop()
+        self._residual = arrival.residual
+
     def _enter(self, readers: Readers, module: Any, arguments: tuple[Tensor]) -> Tensor:
         (inputs,), encoding = arguments, self._encoding(module)
         if encoding.quantizes_activations:
-            parts = inputs.flatten(0, -2).split(self._at_once)
-            inputs = torch.cat([round_tokens(part, encoding) for part in parts]).view_as(inputs)
+            inputs = round_tokens(inputs.float(), encoding)
+        inputs = quick(inputs)
         if module is readers.modules[0]:
-            self._fit_dense(readers, inputs.flatten(0, -2))
-            if not readers.writes:
-                trim_heap()  # or its holes would grow with each layer
+            self._wait(readers, (inputs.flatten(0, -2),))
         return inputs
 
     def _add(self, module: Any, inputs: Any, outputs: Tensor) -> None:
         self._residual = self._residual + outputs.flatten(0, -2)
 
-    def _fit_dense(self, readers: Readers, inputs: Tensor) -> None:
+    def _fit_dense(self, readers: Readers, arrivals: list[_Arrival]) -> None:
         first, matrices = readers.modules[0], self._matrices(readers)
-        seen = self._seen.pop(first)
-        sizes = [len(part) for part in seen]
+        inputs, seen = [each.inputs[0] for each in arrivals], self._seen.pop(first)
         if not readers.writes:
-            pairs = zip(inputs.split(sizes), seen, strict=True)
-            hessian, drift = self._moments((x, original - x) for x, original in pairs)
-            self._fit(matrices, hessian, linear(self._stacked(matrices), drift.T))
+            pairs = zip(inputs, seen, strict=True)
+            self._fit(matrices, ((x, original - x) for x, original in pairs), "inputs")
             return
-        importance = inputs.new_ones(len(inputs), 1)
+        importance = [each.new_ones(()) for each in inputs]
         if self._additive:
             # It is also to undo the stream's drift. The next norm divides each token by its
             # length, so an error counts in proportion to that.
-            lengths = torch.cat([part.norm(dim=-1, keepdim=True) for part in seen])
-            importance = lengths.median() / lengths.clamp(min=0.1 * float(lengths.median()))
-            for wanted, there in zip(seen, self._residual.split(sizes), strict=True):
-                wanted.sub_(there)
-        parts = zip(inputs.split(sizes), seen, importance.split(sizes), strict=True)
-        self._fit(
-            matrices, *self._moments((x * by, (y - first.forward(x)) * by) for x, y, by in parts)
-        )
+            lengths = [part.norm(dim=-1, keepdim=True) for part in seen]
+            usual = float(torch.cat(lengths).median())
+            importance = [quick(usual / each.clamp(min=0.1 * usual)) for each in lengths]
+            for wanted, arrival in zip(seen, arrivals, strict=True):
+                wanted.sub_(arrival.residual)
+        parts = zip(inputs, seen, importance, strict=True)
+        misses = ((x * by, (quick(y) - first.forward(x)) * by) for x, y, by in parts)
+        self._fit(matrices, misses, "outputs")
 
-    def _fit_experts(self, module: Any, arguments: tuple[Tensor, Tensor, Tensor]) -> None:
+    def _fit_experts(self, module: Any, arrivals: list[_Arrival]) -> None:
         """Each expert is fitted on the tokens that the quantized model sends to it."""
-        (inputs, choices, shares), seen = arguments, torch.cat(self._seen.pop(module))
+        inputs, choices, shares = map(torch.cat, zip(*(a.inputs for a in arrivals), strict=True))
+        seen = torch.cat(self._seen.pop(module))
         at = {self._model.place(weight).data_ptr(): weight for weight in self._by_module[module]}
         for expert, (gate_up, down) in enumerate(
             zip(module.gate_up_proj, module.down_proj, strict=True)
@@ -169,30 +206,23 @@ class LayerCalibration:
                     self._round_plainly(weight)
                 continue
             by, given = shares[tokens, rank, None], inputs[tokens]
-            wanted = linear(seen[tokens], gate_up)
-            self._fit(first, *self._moments([(given * by, (wanted - linear(given, gate_up)) * by)]))
+            wanted = module._apply_gate(linear(seen[tokens], gate_up))
+            self._fit(first, [(given * by, (seen[tokens] - given) * by)], "inputs")
             between = module._apply_gate(linear(given, gate_up))
-            misses = linear(module._apply_gate(wanted) - between, down)
-            self._fit(last, *self._moments([(between * by, misses * by)]))
+            misses = linear(wanted - between, down)
+            self._fit(last, [(between * by, misses * by)], "outputs")
 
-    def _moments(self, parts: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-        """The sums of `inputs.T @ inputs` and `misses.T @ inputs`, over pairs of the two."""
-        hessian: Any = 0
-        pull: Any = 0
-        for inputs, misses in parts:
-            self._model.check_stop()
-            channels = quick(inputs.T)
-            hessian += gram(channels)
-            pull += linear(misses.T, channels)
-        if not (hessian.sum() + pull.sum()).isfinite():
-            raise ArithmeticError("its activations are NaN or infinite")
-        return hessian, pull
-
-    def _fit(self, matrices: list[Weight], hessian: Tensor, pull: Tensor) -> None:
+    def _fit(
+        self, matrices: list[Weight], parts: Iterable[tuple[Tensor, Tensor]], missed: Missed
+    ) -> None:
+        """`parts` pairs the matrices' inputs with what those inputs, or their outputs, miss."""
         encoding, heights = matrices[0].encoding, [weight.stored.shape[0] for weight in matrices]
         assert encoding is not None
-        weights, dtype = self._stacked(matrices), float_type(matrices[0])
-        codes, scales = fit(weights, hessian, pull, encoding, dtype)
+        hessian, pull = moments(self._until_stopped(parts))
+        if not (hessian.sum() + pull.sum()).isfinite():
+            raise ArithmeticError("its activations are NaN or infinite")
+        weights, dtype = torch.cat([*map(self._model.place, matrices)]), float_type(matrices[0])
+        codes, scales = fit(weights, hessian, pull, missed, encoding, dtype)
         for weight, *own in zip(matrices, codes.split(heights), scales.split(heights), strict=True):
             self._keep(weight, Codes(*own))
 
@@ -215,8 +245,10 @@ class LayerCalibration:
     def _matrices(self, readers: Readers) -> list[Weight]:
         return [self._by_module[module][0] for module in readers.modules]
 
-    def _stacked(self, matrices: list[Weight]) -> Tensor:
-        return torch.cat([self._model.place(weight) for weight in matrices])
+    def _until_stopped(self, parts: Iterable[T]) -> Iterator[T]:
+        for part in parts:
+            self._model.check_stop()
+            yield part
 
     def _encoding(self, module: Any) -> Encoding:
         encoding = self._by_module[module][0].encoding

@@ -1,10 +1,11 @@
 """Matrix products, which are most of calibration's time."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
-_GRAM_BLOCK = 192
-_ROWS_AT_ONCE = 1024
+_BLOCK = 192
 _HAS_BFLOAT16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 
 
@@ -13,28 +14,37 @@ def quick_type(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cpu" and _HAS_BFLOAT16 else torch.float32
 
 
-def quick(matrix: Tensor) -> Tensor:
-    return matrix.to(quick_type(matrix.device)).contiguous()
+def quick(values: Tensor) -> Tensor:
+    return values.to(quick_type(values.device))
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """In the type of the inputs, and as exact as the quick type."""
-    if not (inputs.is_cpu and inputs.numel() and torch.backends.mkldnn.is_available()):
-        return torch.nn.functional.linear(inputs, weight.to(inputs.dtype), bias)
-    # On AMD's processors, torch's own float32 product takes twice as long as oneDNN's.
-    product, weight, rows = torch.ops.mkldnn._linear_pointwise, quick(weight), inputs.flatten(0, -2)
-    outputs = rows.new_empty(len(rows), len(weight))
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        some = slice(start, start + _ROWS_AT_ONCE)
-        outputs[some] = product(quick(rows[some]), weight, None, "none", [], "")
-    return (outputs if bias is None else outputs.add_(bias)).view(*inputs.shape[:-1], -1)
+    """In the quick type, which spares what follows half of its memory traffic."""
+    inputs, weight, bias = quick(inputs), quick(weight), None if bias is None else quick(bias)
+    has_onednn = inputs.is_cpu and torch.backends.mkldnn.is_available()
+    if has_onednn and inputs.dtype == torch.float32 and inputs.numel():
+        # On AMD's processors, torch's own float32 product takes twice as long as oneDNN's.
+        product = torch.ops.mkldnn._linear_pointwise
+        outputs: Tensor = product(inputs.contiguous(), weight.contiguous(), bias, "none", [], "")
+        return outputs
+    return torch.nn.functional.linear(inputs, weight, bias)
 
 
-def gram(rows: Tensor) -> Tensor:
-    """`rows @ rows.T` in float32, of which only one triangle is computed."""
-    product = rows.new_empty(len(rows), len(rows), dtype=torch.float32)
-    for start in range(0, len(rows), _GRAM_BLOCK):
-        some = slice(start, start + _GRAM_BLOCK)
-        strip = linear(rows[start:], rows[some])
-        product[start:, some], product[some, start:] = strip, strip.T
-    return product
+def moments(parts: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """The sums of `inputs.T @ inputs` and `inputs.T @ misses` over pairs of the two, in float32."""
+    hessian = pull = torch.empty(0)
+    for inputs, misses in parts:
+        channels = quick(inputs).T.contiguous()
+        if not len(hessian):
+            hessian = torch.zeros(len(channels), len(channels), device=inputs.device)
+            pull = hessian.new_zeros(len(channels), misses.shape[1])
+        for some in _blocks(hessian):  # one triangle is enough
+            hessian[some.start :, some] += linear(channels[some.start :], channels[some])
+        pull += linear(channels, misses.T)
+    for some in _blocks(hessian):
+        hessian[some, some.stop :] = hessian[some.stop :, some].T
+    return hessian, pull
+
+
+def _blocks(rows: Tensor) -> list[slice]:
+    return [slice(start, start + _BLOCK) for start in range(0, len(rows), _BLOCK)]

@@ -1,10 +1,11 @@
 """Chooses a matrix's codes so that its outputs, rather than its weights, stay what they were."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from modelyard.services.quantizer.calibration.products import linear, quick
 from modelyard.services.quantizer.schemes import Encoding
 from modelyard.services.quantizer.torch_kernel import block_elements, pack
 
@@ -15,6 +16,8 @@ _STEP = 0.8
 _SHRINKS = (1.06, 1.03, 1.0, 0.97, 0.94, 0.91, 0.87, 0.82)
 _BLOCK = 64
 
+Missed = Literal["inputs", "outputs"]
+
 
 class Codes(NamedTuple):
     """A matrix as it is stored."""
@@ -24,14 +27,19 @@ class Codes(NamedTuple):
 
 
 def fit(
-    weights: Tensor, hessian: Tensor, pull: Tensor, encoding: Encoding, dtype: torch.dtype
+    weights: Tensor,
+    hessian: Tensor,
+    pull: Tensor,
+    missed: Missed,
+    encoding: Encoding,
+    dtype: torch.dtype,
 ) -> Codes:
     """The codes that best map some inputs to the outputs that are wanted of them.
 
-    `hessian` is `inputs.T @ inputs`, and `pull` is `misses.T @ inputs`, where the misses are what
-    the outputs lack. The weights first move toward the least-squares solution. Then comes GPTQ:
-    the columns still to be rounded make up for the error of those that are. The strongest inputs
-    go first, and since the scales are fixed beforehand, that order leaves no trace in the artifact.
+    `hessian` is `inputs.T @ inputs`, and `pull` is `inputs.T @ misses`, where the misses are what
+    the inputs or the outputs lack. The weights first move toward the least-squares solution. Then
+    comes GPTQ: the columns still to be rounded make up for the error of those that are. The
+    strongest inputs go first. The scales are fixed beforehand, so that order leaves no trace.
     """
     order = hessian.diagonal().argsort(stable=True)
     back, damped = order.argsort(), hessian[order].index_select(1, order)
@@ -39,8 +47,9 @@ def fit(
     floor = _MEAN_DAMPING * float(hessian.diagonal().mean()) or 1.0
     damped.diagonal().mul_(1 + _OWN_DAMPING).add_(floor)
     lower = torch.linalg.cholesky(damped)
-    move = torch.cholesky_solve(pull.T[order], lower)
-    columns = weights.T[order].add_(move, alpha=_STEP).contiguous()
+    columns = weights.T.contiguous()[order]
+    move = torch.cholesky_solve(pull[order], lower)
+    columns.add_(linear(move, weights) if missed == "inputs" else move, alpha=_STEP)
     pivots = lower.diagonal().clone()
     scales = search_scales(columns[back].T, pivots.square()[back], encoding, dtype)
     groups = (order // (weights.shape[1] // scales.shape[1])).tolist()
@@ -83,13 +92,15 @@ def _feed_back(columns: Tensor, shares: Tensor, steps: list[Tensor], encoding: E
     With H = L D L', a column aims at its weights plus the later columns' errors times L.
     """
     (low, high), values = encoding.limits, torch.empty_like(columns)
+    done = quick(columns)  # cast once, since every later block reads them
     for stop in range(len(columns), 0, -_BLOCK):
         block = slice(max(0, stop - _BLOCK), stop)
-        torch.addmm(columns[block], shares[stop:, block].T, columns[stop:], out=values[block])
+        torch.add(columns[block], linear(shares[stop:, block].T, done[stop:].T), out=values[block])
         within, errors = shares[block, block].T.triu(1), columns[block]
         each = zip(values[block], errors, within, steps[block], strict=True)
         across = errors.T
         for value, error, share, step in reversed(list(each)):
             value.addmv_(across, share).div_(step).round_().clamp_(low, high)
             error.addcmul_(value, step, value=-1)
+        done[block] = errors
     return values

@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
+from io import BufferedReader
 from typing import Any
 
 import torch
@@ -89,16 +90,16 @@ class Streamed:
     def load(self, weights: list[Weight]) -> None:
         self.check_stop()
         for weight in weights:
-            path, flat = weight.stored.file.path, self.place(weight).view(-1)
+            path, place, dtype = weight.stored.file.path, self.place(weight), float_type(weight)
             assert path is not None
-            dtype = float_type(weight)
-            with reading(path), path.open("rb", buffering=0) as file:
+            with reading(path), path.open("rb") as file:
                 file.seek(weight.stored.offset)
-                for part in flat.split(len(self._staging) // dtype.itemsize):
+                if place.is_cpu and place.dtype == dtype:
+                    _fill(place.view(-1).view(torch.uint8), file)
+                    continue
+                for part in place.view(-1).split(len(self._staging) // dtype.itemsize):
                     read = self._staging[: len(part) * dtype.itemsize]
-                    if file.readinto(read.numpy().data) != len(read):
-                        message = f"{path} shrank while it was being read. Try again."
-                        raise TemporaryError("source_changed", message)
+                    _fill(read, file)
                     part.copy_(read.view(dtype).to(self.device))
 
     def check_finite(self, weights: list[Weight]) -> None:
@@ -120,9 +121,9 @@ class Streamed:
             self._linear = linear
 
     @contextlib.contextmanager
-    def ends(self, dtype: torch.dtype = torch.float32) -> Iterator[None]:
-        """Hold the embedding, the last norm and the head."""
-        head = self.model.get_output_embeddings()
+    def ends(self) -> Iterator[None]:
+        """Hold the embedding, the last norm and the head, in the quick type."""
+        head, dtype = self.model.get_output_embeddings(), quick_type(self.device)
         owners = {*self._decoder.modules(), head}
         known = (w for w in self._rest if self.parameter_of(w) in self.skeleton.parameters)
         weights = [weight for weight in known if self.module_of(weight) in owners]
@@ -148,7 +149,7 @@ class Streamed:
         """Let the whole model run, in the quick type: each layer is read just before its turn."""
         if (dtype := quick_type(self.device)) != torch.float32:
             self._share_layers(dtype)
-        with self.ends(dtype), contextlib.ExitStack() as hooks:
+        with self.ends(), contextlib.ExitStack() as hooks:
             for layer, weights in zip(self.layers, self.weights, strict=True):
                 hooks.enter_context(
                     layer.register_forward_pre_hook(lambda *_, w=weights: self.load(w))
@@ -176,7 +177,7 @@ class Streamed:
         finally:
             for layer in self.layers:
                 del layer.forward
-        return inputs[0], runs
+        return inputs[0].float(), runs
 
     def _share_layers(self, dtype: torch.dtype) -> None:
         shared: dict[tuple[str, torch.Size], Tensor] = {}
@@ -202,6 +203,12 @@ class Streamed:
             whole = self.model.get_parameter(parameter).detach().view(len(ordered), -1)
             for weight, part in zip(ordered, whole, strict=True):
                 self._places[weight.name] = part.view(weight.stored.shape)
+
+
+def _fill(buffer: Tensor, file: BufferedReader) -> None:
+    if file.readinto(buffer.numpy().data) != buffer.nbytes:
+        message = f"{file.name} shrank while it was being read. Try again."
+        raise TemporaryError("source_changed", message)
 
 
 def _assign(model: torch.nn.Module, parameter: str, values: Tensor) -> None:

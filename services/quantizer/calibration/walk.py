@@ -17,7 +17,7 @@ from modelyard.services.quantizer.gpu_memory import require_room
 from modelyard.services.quantizer.plan import Plan
 from modelyard.services.quantizer.weights import Weight
 
-_ROW_TOKENS = 384
+_ROW_TOKENS = 192
 _WRITTEN_TOKENS = 96  # in one go: each costs a reading of the whole model
 _PROBE_TOKENS = 4
 _FEWEST_TOKENS = 9216
@@ -52,7 +52,7 @@ class Walk:
         """One layer, and the more of the model's ends and of what fitting a layer takes."""
         layers, rest = self.model.by_layer(self._plan.weights)
         layer, ends = (max(map(_elements, some)) for some in (layers, [rest]))
-        activations = self._tokens * (4 * self._widest + 12 * self._hidden)
+        activations = self._tokens * (2 * self._widest + 12 * self._hidden)
         fitting = activations + 4 * self._widest**2 + 12 * self._widest * self._hidden
         return 4 * (layer + max(ends + 3 * self._tokens * self._hidden, fitting))
 
@@ -112,7 +112,7 @@ class Walk:
         """Quantize the next layer, and write it to `shard`."""
         layer = LayerCalibration(self.model, index, self._runs[index])
         probe = self._streams.original[:1, :_PROBE_TOKENS]
-        self._streams = layer.calibrate(self._streams, probe, self._probe_runs[index])
+        layer.calibrate(self._streams, probe, self._probe_runs[index])
         tensors: dict[str, torch.Tensor] = {}
         for weight in self.model.weights[index]:
             if weight.encoding:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from modelyard.services.quantizer.calibration.attention import DiskCache
 from modelyard.services.quantizer.calibration.streamed import Streamed
+from modelyard.services.quantizer.torch_kernel import block_elements
 
 _TEMPERATURE = 1.15  # more varied text calibrates better
 
@@ -58,6 +59,8 @@ def write(
 
 def sample(logits: Tensor, chances: Tensor) -> Tensor:
     """A token for each row, of which the unlikely come a little more often than they would."""
-    totals = (logits.float() / _TEMPERATURE).softmax(-1).cumsum_(-1)
-    wanted = chances.to(logits.device)[:, None] * totals[:, -1:]
-    return torch.searchsorted(totals, wanted)[:, 0].clamp_(max=logits.shape[1] - 1)
+    rows, tokens = max(1, block_elements(logits.device.type) // logits.shape[1]), []
+    for some, own in zip(logits.split(rows), chances.to(logits.device).split(rows), strict=True):
+        totals = (some.float() / _TEMPERATURE).softmax(-1).cumsum_(-1)
+        tokens.append(torch.searchsorted(totals, own[:, None] * totals[:, -1:])[:, 0])
+    return torch.cat(tokens).clamp_(max=logits.shape[1] - 1)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from modelyard.services.quantizer.calibration import products
-from modelyard.services.quantizer.calibration.products import gram, linear, quick
+from modelyard.services.quantizer.calibration.products import linear, moments, quick_type
 from tests.quantizer.calibration.test_rounding import random
 
 
@@ -13,13 +13,16 @@ def tolerance(request, monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [0, 1, 700])
-def test_a_product_in_blocks_is_torchs_own(rows, tolerance):
+def test_a_product_is_torchs_own(rows, tolerance):
     inputs, weight, bias = random(3, rows, 40), random(40, 24, seed=1).T, random(24, seed=2)
     ours, theirs = linear(inputs, weight, bias), torch.nn.functional.linear(inputs, weight, bias)
-    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    assert (ours.shape, ours.dtype) == (theirs.shape, quick_type(ours.device))
     assert (ours - theirs).norm() <= tolerance * theirs.norm()
 
 
-def test_the_gram_matrix_from_one_triangle_is_the_whole_product(tolerance):
-    rows = random(450, 50)
-    assert (gram(quick(rows)) - rows @ rows.T).norm() < tolerance * (rows @ rows.T).norm()
+def test_moments_from_parts_and_one_triangle_are_the_whole_products(tolerance):
+    inputs, misses = random(50, 450), random(50, 7, seed=1)
+    found = moments(zip(inputs.split(20), misses.split(20), strict=True))
+    for ours, theirs in zip(found, (inputs.T @ inputs, inputs.T @ misses), strict=True):
+        assert ours.dtype == torch.float32
+        assert (ours - theirs).norm() < tolerance * theirs.norm()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from modelyard.services.quantizer.calibration.products import gram, quick
+from modelyard.services.quantizer.calibration.products import moments
 from modelyard.services.quantizer.calibration.rounding import fit, search_scales
 from modelyard.services.quantizer.schemes import Encoding
 from modelyard.services.quantizer.torch_kernel import dequantize, quantize
@@ -18,9 +18,9 @@ def correlated(tokens, width):
     return random(tokens, 16, seed=1) @ random(16, width, seed=2) + random(tokens, width, seed=3)
 
 
-def rounded(weights, inputs, encoding, wanted=None):
-    pull = torch.zeros_like(weights) if wanted is None else (wanted - inputs @ weights.T).T @ inputs
-    found = fit(weights, gram(quick(inputs.T)), pull, encoding, torch.bfloat16)
+def rounded(weights, inputs, encoding, misses=None, missed="inputs"):
+    hessian, pull = moments([(inputs, torch.zeros_like(inputs) if misses is None else misses)])
+    found = fit(weights, hessian, pull, missed, encoding, torch.bfloat16)
     return dequantize(*found, encoding)
 
 
@@ -53,10 +53,12 @@ def test_weights_whose_inputs_say_nothing_stay_near_what_they_were(inputs):
     assert (found - weights).norm() < 1.5 * (nearest(weights, W4) - weights).norm()
 
 
-def test_refitting_undoes_some_of_what_earlier_layers_did_to_the_inputs():
+@pytest.mark.parametrize("missed", ["inputs", "outputs"])
+def test_refitting_undoes_some_of_what_earlier_layers_did_to_the_inputs(missed):
     weights, original = random(16, 64), random(2000, 64, seed=1)
     inputs, wanted = original + 0.05 * original @ random(64, 64, seed=2), original @ weights.T
-    fitted = rounded(weights, inputs, W8, wanted)
+    misses = original - inputs if missed == "inputs" else wanted - inputs @ weights.T
+    fitted = rounded(weights, inputs, W8, misses, missed)
     assert (inputs @ fitted.T - wanted).norm() < 0.7 * (inputs @ weights.T - wanted).norm()
 
 
