@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from modelyard.services.quantizer.calibration.polishing import polish
 from modelyard.services.quantizer.calibration.products import linear, quick
 from modelyard.services.quantizer.schemes import Encoding
 from modelyard.services.quantizer.torch_kernel import block_elements, pack
@@ -42,20 +43,22 @@ def fit(
     strongest inputs go first. The scales are fixed beforehand, so that order leaves no trace.
     """
     order = hessian.diagonal().argsort(stable=True)
-    back, damped = order.argsort(), hessian[order].index_select(1, order)
+    back, damped = order.argsort(), hessian.clone()
     # Damping also makes a singular Hessian regular, and leaves a dead input's weights in place.
     floor = _MEAN_DAMPING * float(hessian.diagonal().mean()) or 1.0
     damped.diagonal().mul_(1 + _OWN_DAMPING).add_(floor)
-    lower = torch.linalg.cholesky(damped)
+    lower = torch.linalg.cholesky(damped[order].index_select(1, order))
     columns = weights.T.contiguous()[order]
     move = torch.cholesky_solve(pull[order], lower)
     columns.add_(linear(move, weights) if missed == "inputs" else move, alpha=_STEP)
     pivots = lower.diagonal().clone()
-    scales = search_scales(columns[back].T, pivots.square()[back], encoding, dtype)
-    groups = (order // (weights.shape[1] // scales.shape[1])).tolist()
-    steps = scales.T.float().contiguous().unbind()
-    values = _feed_back(columns, lower.div_(pivots), [steps[at] for at in groups], encoding)
-    return Codes(pack(values[back].T.contiguous(), encoding), scales)
+    scales = search_scales(columns[back].T, pivots.square()[back], encoding, dtype).T.contiguous()
+    groups = (order // (len(order) // len(scales))).tolist()
+    steps = scales.float().unbind()
+    values = _feed_back(columns, lower.div_(pivots), [steps[at] for at in groups], encoding)[back]
+    if encoding.bits == 4:  # at eight, it is the activations' rounding that counts
+        polish(values, scales, columns[back], damped, encoding)
+    return Codes(pack(values.T.contiguous(), encoding), scales.T.contiguous())
 
 
 def search_scales(weights: Tensor, costs: Tensor, encoding: Encoding, dtype: torch.dtype) -> Tensor:
