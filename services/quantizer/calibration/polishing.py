@@ -8,21 +8,22 @@ from modelyard.services.quantizer.schemes import Encoding
 
 
 def polish(
-    values: Tensor, scales: Tensor, errors: Tensor, hessian: Tensor, encoding: Encoding
+    values: Tensor, scales: Tensor, wanted: Tensor, hessian: Tensor, encoding: Encoding
 ) -> None:
     """Coordinate descent on the codes' `values` and their `scales`, in place, a group at a time.
 
-    Columns lie in rows here, and so do groups. `errors` are the wanted weights less the decoded.
+    They are to decode to `wanted`. A matrix's columns lie in rows here, and so do its groups.
     """
-    size, errors = len(values) // len(scales), quick(errors)
+    size = len(values) // len(scales)
+    errors = quick(wanted.addcmul(values, scales.repeat_interleave(size, 0), value=-1))
     for start, scale in zip(range(0, len(values), size), scales, strict=True):
         group = slice(start, start + size)
         codes, within = values[group], hessian[group, group].contiguous()
-        before, pull = codes * scale, linear(hessian[group], errors.T).float()
+        pull = linear(hessian[group], errors.T).float()
         _rescale(codes, scale, pull, within)
         _recode(codes, scale, pull, within, encoding)
         _rescale(codes, scale, pull, within)
-        errors[group] += before.sub_(codes * scale)
+        errors[group] = wanted[group] - codes * scale
 
 
 def _rescale(codes: Tensor, scale: Tensor, pull: Tensor, hessian: Tensor) -> None:

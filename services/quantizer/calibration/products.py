@@ -46,5 +46,25 @@ def moments(parts: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     return hessian, pull
 
 
+def solve(lower: Tensor, values: Tensor) -> Tensor:
+    """`torch.cholesky_solve` in place, with nearly all of the work left to `linear`."""
+    _substitute(lower, values, upper=False)
+    _substitute(lower.T, values, upper=True)
+    return values
+
+
+def _substitute(triangle: Tensor, values: Tensor, *, upper: bool) -> None:
+    if len(triangle) <= _BLOCK:
+        identity = torch.eye(len(triangle), device=triangle.device)
+        inverse = torch.linalg.solve_triangular(triangle, identity, upper=upper)
+        values.copy_(linear(inverse, values.T))
+        return
+    halves = slice(len(triangle) // 2), slice(len(triangle) // 2, None)
+    first, second = reversed(halves) if upper else halves
+    _substitute(triangle[first, first], values[first], upper=upper)
+    values[second] -= linear(triangle[second, first], values[first].T)
+    _substitute(triangle[second, second], values[second], upper=upper)
+
+
 def _blocks(rows: Tensor) -> list[slice]:
     return [slice(start, start + _BLOCK) for start in range(0, len(rows), _BLOCK)]

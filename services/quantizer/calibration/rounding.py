@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from modelyard.services.quantizer.calibration.polishing import polish
-from modelyard.services.quantizer.calibration.products import linear, quick
+from modelyard.services.quantizer.calibration.products import linear, quick, solve
 from modelyard.services.quantizer.schemes import Encoding
 from modelyard.services.quantizer.torch_kernel import block_elements, pack
 
@@ -41,23 +41,25 @@ def fit(
     the inputs or the outputs lack. The weights first move toward the least-squares solution. Then
     comes GPTQ: the columns still to be rounded make up for the error of those that are. The
     strongest inputs go first. The scales are fixed beforehand, so that order leaves no trace.
+    Four-bit codes and their scales are then polished.
     """
     order = hessian.diagonal().argsort(stable=True)
     back, damped = order.argsort(), hessian.clone()
     # Damping also makes a singular Hessian regular, and leaves a dead input's weights in place.
     floor = _MEAN_DAMPING * float(hessian.diagonal().mean()) or 1.0
     damped.diagonal().mul_(1 + _OWN_DAMPING).add_(floor)
-    lower = torch.linalg.cholesky(damped[order].index_select(1, order))
-    columns = weights.T.contiguous()[order]
-    move = torch.cholesky_solve(pull[order], lower)
-    columns.add_(linear(move, weights) if missed == "inputs" else move, alpha=_STEP)
+    lower = torch.linalg.cholesky(damped.index_select(0, order).index_select(1, order))
+    move = solve(lower, pull.index_select(0, order)).index_select(0, back)
+    wanted = (linear(move, weights).float() if missed == "inputs" else move).mul_(_STEP)
+    wanted += weights.T.contiguous()
     pivots = lower.diagonal().clone()
-    scales = search_scales(columns[back].T, pivots.square()[back], encoding, dtype).T.contiguous()
-    groups = (order // (len(order) // len(scales))).tolist()
-    steps = scales.float().unbind()
-    values = _feed_back(columns, lower.div_(pivots), [steps[at] for at in groups], encoding)[back]
+    scales = search_scales(wanted.T, pivots.square()[back], encoding, dtype).T.contiguous()
+    by_group = scales.float().unbind()
+    steps = [by_group[at] for at in (order // (len(order) // len(scales))).tolist()]
+    values = _feed_back(wanted.index_select(0, order), lower.div_(pivots), steps, encoding)
+    values = values.index_select(0, back)
     if encoding.bits == 4:  # at eight, it is the activations' rounding that counts
-        polish(values, scales, columns[back], damped, encoding)
+        polish(values, scales, wanted, damped, encoding)
     return Codes(pack(values.T.contiguous(), encoding), scales.T.contiguous())
 
 

@@ -6,10 +6,6 @@ from tests.predictor.harness import DEVICES
 from tests.quantizer.calibration.test_rounding import W4, correlated, random
 
 
-def decoded(values, scales):
-    return values * scales.float().repeat_interleave(W4.group, 0)
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_each_round_lowers_the_error_of_the_outputs_with_codes_that_fit(dtype, device):
@@ -17,9 +13,9 @@ def test_each_round_lowers_the_error_of_the_outputs_with_codes_that_fit(dtype, d
     scales = torch.full((3, 40), 0.35, dtype=dtype, device=device)
     values, losses = (wanted / 0.35).round().clamp(*W4.limits), []
     for _ in range(3):
-        errors = wanted - decoded(values, scales)
-        losses.append((inputs @ errors).square().sum())
-        polish(values, scales, errors, inputs.T @ inputs, W4)
+        decoded = values * scales.repeat_interleave(W4.group, 0)
+        losses.append((inputs @ (wanted - decoded)).square().sum())
+        polish(values, scales, wanted, inputs.T @ inputs, W4)
     assert losses[2] < losses[1] < 0.6 * losses[0]
     assert torch.equal(values, values.round().clamp(*W4.limits))
 
@@ -29,7 +25,7 @@ def test_a_wrong_scale_and_a_wrong_code_are_put_right():
     values, scales = right.clone(), torch.tensor([[0.6, -0.25]], dtype=torch.bfloat16)
     values[5, 1] -= values[5, 1].sign() or 1
     wanted = right * torch.tensor([0.5, -0.25])
-    polish(values, scales, wanted - decoded(values, scales), torch.eye(32), W4)
+    polish(values, scales, wanted, torch.eye(32), W4)
     assert torch.equal(values, right)
     assert scales.tolist() == [[0.5, -0.25]]
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from modelyard.services.quantizer.calibration import products
-from modelyard.services.quantizer.calibration.products import linear, moments, quick_type
-from tests.quantizer.calibration.test_rounding import random
+from modelyard.services.quantizer.calibration.products import linear, moments, quick_type, solve
+from tests.quantizer.calibration.test_rounding import correlated, random
 
 
 @pytest.fixture(params=sorted({False, products._HAS_BFLOAT16}), ids="bfloat16={}".format)
@@ -26,3 +26,12 @@ def test_moments_from_parts_and_one_triangle_are_the_whole_products(tolerance):
     for ours, theirs in zip(found, (inputs.T @ inputs, inputs.T @ misses), strict=True):
         assert ours.dtype == torch.float32
         assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
+@pytest.mark.parametrize("width", [1, 192, 451])
+def test_solving_by_halves_is_solving_whole(width, tolerance):
+    inputs, expected = correlated(300, width), random(width, 9)
+    hessian = inputs.T @ inputs
+    hessian.diagonal().mul_(1.5)
+    found = solve(torch.linalg.cholesky(hessian), hessian @ expected)
+    assert (found - expected).norm() < max(5 * tolerance, 1e-4) * expected.norm()
