@@ -83,7 +83,6 @@ class LayerCalibration:
         self._observe(groups, streams.original)
         self._smooth(groups)
         self._follow(groups, streams.quantized)
-        trim_heap()  # or its holes would grow with each layer
 
     def _observe(self, groups: list[Readers], rows: Tensor) -> None:
         """Take the original's stream through the layer, in place."""
@@ -175,6 +174,7 @@ class LayerCalibration:
         first, matrices = readers.modules[0], self._matrices(readers)
         inputs, seen = [each.inputs[0] for each in arrivals], self._seen.pop(first)
         if not readers.writes:
+            trim_heap()  # or its holes would grow with each layer. Here it does the most good.
             pairs = zip(inputs, seen, strict=True)
             self._fit(matrices, ((x, original - x) for x, original in pairs), "inputs")
             return
