@@ -46,6 +46,7 @@ async def test_a_streamed_model_writes_what_the_whole_model_would(family, tmp_pa
     # In bfloat16, a router's near tie may go to another expert.
     monkeypatch.setattr(products, "_HAS_BFLOAT16", False)
     monkeypatch.setattr(attention, "_CACHED", torch.float32)
+    monkeypatch.setattr(attention, "_GROWTH", 4)
     plan, seen = await planned(family), []
     sample = writing.sample
     monkeypatch.setattr(writing, "sample", lambda *given: seen.append(given[0]) or sample(*given))
