@@ -5,11 +5,14 @@ import asyncio
 import json
 import re
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -39,15 +42,23 @@ print(round(used.ru_utime + used.ru_stime), round(used.ru_maxrss * 1024 / 1e6))
 """
 
 
+class Made(NamedTuple):
+    scheme: str
+    method: str
+    folder: Path
+    size: float
+    costs: list[int]
+
+
 def cost(*command: object) -> list[int]:
     """The CPU seconds and peak MB of a whole process."""
     watched = [sys.executable, "-c", _WATCHER, *map(str, command)]
     return [*map(int, subprocess.run(watched, check=True, stdout=subprocess.PIPE).stdout.split())]
 
 
-def calibrate(scheme: str, model: Path, out: Path) -> list[int]:
-    text = out.with_suffix(".json")
-    return cost(sys.executable, "-m", "benchmarks.calibration.ours", scheme, model, out, text)
+def calibrate(scheme: str, model: Path, out: Path, seed: int = 0) -> list[int]:
+    ours = [sys.executable, "-m", "benchmarks.calibration.ours"]
+    return cost(*ours, scheme, model, out, out.with_suffix(".json"), seed)
 
 
 async def round_plainly(scheme: Any, model: Path, out: Path) -> None:
@@ -59,36 +70,46 @@ def megabytes(folder: Path) -> float:
     return sum(file.stat().st_size for file in folder.glob("*.safetensors")) / 1e6
 
 
-def compare(model: Path, work: Path, peer: str | None) -> list[Point]:
-    rows = held_out(model)
-    judge, points = Judge(model, rows), [Point("none", "plain", megabytes(model), 0)]
-    print(f"{sum(len(row) for some in rows.values() for row in some):,} held-out tokens\n")
-    print_row("Scheme", "Method", "MB", "KL", *rows, "Top-1", "CPU s", "Peak MB")
-    print_row(*["---"] * (7 + len(rows)))
-
-    def report(scheme: str, method: str, out: Path, size: float, costs: list[Any]) -> None:
-        found = judge.measure(out)
-        kls = (f"{kl:.4f}" for kl in (found.kl, *found.by_kind.values()))
-        print_row(scheme, method, round(size), *kls, f"{found.agreement:.1%}", *costs)
-        if out.name not in PEER_TYPES[1:]:
-            points.append(Point(scheme, method.partition(",")[0], size, found.kl))
-
+def artifacts(model: Path, work: Path, peer: str | None, seeds: int) -> Iterator[Made]:
+    """The timed `w4a16` runs take turns, so that a slow spell of the machine falls on both."""
     for scheme in ("w4a16", "w8a8", "fp8"):
         asyncio.run(round_plainly(scheme, model, out := work / f"plain-{scheme}"))
-        report(scheme, "plain", out, megabytes(out), ["", ""])
-        if scheme == "fp8":
-            continue
-        costs = calibrate(scheme, model, out := work / scheme)
-        report(scheme, "calibrated", out, size := megabytes(out), costs)
-        if peer and scheme == "w4a16":
-            config = json.loads((out / "config.json").read_bytes())["quantization_config"]
+        yield Made(scheme, "plain", out, megabytes(out), [])
+        for seed in range({"w4a16": seeds, "w8a8": 1, "fp8": 0}[scheme]):
+            costs = calibrate(scheme, model, ours := work / f"{scheme}-{seed}", seed)
+            yield Made(scheme, "calibrated", ours, megabytes(ours), costs)
+            if not peer or scheme != "w4a16":
+                continue
+            config = json.loads((ours / "config.json").read_bytes())["quantization_config"]
             group = config["config_groups"]["group_0"]["weights"]["group_size"]
-            text = out.with_suffix(".json")
-            for dtype in PEER_TYPES:
-                costs = cost(peer, HERE / "peer.py", group, model, work / dtype, text, dtype)
+            for dtype in PEER_TYPES[-1:] if seed else PEER_TYPES:  # the last is the quickest
+                out, text = work / f"{dtype}-{seed}", ours.with_suffix(".json")
+                costs = cost(peer, HERE / "peer.py", group, model, out, text, dtype)
                 # Run in float32, it saves a wider embedding and scales than it needs to.
-                report(scheme, f"llm-compressor, {dtype}", work / dtype, size, costs)
-    return points
+                yield Made(scheme, f"llm-compressor, {dtype}", out, megabytes(ours), costs)
+
+
+def compare(model: Path, work: Path, peer: str | None, seeds: int) -> list[Point]:
+    rows = held_out(model)
+    judge, runs = Judge(model, rows), defaultdict(list)
+    print(f"{sum(len(row) for some in rows.values() for row in some):,} held-out tokens\n")
+    header = ["Scheme", "Method", "MB", "KL", *rows, "Top-1", "CPU s", "Peak MB"]
+    formats = [".0f", *[".4f"] * (1 + len(rows)), ".1%", ".0f", ".0f"]
+    for made in artifacts(model, work, peer, seeds):
+        found = judge.measure(made.folder)
+        figures = [made.size, found.kl, *found.by_kind.values(), found.agreement, *made.costs]
+        print(made.scheme, made.method, *map(format, figures, formats))
+        runs[made.scheme, made.method].append(figures)
+
+    print()
+    print_row(*header)
+    print_row(*["---"] * len(header))
+    points = {("none", "plain"): (megabytes(model), 0.0)}
+    for (scheme, method), each in runs.items():
+        means = [*map(statistics.mean, zip(*each, strict=True))]
+        print_row(scheme, method, *map(format, means, formats), *[""] * (len(formats) - len(means)))
+        points[scheme, method.partition(",")[0]] = means[0], means[1]
+    return [Point(*names, *place) for names, place in points.items()]
 
 
 def restack(model: Path, out: Path, layers: int) -> Path:
@@ -111,6 +132,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--peer", help="The python of a venv that has llmcompressor.")
     parser.add_argument("--plot", type=Path, help="Where to write size against KL, as SVG.")
+    parser.add_argument("--seeds", type=int, default=3, help="How many to average w4a16 over.")
     parser.add_argument("--layers", type=int, default=120, help="Of the first model, restacked.")
     options = parser.parse_args()
     transformers.utils.logging.disable_progress_bar()
@@ -122,7 +144,9 @@ def main() -> None:
     for name, model in folders.items():
         print(f"\n{name}")
         with tempfile.TemporaryDirectory() as work:
-            points[name.rpartition("/")[2]] = compare(model, Path(work), options.peer)
+            points[name.rpartition("/")[2]] = compare(
+                model, Path(work), options.peer, options.seeds
+            )
         if options.plot:
             options.plot.write_text(draw(points))
         if name == options.models[0]:

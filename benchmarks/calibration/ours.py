@@ -1,4 +1,4 @@
-"""Calibrates as `modelyard quantize` does, and keeps the text: `ours.py SCHEME MODEL OUT TEXT`."""
+"""Calibrates as the product does, and keeps the text: `ours.py SCHEME MODEL OUT TEXT SEED`."""
 
 import asyncio
 import json
@@ -13,7 +13,7 @@ from modelyard.services.quantizer.plan import make_plan
 from modelyard.stores.folder import FolderStore
 
 
-async def main(scheme: Any, model: str, out: str, text: str) -> None:
+async def main(scheme: Any, model: str, out: str, text: str, seed: str) -> None:
     gather = Walk.gather
 
     def gather_and_keep(*arguments: Any) -> Any:
@@ -22,7 +22,7 @@ async def main(scheme: Any, model: str, out: str, text: str) -> None:
         return tokens, notes
 
     Walk.gather = gather_and_keep
-    plan = await make_plan(model, revision=None, scheme=scheme, calibration=Calibration())
+    plan = await make_plan(model, revision=None, scheme=scheme, calibration=Calibration(int(seed)))
     store = FolderStore(Path(out).parent)
     await build_artifact(plan, store, Path(out).name, device="cpu", verify=False)
 
