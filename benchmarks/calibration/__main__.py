@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import os
 import re
 import shutil
 import statistics
@@ -136,6 +137,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=120, help="Of the first model, restacked.")
     options = parser.parse_args()
     transformers.utils.logging.disable_progress_bar()
+    torch.set_num_threads(os.cpu_count() or 1)  # for judging, while nothing is timed
     wanted = ["*.json", "model.safetensors"]
     folders = {
         name: Path(snapshot_download(name, allow_patterns=wanted)) for name in options.models

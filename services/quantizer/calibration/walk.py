@@ -17,10 +17,10 @@ from modelyard.services.quantizer.gpu_memory import require_room
 from modelyard.services.quantizer.plan import Plan
 from modelyard.services.quantizer.weights import Weight
 
-_ROW_TOKENS = 192
-_WRITTEN_TOKENS = 96  # in one go: each costs a reading of the whole model
+_ROW_TOKENS = 128
+_WRITTEN_TOKENS = 64  # in one go: each costs a reading of the whole model
 _PROBE_TOKENS = 4
-_FEWEST_TOKENS = 9216
+_FEWEST_TOKENS = 10_752
 _TOKENS_A_COLUMN = 2
 _MOST_TOKENS = 32_768
 

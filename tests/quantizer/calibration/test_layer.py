@@ -29,7 +29,7 @@ async def test_the_text_in_parts_fits_each_matrix_as_it_does_whole(family, tmp_p
     monkeypatch.setattr(layer, "fit", note)
     await calibrate(model, tmp_path / "whole")
     monkeypatch.setattr(layer, "fit", compare)
-    monkeypatch.setitem(layer._TOKENS_AT_ONCE, "cpu", 600)  # three parts, one of them shorter
+    monkeypatch.setitem(layer._TOKENS_AT_ONCE, "cpu", 700)  # three parts, one of them shorter
     await calibrate(model, tmp_path / "parts")
     assert fitted == [True] * len(whole) != []
 
@@ -37,7 +37,7 @@ async def test_the_text_in_parts_fits_each_matrix_as_it_does_whole(family, tmp_p
 async def test_a_stop_within_a_layer_ends_the_parts_that_wait(tmp_path, monkeypatch):
     plan = await planned(build_model(tmp_path / "model", **SMALL))
     walk, fit, parts = Walk(plan, "cpu"), layer.fit, []
-    monkeypatch.setitem(layer._TOKENS_AT_ONCE, "cpu", 600)
+    monkeypatch.setitem(layer._TOKENS_AT_ONCE, "cpu", 700)
     monkeypatch.setattr(layer, "greenlet", lambda run: parts.append(greenlet(run)) or parts[-1])
     monkeypatch.setattr(layer, "fit", lambda *given: walk.model.stop.set() or fit(*given))
     walk.open(plan.weights)
