@@ -133,7 +133,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--peer", help="The python of a venv that has llmcompressor.")
     parser.add_argument("--plot", type=Path, help="Where to write size against KL, as SVG.")
-    parser.add_argument("--seeds", type=int, default=3, help="How many to average w4a16 over.")
+    parser.add_argument("--seeds", type=int, default=3, help="For the first model's w4a16.")
     parser.add_argument("--layers", type=int, default=120, help="Of the first model, restacked.")
     options = parser.parse_args()
     transformers.utils.logging.disable_progress_bar()
@@ -145,10 +145,9 @@ def main() -> None:
     points = {}
     for name, model in folders.items():
         print(f"\n{name}")
+        seeds = options.seeds if name == options.models[0] else 1
         with tempfile.TemporaryDirectory() as work:
-            points[name.rpartition("/")[2]] = compare(
-                model, Path(work), options.peer, options.seeds
-            )
+            points[name.rpartition("/")[2]] = compare(model, Path(work), options.peer, seeds)
         if options.plot:
             options.plot.write_text(draw(points))
         if name == options.models[0]:

@@ -11,7 +11,7 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor
 
-from modelyard.services.quantizer.calibration.products import linear, moments, quick
+from modelyard.services.quantizer.calibration.products import linear, moments, quick, quick_type
 from modelyard.services.quantizer.calibration.rounding import Codes, Missed, fit
 from modelyard.services.quantizer.calibration.smoothing import balance, input_sizes
 from modelyard.services.quantizer.calibration.streamed import Run, Streamed, float_type
@@ -83,6 +83,7 @@ class LayerCalibration:
         self._observe(groups, streams.original)
         self._smooth(groups)
         self._follow(groups, streams.quantized)
+        trim_heap()  # or its holes would grow with each layer
 
     def _observe(self, groups: list[Readers], rows: Tensor) -> None:
         """Take the original's stream through the layer, in place."""
@@ -94,7 +95,9 @@ class LayerCalibration:
             if readers and readers.writes:
                 self._add(module, inputs, outputs)
                 seen = self._residual if self._additive else outputs.flatten(0, -2)
-            self._seen[module].append(seen if readers and readers.writes else quick(seen))
+            else:  # a copy, since it may be the stream itself, which is about to change
+                seen = seen.to(quick_type(seen.device), copy=True)
+            self._seen[module].append(seen)
 
         watched = {readers.modules[0]: readers for readers in groups} | dict.fromkeys(self._experts)
         with contextlib.ExitStack() as hooks:
@@ -149,8 +152,8 @@ class LayerCalibration:
 
     def _pass(self, rows: Tensor) -> None:
         self._model.check_stop()
-        self._residual = rows.flatten(0, 1).clone()  # which the first reader may be given
-        rows.copy_(self._run(self._residual.view_as(rows)))
+        self._residual = rows.flatten(0, 1)
+        rows.copy_(self._run(rows))
 
     def _wait(self, place: Any, inputs: tuple[Tensor, ...]) -> None:
         arrival = _Arrival(place, inputs, self._residual)
@@ -172,9 +175,9 @@ class LayerCalibration:
 
     def _fit_dense(self, readers: Readers, arrivals: list[_Arrival]) -> None:
         first, matrices = readers.modules[0], self._matrices(readers)
+        trim_heap()  # a fit's tensors have other sizes than the holes that the parts left
         inputs, seen = [each.inputs[0] for each in arrivals], self._seen.pop(first)
         if not readers.writes:
-            trim_heap()  # or its holes would grow with each layer. Here it does the most good.
             pairs = zip(inputs, seen, strict=True)
             self._fit(matrices, ((x, original - x) for x, original in pairs), "inputs")
             return

@@ -20,7 +20,7 @@ from modelyard.services.quantizer.weights import Weight
 _ROW_TOKENS = 128
 _WRITTEN_TOKENS = 64  # in one go: each costs a reading of the whole model
 _PROBE_TOKENS = 4
-_FEWEST_TOKENS = 10_752
+_FEWEST_TOKENS = 13_824
 _TOKENS_A_COLUMN = 2
 _MOST_TOKENS = 32_768
 

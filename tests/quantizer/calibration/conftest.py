@@ -5,6 +5,6 @@ from modelyard.services.quantizer.calibration import walk
 
 @pytest.fixture(autouse=True)
 def short_rows(monkeypatch):
-    """A seventh of the tokens, in a quarter of the steps."""
+    """A ninth of the tokens, in a quarter of the steps."""
     monkeypatch.setattr(walk, "_FEWEST_TOKENS", 1536)
     monkeypatch.setattr(walk, "_WRITTEN_TOKENS", 16)
