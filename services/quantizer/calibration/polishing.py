@@ -38,11 +38,8 @@ def _recode(
     codes: Tensor, scale: Tensor, pull: Tensor, hessian: Tensor, encoding: Encoding
 ) -> None:
     """The best code for each column in turn, with all the others as they are."""
-    (low, high), costs, moves = (
-        encoding.limits,
-        hessian.diagonal()[:, None],
-        codes.new_zeros(codes.shape),
-    )
+    low, high = encoding.limits
+    costs, moves = hessian.diagonal()[:, None], torch.zeros_like(codes)
     aims, across = pull / costs / scale + codes, moves.T
     for aim, code, move, share in zip(aims, codes, moves, hessian / costs, strict=True):
         torch.sub(code, aim.addmv_(across, share).round_().clamp_(low, high), out=move)
