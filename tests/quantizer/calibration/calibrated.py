@@ -8,6 +8,7 @@ from modelyard.stores.folder import FolderStore
 from tests.predictor.harness import plain_model, some_tokens
 from tests.quantizer.checkpoints import plan_for
 
+SMALL = {"hidden_size": 64, "intermediate_size": 64}
 HELD_OUT = torch.tensor([some_tokens(96, seed) for seed in range(4)])
 
 

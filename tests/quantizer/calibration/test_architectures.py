@@ -7,11 +7,10 @@ from modelyard.services.quantizer.attaching import _adapter_obstacle
 from modelyard.services.quantizer.calibration import attention, families, products, writing
 from modelyard.services.quantizer.calibration.walk import Walk
 from tests.predictor.harness import Stepper, plain_greedy, plain_model, some_tokens
-from tests.quantizer.calibration.calibrated import build, calibrate, kl, planned
+from tests.quantizer.calibration.calibrated import SMALL, build, calibrate, kl, planned
 from tests.quantizer.checkpoints import distance, edited_tensors, load, quantize, tensors_of
 from tests.tiny_models import build_adapter, build_model, build_seeing_model
 
-SMALL = {"hidden_size": 64, "intermediate_size": 64}
 WINDOW = {"sliding_window": 8}
 QWEN_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
 ALTERNATING = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}

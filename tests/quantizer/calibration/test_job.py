@@ -16,7 +16,7 @@ from modelyard.services.quantizer.calibration.walk import Walk
 from modelyard.stores.folder import FolderStore
 from modelyard.stores.opening import open_store
 from tests.predictor.harness import NEEDS_A_GPU
-from tests.quantizer.calibration.calibrated import build, calibrate, kl, planned
+from tests.quantizer.calibration.calibrated import SMALL, build, calibrate, kl, planned
 from tests.quantizer.checkpoints import Q_PROJ, assert_same_tensors, edited_tensors, quantize
 from tests.stores.s3_server import running_s3
 from tests.tiny_models import build_adapter, build_model
@@ -42,7 +42,7 @@ class Dying:
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    return build_model(tmp_path_factory.mktemp("small"), hidden_size=64, intermediate_size=64)
+    return build_model(tmp_path_factory.mktemp("small"), **SMALL)
 
 
 @pytest.fixture(params=["folder", "s3"])

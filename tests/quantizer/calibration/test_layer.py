@@ -4,10 +4,8 @@ from greenlet import greenlet
 from modelyard.services.quantizer.calibration import layer, products
 from modelyard.services.quantizer.calibration.streamed import StoppedError
 from modelyard.services.quantizer.calibration.walk import Walk
-from tests.quantizer.calibration.calibrated import calibrate, planned
+from tests.quantizer.calibration.calibrated import SMALL, calibrate, planned
 from tests.tiny_models import build_model
-
-SMALL = {"hidden_size": 64, "intermediate_size": 64}
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_neox", "mixtral"])
